@@ -1,0 +1,1 @@
+"""The shipped suites, and the ledger of known failures."""

@@ -1,0 +1,19 @@
+"""Differential testing for attention kernels.
+
+The names in `__all__` are the public API. Importing this package imports no torch.
+"""
+
+from pathlib import Path
+
+from .adapter.declaration import implementation
+from .adapter.facts import compiling, report_backend
+from .case.model import Case
+from .errors import Unavailable
+from .oracle.assertion import assert_attention_close
+
+__all__ = ["Case", "Unavailable", "assert_attention_close", "compiling", "implementation", "report_backend"]
+
+# In a checkout, `impls` and `cases` lie beside this package. An install moves them inside it.
+_package = Path(__file__).parent
+if not (_package / "impls").is_dir():
+    __path__.append(str(_package.parent))

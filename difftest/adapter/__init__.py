@@ -1,0 +1,1 @@
+"""Implementations: how they are declared, found, loaded and called."""

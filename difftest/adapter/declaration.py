@@ -1,0 +1,117 @@
+"""The decorator that narrows or widens what a plain function is taken to support."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from ..case.axes import READERS
+from ..case.model import DTYPES, TILE, Case
+from ..errors import UsageError, suggest
+from ..oracle.numerics import read_numerics
+
+F = TypeVar("F", bound=Callable[..., Any])
+ATTRIBUTE = "_difftest_declaration"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str | None = None
+    dtypes: tuple[str, ...] = ("bf16", "fp16")
+    head_dims: tuple[int, ...] | None = None
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    supports: Callable[[Case], str | None] | None = None
+    layout: str = "bhsd"
+    contiguous: bool = False
+    lse_base: float = math.e
+    normalized: bool = True
+    deterministic: bool = True
+    numerics: frozenset[str] = frozenset()
+    tile_n: int = TILE
+    tile_m: int = TILE
+    probe: Callable[[str], str | None] | None = None
+
+
+def implementation(
+    function: None = None,
+    /,
+    *,
+    name: str | None = None,
+    dtypes: Iterable[object] = ("bf16", "fp16"),
+    head_dims: Iterable[int] | None = None,
+    devices: Iterable[str] = ("cpu", "cuda"),
+    supports: Callable[[Case], str | None] | None = None,
+    layout: str = "bhsd",
+    contiguous: bool = False,
+    lse_base: float = math.e,
+    normalized: bool = True,
+    deterministic: bool = True,
+    numerics: Iterable[str] = (),
+    tile_m: int = TILE,
+    tile_n: int = TILE,
+    probe: Callable[[str], str | None] | None = None,
+) -> Callable[[F], F]:
+    """Declare what an attention function supports and how it differs from the one convention.
+
+    Args:
+        name: Its name in results. Defaults to the function's.
+        dtypes: Any of "bf16", "fp16" and "fp32", or the torch dtypes.
+        head_dims: The only head dims that it takes, for both D and Dv.
+        devices: "cpu", "cuda" or both.
+        supports: Given a `Case`, returns None to take it, or the reason to decline it.
+        layout: The order of the axes of q, k, v and the output: "bhsd" or "bshd".
+        contiguous: It needs tensors that are dense in that order. Strided cases are declined.
+        lse_base: The base of the logarithm in its LSE, such as 2.
+        normalized: False if it returns `exp(s - row max) @ v`, not divided by the row sum.
+        deterministic: False if repeats may differ. Each is then judged by itself.
+        numerics: Extra roundings that it makes on purpose; see docs/oracle.md.
+        tile_m: Query rows in its tile.
+        tile_n: Keys in its tile.
+        probe: Given "cpu" or "cuda", returns the kernel's version, or raises `Unavailable`.
+    """
+    if function is not None:
+        raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
+    if lse_base not in (math.e, 2, 10):
+        raise UsageError(f"lse_base = {lse_base!r} is not valid. Use math.e, 2 or 10.")
+    for key, tile in (("tile_m", tile_m), ("tile_n", tile_n)):
+        if type(tile) is not int or tile < 1:
+            raise UsageError(f"{key} = {tile!r} is not valid. Use a whole number of 1 or more.")
+    declaration = Declaration(
+        name=name,
+        dtypes=_chosen("dtypes", [READERS["dtype"](str(dtype)) for dtype in _several(dtypes)], DTYPES),
+        head_dims=None if head_dims is None else _several(head_dims),
+        devices=_chosen("devices", _several(devices), ("cpu", "cuda")),
+        supports=supports,
+        layout=_chosen("layout", [layout], ("bhsd", "bshd"))[0],
+        contiguous=contiguous,
+        lse_base=lse_base,
+        normalized=normalized,
+        deterministic=deterministic,
+        numerics=read_numerics(numerics),
+        tile_m=tile_m,
+        tile_n=tile_n,
+        probe=probe,
+    )
+
+    def decorate(function: F) -> F:
+        # A new function, so that one kernel can be declared several times, as variants.
+        @functools.wraps(function, updated=())
+        def declared(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        setattr(declared, ATTRIBUTE, declaration)
+        return cast(F, declared)
+
+    return decorate
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _chosen(key: str, values: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
+    for value in values:
+        if value not in choices:
+            raise UsageError(f"{key}: {value!r} is unknown. {suggest(value, choices)}")
+    return tuple(values)

@@ -1,0 +1,32 @@
+"""What an implementation can tell the framework while it runs. Outside a sweep, nobody listens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class Facts:
+    backend: str | None = None
+    compiling: int = 0
+
+
+current = Facts()
+
+
+def report_backend(description: str) -> None:
+    """Record which kernel really ran in this call. The text is stored with the result."""
+    current.backend = str(description)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Charge the time in this block to the compile limit, and not to `--timeout`.
+
+    CuTe DSL, Triton, torch.compile and torch's C++ extensions are recognised without it.
+    """
+    current.compiling += 1
+    try:
+        yield
+    finally:
+        current.compiling -= 1

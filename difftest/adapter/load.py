@@ -1,0 +1,107 @@
+"""Importing an implementation, and recording which source files that read."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import UsageError, suggest
+from .registry import Spec, import_root
+
+_FRAMEWORK = Path(__file__).resolve().parents[1]
+
+
+def load_function(spec: Spec) -> Callable[..., Any]:
+    source, _, attribute = spec.target.rpartition(":")
+    try:
+        module = _import_file(spec.file.resolve()) if spec.file else _import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{source} failed to import: {describe(error)}. {_remedy(error)}") from None
+    try:
+        function = functools.reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        names = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+        advice = suggest(attribute, names) if names else "Define it there."
+        raise UsageError(f"{source} has no function {attribute!r}. {advice}") from None
+    if not callable(function):
+        raise UsageError(f"{attribute} is a {type(function).__name__}. Name a function.")
+    return function
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line, with the innermost place that is not ours or torch's."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    text = str(error).strip()
+    text = text if len(text) <= 2000 else text[:2000] + " ..."
+    return f"{type(error).__name__}: {text}".removesuffix(": ") + place
+
+
+def _remedy(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"Install {error.name}, or put its folder on PYTHONPATH."
+    return "Mend that, and run again."
+
+
+def _import_module(name: str) -> ModuleType:
+    if str(Path.cwd()) not in sys.path and not name.startswith("difftest."):
+        sys.path.insert(0, str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+@functools.cache
+def _import_file(file: Path) -> ModuleType:
+    root = import_root(file)
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if root != file.parent:
+        dotted = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        module = importlib.import_module(dotted)
+        if Path(module.__file__ or "").resolve() != file:
+            raise ImportError(f"the name {dotted} belongs to {module.__file__}; rename the package")
+        return module
+    # Under its own name if that is free, so that a helper which imports it gets this copy.
+    taken = file.stem in sys.modules or not file.stem.isidentifier()
+    name = f"_difftest_{hashlib.sha256(bytes(file)).hexdigest()[:12]}" if taken else file.stem
+    module_spec = importlib.util.spec_from_file_location(name, file)
+    assert module_spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
+    try:
+        # From source: cached bytecode misses an edit that keeps the file's size and second.
+        exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def source_files(function: Callable[..., Any], new_modules: Iterable[str]) -> list[str]:
+    """The function's own file, and the files it imported that are not installed packages."""
+    installed = (
+        *(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")),
+        str(_FRAMEWORK) + "/",
+    )
+    paths = {
+        vars(sys.modules[name]).get("__file__") for name in new_modules if inspect.ismodule(sys.modules[name])
+    }
+    files = {path for path in paths if path and not path.startswith(installed) and "-packages/" not in path}
+    if inspect.isfunction(inner := inspect.unwrap(function)):
+        files.add(inner.__code__.co_filename)
+    return sorted(path for path in files if Path(path).is_file())
+
+
+def fingerprint(files: Iterable[str]) -> str:
+    digests = sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in files)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]

@@ -1,0 +1,100 @@
+"""From what a user names to import strings. Nothing is imported here: that is a worker's job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from ..errors import UsageError, suggest
+
+ENTRY_POINT_GROUP = "difftest.impls"
+BUILT_IN = {
+    "fp32": "difftest.impls.eager:fp32",
+    "sdpa-math": "difftest.impls.sdpa:math",
+    "sdpa-flash": "difftest.impls.sdpa:flash",
+    "sdpa-efficient": "difftest.impls.sdpa:efficient",
+    "sdpa-cudnn": "difftest.impls.sdpa:cudnn",
+    "flex": "difftest.impls.flex:flex",
+    "fa2": "difftest.impls.flash_attention:fa2",
+    "fa3": "difftest.impls.flash_attention:fa3",
+    "fa4": "difftest.impls.flash_attention:fa4",
+    "cutlass-hopper": "difftest.impls.cutlass_hopper:cutlass_hopper",
+}
+
+
+@dataclass(frozen=True)
+class Spec:
+    argument: str  # what `--impl` takes to select it
+    target: str  # FILE.py:FUNC or MODULE:FUNC
+    name: str | None  # None until the function is loaded, as it may declare one
+    named: bool  # the user asked for it, so it has to check something
+    process: str = ""  # implementations with different values get different worker processes
+
+    @property
+    def built_in(self) -> bool:
+        return self.target in BUILT_IN.values()
+
+    @property
+    def file(self) -> Path | None:
+        source = self.target.rpartition(":")[0]
+        return Path(source) if source.endswith(".py") else None
+
+
+def registered() -> list[tuple[str, str]]:
+    """(name, target) of the built-in implementations, and of those that packages register."""
+    found = {(point.name, point.value) for point in entry_points(group=ENTRY_POINT_GROUP)}
+    return [*BUILT_IN.items(), *sorted(found - set(BUILT_IN.items()))]
+
+
+def resolve(arguments: Sequence[str]) -> list[Spec]:
+    """The implementations that `--impl` arguments name or, with none, every registered one."""
+    if not arguments:
+        return [Spec(name, target, name, named=False) for name, target in registered()]
+    return _keep_apart([spec for argument in dict.fromkeys(arguments) for spec in _resolve(argument)])
+
+
+def _resolve(argument: str) -> list[Spec]:
+    name, equals, target = argument.partition("=")
+    if not equals or "/" in name:
+        name, target = "", argument
+    if ":" in target:
+        spec = Spec(argument, target, name or None, named=True)
+        if spec.file and not spec.file.is_file():
+            raise UsageError(f"--impl {argument}: there is no file {spec.file}. Check the path.")
+        return [spec]
+    if target.endswith(".py"):
+        raise UsageError(f"--impl {argument}: name the function too, as {target}:FUNC.")
+    known = registered()
+    if specs := [Spec(argument, path, name or key, named=True) for key, path in known if key == target]:
+        return specs
+    raise UsageError(
+        f"--impl {argument}: no implementation has that name. {suggest(target, dict(known))} "
+        "For your own, use FILE.py:FUNC or MODULE:FUNC."
+    )
+
+
+def import_root(file: Path) -> Path:
+    """The folder that goes on `sys.path` for this file: its own, or the one above its package."""
+    root = file.resolve().parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    return root
+
+
+def _keep_apart(specs: list[Spec]) -> list[Spec]:
+    """Give each folder its own process if two hold a module of one name.
+
+    In one process, old/kernel.py and new/kernel.py would both get the first `import helper`.
+    """
+    roots = {import_root(spec.file) for spec in specs if spec.file}
+    if any(not spec.file and not spec.built_in for spec in specs):
+        roots.add(Path.cwd())
+    names = [name for root in roots for name in _importable(root)]
+    if len(names) == len(set(names)):
+        return specs
+    return [replace(spec, process=str(import_root(spec.file))) if spec.file else spec for spec in specs]
+
+
+def _importable(root: Path) -> set[str]:
+    stems = {p.name.partition(".")[0] for p in root.iterdir() if p.is_dir() or p.suffix in (".py", ".so")}
+    return stems - {"", "__pycache__"}

@@ -1,0 +1,1 @@
+"""Cases and suites: what to test, as plain data. Nothing here imports torch."""

@@ -1,0 +1,110 @@
+"""Case ids, such as `bf16-b2-h8-hkv1-sq128-sk257-d64-causal-rising`.
+
+A field at its default is left out, so a new field changes no old id. Ids are stored by users:
+add tokens to this table, and never change one.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..errors import UsageError
+from .layouts import LAYOUTS
+from .patterns import PATTERNS
+
+if TYPE_CHECKING:
+    from .model import Case
+
+
+class Token(NamedTuple):
+    field: str
+    prefix: str
+    regex: str
+    read: Callable[[str], Any]
+    write: Callable[[Any], str]
+    default: Any
+
+
+ALWAYS = object()
+
+
+def _integer(field: str, prefix: str, default: object = ALWAYS) -> Token:
+    return Token(field, prefix, "[0-9]{1,20}", int, str, default)
+
+
+def _real(field: str, prefix: str) -> Token:
+    # "-" separates tokens, so a minus sign is written "m". Adding 0.0 turns -0.0 into 0.0.
+    return Token(
+        field,
+        prefix,
+        r"m?[0-9]+(\.[0-9]+)?(e[m+]?[0-9]+)?",
+        lambda text: float(text.replace("m", "-")),
+        lambda value: repr(value + 0.0).removesuffix(".0").replace("-", "m"),
+        None,
+    )
+
+
+def _flag(field: str, word: str) -> Token:
+    return Token(field, word, "", lambda _: True, lambda _: "", False)
+
+
+TOKENS = (
+    Token("dtype", "", "(bf|fp)[0-9]+", str, str, ALWAYS),
+    _integer("batch", "b", 1),
+    _integer("heads_q", "h", 1),
+    _integer("heads_kv", "hkv", None),
+    _integer("seqlen_q", "sq"),
+    _integer("seqlen_k", "sk"),
+    _integer("head_dim", "d"),
+    _integer("head_dim_v", "dv", None),
+    _real("scale", "scale"),
+    _flag("causal", "causal"),
+    Token(
+        "window",
+        "win",
+        "[0-9]{1,20}_[0-9]{1,20}",
+        lambda text: tuple(map(int, text.split("_"))),
+        lambda sides: f"{sides[0]}_{sides[1]}",
+        None,
+    ),
+    _flag("top_left", "topleft"),
+    _flag("sinks", "sinks"),
+    _real("softcap", "cap"),
+    _flag("k_is_v", "kisv"),
+    Token("layout", "", "|".join(LAYOUTS), str, str, "bhsd"),
+    Token("pattern", "", "|".join(PATTERNS), str, str, "randn"),
+    Token("after", "after_", "[a-z]+", str, str, None),
+    _integer("repeats", "rep", 2),
+    _integer("seed", "seed", 0),
+)
+_FOLLOWS = {"heads_kv": "heads_q", "head_dim_v": "head_dim"}
+_BY_FIELD = {token.field: token for token in TOKENS}
+_WORD = re.compile("|".join(f"{token.prefix}(?P<{token.field}>{token.regex})" for token in TOKENS))
+_EXAMPLE = "An id looks like bf16-h8-hkv1-sq128-sk257-d64-causal; `difftest cases --ids SUITE` lists some."
+
+
+def encode(case: Case) -> str:
+    words = []
+    for token in TOKENS:
+        default = getattr(case, _FOLLOWS[token.field]) if token.field in _FOLLOWS else token.default
+        if (value := getattr(case, token.field)) != default:
+            words.append(token.prefix + token.write(value))
+    return "-".join(words)
+
+
+def decode(case_id: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for word in case_id.split("-"):
+        match = _WORD.fullmatch(word)
+        if match is None or match.lastgroup is None:
+            raise UsageError(f"{word!r} is not part of an id. {_EXAMPLE}")
+        token = _BY_FIELD[match.lastgroup]
+        if token.field in fields:
+            raise UsageError(f"{token.field} is given twice. Remove one.")
+        fields[token.field] = token.read(match[token.field])
+    for token in TOKENS:
+        if token.default is ALWAYS and token.field not in fields:
+            raise UsageError(f"{token.field} is missing. {_EXAMPLE}")
+    return fields

@@ -1,0 +1,165 @@
+"""One attention problem, described without tensors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..errors import UsageError, suggest
+from . import ids
+from .layouts import LAYOUTS
+from .patterns import PATTERNS, TILE
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+AFTER = ("seed", "scale", "layout", "dtype", "causal")
+
+# `inputs.noise` packs batch, head and row into one integer, and relies on these ranges.
+RANGES = {
+    "batch": (1, 2**17),
+    "heads_q": (1, 2**11),
+    "heads_kv": (1, 2**11),
+    "seqlen_q": (1, 2**24),
+    "seqlen_k": (1, 2**24),
+    "head_dim": (1, 2**10),
+    "head_dim_v": (1, 2**10),
+    "seed": (0, 2**32 - 1),
+    "repeats": (1, 10**5),
+}
+MAX_ELEMENTS = 2**33
+MAX_LOGITS = 2**42
+MAX_WINDOW = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The shapes, options and values of one test. `Case.parse(case.id) == case`.
+
+    `heads_kv` defaults to `heads_q`, `head_dim_v` to `head_dim`, and `scale` to 1/sqrt(head_dim).
+    """
+
+    seqlen_q: int
+    seqlen_k: int
+    head_dim: int
+    dtype: str = "bf16"
+    batch: int = 1
+    heads_q: int = 1
+    heads_kv: int = None  # type: ignore[assignment]
+    head_dim_v: int = None  # type: ignore[assignment]
+    scale: float | None = None
+    causal: bool = False
+    window: tuple[int, int] | None = None
+    top_left: bool = False
+    sinks: bool = False
+    softcap: float | None = None
+    k_is_v: bool = False
+    layout: str = "bhsd"
+    pattern: str = "randn"
+    after: str | None = None
+    repeats: int = 2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.heads_kv is None:
+            object.__setattr__(self, "heads_kv", self.heads_q)
+        if self.head_dim_v is None:
+            object.__setattr__(self, "head_dim_v", self.head_dim)
+        if not self.masked:
+            object.__setattr__(self, "top_left", False)
+        self._check_values()
+        self._check_combination()
+
+    @classmethod
+    def parse(cls, case_id: str) -> Case:
+        """The case that has this id."""
+        try:
+            return cls(**ids.decode(case_id))
+        except UsageError as error:
+            raise UsageError(f"case id {case_id!r}: {error}") from None
+
+    @cached_property
+    def id(self) -> str:
+        return ids.encode(self)
+
+    @property
+    def softmax_scale(self) -> float:
+        """The scale that the kernel is given, with the default filled in."""
+        return 1 / math.sqrt(self.head_dim) if self.scale is None else self.scale
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.heads_q // self.heads_kv
+
+    @property
+    def kv_tiles(self) -> int:
+        return -(-self.seqlen_k // TILE)
+
+    @property
+    def masked(self) -> bool:
+        return self.causal or self.window is not None
+
+    @property
+    def has_empty_rows(self) -> bool:
+        """Whether the mask leaves some query with no key."""
+        if not self.masked:
+            return False
+        left, right = self.window or (MAX_WINDOW, 0)
+        excess = self.seqlen_q - self.seqlen_k
+        return excess > (left if self.top_left else 0 if self.causal else right)
+
+    def _predecessor(self) -> Case | None:
+        """The call of the same shape that `after` asks for first, to leave a stale plan behind."""
+        other = replace(self, after=None, seed=self.seed ^ 1)
+        match self.after:
+            case None:
+                return None
+            case "scale":
+                return replace(other, scale=0.5 if self.scale is None else None)
+            case "layout":
+                return replace(other, layout="bshd" if self.layout == "bhsd" else "bhsd")
+            case "dtype":
+                return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16")
+            case "causal":
+                return replace(other, causal=not self.causal)
+        return other
+
+    def _check_values(self) -> None:
+        for key, (low, high) in RANGES.items():
+            if not low <= (value := getattr(self, key)) <= high:
+                raise UsageError(f"{key} = {value} is out of range. Use {low} to {high:,}.")
+        for key, choices in (("dtype", DTYPES), ("layout", LAYOUTS), ("pattern", PATTERNS), ("after", AFTER)):
+            if (value := getattr(self, key)) not in choices and (key, value) != ("after", None):
+                raise UsageError(f"{key} = {value!r} is unknown. {suggest(value, choices)}")
+        if self.scale is not None and not (self.scale == 0 or 1e-6 <= abs(self.scale) <= 1e6):
+            raise UsageError(f"scale = {self.scale} is out of range. Use 0, or a size from 1e-6 to 1e6.")
+        if self.softcap is not None and not 1e-3 <= self.softcap <= 1e6:
+            raise UsageError(f"softcap = {self.softcap} is out of range. Use 1e-3 to 1e6.")
+        if self.window is not None and not all(0 <= side <= MAX_WINDOW for side in self.window):
+            raise UsageError(
+                f"window = {list(self.window)} is out of range. Use 0 to {MAX_WINDOW:,} on each side; "
+                "for an open side, use a number above both lengths."
+            )
+
+    def _check_combination(self) -> None:
+        if self.heads_q % self.heads_kv:
+            raise UsageError(
+                f"heads_q = {self.heads_q} is not a multiple of heads_kv = {self.heads_kv}. "
+                "Change one, or pair them: linked.heads = [{heads_q = 8, heads_kv = 2}, ...]."
+            )
+        if self.k_is_v and self.head_dim != self.head_dim_v:
+            raise UsageError(
+                f"k_is_v needs head_dim_v = head_dim, but they are {self.head_dim_v} and {self.head_dim}. "
+                "Leave head_dim_v out."
+            )
+        rows = self.batch * self.heads_q * self.seqlen_q
+        keys = self.batch * self.heads_kv * self.seqlen_k
+        for what, size, limit in (
+            ("elements in one tensor", max(rows, keys) * max(self.head_dim, self.head_dim_v), MAX_ELEMENTS),
+            ("logits", rows * self.seqlen_k, MAX_LOGITS),
+        ):
+            if size > limit:
+                raise UsageError(
+                    f"the case has {size:,} {what}, and the limit is {limit:,}. "
+                    "Reduce batch, heads_q, seqlen_q or seqlen_k."
+                )

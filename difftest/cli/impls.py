@@ -1,0 +1,29 @@
+"""Show which implementations can run here, and the remedy for those that can't."""
+
+import argparse
+
+from ..plugin.options import OPTIONS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    for name in ("impl", "device"):
+        parser.add_argument(f"--{name}", **OPTIONS[name])
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from ..adapter.registry import resolve
+    from ..report.terminal import columns, printable
+    from ..worker.process import Limits
+    from ..worker.survey import survey
+
+    found = survey(resolve(arguments.impl or []), arguments.device, Limits())
+    rows = []
+    for info in (subject.info for subject in found.subjects):
+        takes = " ".join(info.dtypes) + "; " + (" ".join(info.features) or "no options")
+        status = "unavailable" if info.unavailable else "available"
+        rows.append(
+            [printable(text) for text in (info.name, status, info.version or "", info.unavailable or takes)]
+        )
+    print(f"On {found.environment.get('gpu', 'the CPU')}, with torch {found.environment['torch']}:")
+    print("\n".join(columns(rows)))
+    return 0

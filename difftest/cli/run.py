@@ -1,0 +1,55 @@
+"""Sweep suites over implementations, and write a report."""
+
+import argparse
+import os
+from pathlib import Path
+
+from ..errors import UsageError
+from ..plugin.options import OPTIONS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help="a shipped suite or FILE.toml (default: smoke)"
+    )
+    for name, settings in OPTIONS.items():
+        parser.add_argument(f"--{name}", **settings)
+    parser.add_argument("-n", default="auto", metavar="N|auto", help="workers (default: auto)")
+    parser.add_argument("-k", metavar="EXPRESSION", help="only the cases whose ids match, as in pytest")
+    parser.add_argument("-x", action="store_true", help="stop at the first failure")
+    parser.add_argument("-v", action="store_true", help="print each case as it ends")
+    parser.add_argument("--lf", action="store_true", help="only the cases that failed last time")
+    parser.add_argument("--junitxml", metavar="FILE", help="also write JUnit XML")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    import pytest
+
+    if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
+        raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
+    # The project's own pytest settings, conftest files and plugins have no part in a sweep.
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    words = ["-c", os.devnull, f"--rootdir={Path.cwd()}", "--noconftest", "--disable-plugin-autoload"]
+    words += [
+        "-p",
+        "xdist.plugin",
+        "-p",
+        "difftest.plugin",
+        "--assert=plain",
+        "--tb=no",
+        "-rN",
+        f"-n{arguments.n}",
+    ]
+    words.append("-v" if arguments.v else "-q")
+    suites = arguments.suites or ([] if arguments.case or arguments.resume else ["smoke"])
+    words += [f"--difftest-suite={suite}" for suite in suites]
+    for name in OPTIONS:
+        value = getattr(arguments, name.replace("-", "_"))
+        if value is True:
+            words.append(f"--difftest-{name}")
+        elif value is not None and value is not False:
+            words += [f"--difftest-{name}={item}" for item in (value if isinstance(value, list) else [value])]
+    words += ["-x"] * arguments.x + ["--lf"] * arguments.lf
+    words += [f"-k={arguments.k}"] if arguments.k else []
+    words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
+    return int(pytest.main(words))

@@ -1,0 +1,1 @@
+"""Inputs: a function of the case alone, with the same bits on every device."""

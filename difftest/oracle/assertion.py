@@ -1,0 +1,80 @@
+"""The pass rule as one assertion, for people who keep their own tests."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from .numerics import PRECISIONS, read_numerics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def assert_attention_close(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lse: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    top_left: bool = False,
+    window: tuple[int, int] | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    normalized: bool = True,
+    numerics: Iterable[str] = (),
+) -> None:
+    """Assert that rounding alone explains how `out` (and `lse`) differ from attention over q, k and v.
+
+    Tensors are (batch, heads, length, head dim), and `causal` aligns bottom-right. Raises
+    AssertionError for a wrong output, and also when the inputs prove nothing because zeros would
+    pass. Raises ValueError for arguments that describe no attention problem.
+    """
+    __tracebackhide__ = True
+    import torch
+
+    from ..inputs.problem import Problem
+    from .checks import Judge
+    from .reference import compute_reference
+    from .undeclared import explain_numerics
+
+    _validate(q, k, v, sinks)
+    if window is not None and (len(window) != 2 or not all(type(n) is int and n >= 0 for n in window)):
+        raise ValueError(f"window must be two integers of 0 or more (large for an open side), not {window}")
+    declared = read_numerics(numerics)
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap)
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        judge = Judge(compute_reference(problem, declared, normalized), q.dtype)
+        verdict = judge(out, lse)
+        if lines := list(verdict.failures.values()):
+            if not declared and (
+                advice := explain_numerics(problem, judge.reference, verdict, out, lse, normalized)
+            ):
+                lines.insert(0, advice)
+            raise AssertionError("\n".join(lines))
+        if "zeros" in judge.blind_spots:
+            raise AssertionError(
+                "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "
+                "or a few keys that dominate."
+            )
+
+
+def _validate(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
+    shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
+    if any(x.dim() != 4 or x.numel() == 0 for x in (q, k, v)):
+        raise ValueError(f"q, k and v must be non-empty and (batch, heads, length, head dim), but {shapes}")
+    if k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3] or q.shape[1] % k.shape[1]:
+        raise ValueError(f"expected (B, Hq, Sq, D), (B, Hkv, Sk, D) and (B, Hkv, Sk, Dv), but {shapes}")
+    if not q.dtype == k.dtype == v.dtype or str(q.dtype) not in PRECISIONS:
+        raise ValueError(f"q, k and v must share bf16, fp16 or fp32, not {q.dtype}, {k.dtype} and {v.dtype}")
+    if any(x.device != q.device for x in (k, v, sinks) if x is not None):
+        raise ValueError("q, k, v and sinks must be on one device")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise ValueError(f"sinks must have shape ({q.shape[1]},), not {tuple(sinks.shape)}")
+    if not all(x.isfinite().all() for x in (q, k, v)):
+        raise ValueError("q, k and v must be finite")

@@ -1,0 +1,138 @@
+"""The pass rule: an output passes when rounding alone explains its distance from the reference."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .locate import locate
+from .reference import Reference
+
+
+@dataclass
+class Verdict:
+    failures: dict[str, str] = field(default_factory=dict)  # by the name of the check
+    ratios: dict[str, float] = field(default_factory=dict)  # worst error over its limit
+
+
+def as_bits(x: Tensor) -> Tensor:
+    return x.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
+def excess_error(out: Tensor, exact: Tensor) -> Tensor:
+    """x: the error, less half the gap from `out` to its neighbour on the side of `exact`."""
+    wide, size = out.double(), out.abs()
+    outward = ((exact - wide) * wide > 0) & (size < torch.finfo(out.dtype).max) | (size == 0)
+    bits = as_bits(size)
+    neighbour = torch.where(outward, bits + 1, bits - 1).view(out.dtype)
+    return ((wide - exact).abs_() - (neighbour.double() - size.double()).abs_() * 0.5).clamp_(min=0)
+
+
+def form_fault(what: str, x: object, shape: torch.Size, dtype: torch.dtype, like: Tensor) -> str | None:
+    if not isinstance(x, Tensor):
+        return f"{what} is a {type(x).__name__}, not a tensor"
+    for name, got, right in (
+        ("shape", tuple(x.shape), tuple(shape)),
+        ("dtype", x.dtype, dtype),
+        ("device", x.device, like.device),
+    ):
+        if got != right:
+            return f"{what} has {name} {got}, and should have {right}"
+    return None
+
+
+class Judge:
+    """Judges outputs of one dtype against one reference. Comparisons are written so that NaN fails."""
+
+    def __init__(self, reference: Reference, dtype: torch.dtype) -> None:
+        self.reference, self._dtype = reference, dtype
+
+    def __call__(self, out: Tensor, lse: Tensor | None = None) -> Verdict:
+        verdict, ref = Verdict(), self.reference
+        fault = form_fault("the output", out, ref.out.shape, self._dtype, ref.out)
+        if lse is not None:
+            fault = fault or form_fault("the LSE", lse, ref.out.shape[:3], torch.float32, ref.out)
+        if fault:
+            return Verdict({"form": fault})
+        if not (finite := out.isfinite()).all():
+            where = "in rows that see no key" if (finite | ref.empty).all() else "in the output"
+            verdict.failures["form"] = f"NaN or infinity {where}: {locate(~finite)}"
+        elif (stray := ref.empty & (out != 0)).any():
+            verdict.failures["form"] = f"rows that see no key must be exactly 0, and are not: {locate(stray)}"
+        else:
+            excess = excess_error(out, ref.out)
+            self._element(verdict, out, excess)
+            self._bias(verdict, out, excess)
+        if lse is not None:
+            self._lse(verdict, lse)
+        return verdict
+
+    def _element(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
+        ratios = torch.where(excess == 0, 0.0, excess / self.reference.limit)
+        _record(verdict, "element", "output elements", ratios, out, self.reference.out)
+
+    def _bias(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
+        ref = self.reference
+        if not self._distinct_rows:
+            return
+        signed = (out.double() - ref.out).sign_() * ref.out.sign() * excess / ref.deviation
+        bias = float(signed[ref.averaged[..., 0]].mean())
+        limit = 0.1 + 3 / math.sqrt(self._distinct_rows)
+        verdict.ratios["bias"] = abs(bias) / limit
+        if not abs(bias) <= limit:
+            verdict.failures["bias"] = (
+                f"the output is biased {'away from' if bias > 0 else 'toward'} zero, "
+                f"by {abs(bias) / limit:.3g} times what unbiased rounding allows"
+            )
+
+    def _lse(self, verdict: Verdict, lse: Tensor) -> None:
+        exact, limit = self.reference.lse[..., 0], self.reference.lse_limit[..., 0]
+        ratios = torch.where(lse == exact, 0.0, (lse - exact).abs() / limit)
+        _record(verdict, "lse", "LSE values", ratios, lse, exact)
+
+    @cached_property
+    def _distinct_rows(self) -> int:
+        """Identical rows round identically, so they count as one sample of the bias."""
+        ref = self.reference
+        signatures = (ref.lse + ref.out.sum(-1, keepdim=True))[ref.averaged]
+        return len(signatures.float().unique())
+
+    @cached_property
+    def blind_spots(self) -> list[str]:
+        """The wrong outputs that would pass here too."""
+        ref = self.reference
+        decoys = {"zeros": torch.zeros_like(ref.out), "10% too large": ref.out * 1.1}
+        if ref.truncated.any() and not torch.allclose(ref.truncated, ref.out, rtol=1e-12, atol=0):
+            decoys["last tile dropped"] = ref.truncated
+        if not ref.out.any():
+            return []
+        return [name for name, decoy in decoys.items() if self._passes(decoy.to(self._dtype))]
+
+    def _passes(self, out: Tensor) -> bool:
+        excess, verdict = excess_error(out, self.reference.out), Verdict()
+        if not (excess <= self.reference.limit).all():
+            return False
+        self._bias(verdict, out, excess)
+        return not verdict.failures
+
+
+def _record(verdict: Verdict, check: str, what: str, ratios: Tensor, got: Tensor, exact: Tensor) -> None:
+    ratios = ratios.nan_to_num(nan=math.inf, posinf=math.inf)
+    verdict.ratios[check] = worst = float(ratios.max())
+    if worst > 1:
+        index = tuple((ratios == worst).nonzero()[0].tolist())
+        times = f", {worst:.3g} times the bound" if math.isfinite(worst) else ""
+        verdict.failures[check] = (
+            f"{what} beyond rounding: {locate(ratios > 1)}; at {list(index)} it gave "
+            f"{float(got[index]):.6g} for {float(exact[index]):.6g}{times}"
+        )
+
+
+def distance(out: Tensor, exact: Tensor) -> dict[str, float]:
+    """Figures for people to read. No verdict depends on them."""
+    a, b = out.double().flatten(), exact.double().flatten()
+    error = a - b
+    figures = torch.stack([error.abs().max(), error.square().mean().sqrt(), a @ b / (a.norm() * b.norm())])
+    return dict(zip(("max_error", "rms_error", "cosine"), figures.tolist(), strict=True))

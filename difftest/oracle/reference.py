@@ -1,0 +1,133 @@
+"""The right answer, and how far from it rounding can take a kernel. Names follow docs/oracle.md."""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from ..case.model import TILE
+from ..inputs.problem import Problem
+from .logits import LOG2E, Logits, logits
+from .numerics import PRECISIONS, Precision
+
+_BINS = 1024
+# Logits in one block: memory grows with these and with the inputs, never with Sq x Sk.
+_BLOCK = {"cpu": 2**18, "cuda": 2**24}
+
+
+@dataclass
+class Reference:
+    """Every field is (B, Hq, Sq, Dv) or (B, Hq, Sq, 1)."""
+
+    out: Tensor
+    limit: Tensor  # on an element's error, beyond the output's own rounding
+    deviation: Tensor  # the size that such an error is expected to have
+    averaged: Tensor  # rows with enough keys for the bias check
+    lse: Tensor
+    lse_limit: Tensor
+    empty: Tensor  # rows that see no key
+    truncated: Tensor  # a decoy: the output without the last tile of keys
+
+
+def compute_reference(
+    problem: Problem, numerics: frozenset[str] = frozenset(), normalized: bool = True, tile_n: int = TILE
+) -> Reference:
+    batch, heads_q, seqlen_q, head_dim = problem.q.shape
+    _, heads_kv, seqlen_k, head_dim_v = problem.v.shape
+    device, precision = problem.q.device, PRECISIONS[str(problem.q.dtype)]
+    # Consecutive query heads share a KV head, so they become rows of that head.
+    heads, rows = batch * heads_kv, heads_q // heads_kv * seqlen_q
+    q = problem.q.reshape(heads, rows, head_dim)
+    k, v = problem.k.reshape(heads, seqlen_k, head_dim), problem.v.reshape(heads, seqlen_k, head_dim_v)
+    positions = torch.arange(rows, device=device) % seqlen_q
+    sinks = None
+    if problem.sinks is not None:
+        sinks = problem.sinks.double()[None, :, None].expand(batch, -1, seqlen_q).reshape(heads, rows, 1)
+
+    budget, width = _BLOCK.get(device.type, _BLOCK["cpu"]), max(seqlen_k, _BINS)
+    row_step = min(rows, max(16, budget // width))
+    head_step = max(1, budget // max(row_step * width, seqlen_k * max(head_dim, head_dim_v)))
+    cut = (seqlen_k - 1) // tile_n * tile_n
+    whole: dict[str, Tensor] = {}
+    for h in (slice(start, start + head_step) for start in range(0, heads, head_step)):
+        keys, values = k[h].double(), v[h].double()
+        moments = (values, values.abs(), values.square())
+        for r in (slice(start, start + row_step) for start in range(0, rows, row_step)):
+            s = logits(problem, q[h, r], keys, positions[r], numerics)
+            block = _block(s, moments, None if sinks is None else sinks[h, r], precision, normalized, cut)
+            for field in fields(block):
+                part = getattr(block, field.name)
+                if field.name not in whole:
+                    whole[field.name] = part.new_empty(heads, rows, part.shape[-1])
+                whole[field.name][h, r] = part
+    return Reference(**{name: x.view(batch, heads_q, seqlen_q, -1) for name, x in whole.items()})
+
+
+def _tie_weights(s: Tensor, p: Tensor) -> Tensor:
+    """w: keys whose P has the same mantissa round the same way, so their errors add up."""
+    bins = (s * (LOG2E * _BINS)).nan_to_num_(neginf=0.0).floor_().long().bitwise_and_(_BINS - 1)
+    totals = p.new_zeros(*p.shape[:-1], _BINS).scatter_add_(-1, bins, p)
+    return totals.gather(-1, bins).mul_(p)
+
+
+def _block(
+    s: Logits,
+    moments: tuple[Tensor, Tensor, Tensor],
+    sink: Tensor | None,
+    precision: Precision,
+    normalized: bool,
+    cut: int,
+) -> Reference:
+    v, v_abs, v_squared = moments
+    empty = (s.visible == 0).expand_as(s.magnitude)
+    peak = s.values.amax(-1, keepdim=True)
+    lse = s.values.logsumexp(-1, keepdim=True)
+    M, e_s = s.magnitude, s.error
+    # A sink is one more key, with a value of 0. Unnormalised output does not depend on it.
+    total = lse
+    if sink is not None:
+        lse = torch.logaddexp(lse, sink)
+        total = lse if normalized else total
+    p = (s.values - total.masked_fill(empty, 0)).exp_()
+    p_sink = torch.zeros_like(lse) if sink is None else (sink - lse).exp().nan_to_num()
+    e_sink = 0 if sink is None else 2.0**-21 * p_sink * sink.abs().nan_to_num(posinf=0.0)
+
+    o, L1 = p @ v, p @ v_abs
+    w = _tie_weights(s.values, p)
+    R = (w.sum(-1, keepdim=True) + p_sink.square()).sqrt()
+    L2 = (w @ v_squared).sqrt()
+    u = precision.rounding + precision.exp
+    c = u * (4 * R).clamp(max=1) + e_sink
+    e_a = (s.visible.double() / precision.block + 8) * 2.0**-23
+    t = 2 * p.clamp(max=precision.underflow)
+    t_sum = t.sum(-1, keepdim=True)
+    # The last term lets a kernel flush fp32 subnormals.
+    F = (e_a + 2.0**-21 * M) * L1 + t @ v_abs + 2.0**-126
+    lse_limit = c + precision.exp + e_s + e_a + t_sum + 2.0**-22 * lse.abs().nan_to_num(posinf=0.0)
+    if s.flips is not None:
+        moved = p * s.flips.clamp(max=20).expm1()
+        share = moved.sum(-1, keepdim=True)
+        F += moved @ v_abs + share * (o.abs() if normalized else L1)
+        lse_limit += (s.flips * s.values.isfinite()).amax(-1, keepdim=True).minimum(share)
+    rounding = u * torch.minimum(L1, 4 * L2)
+    truncated = p[..., :cut] @ v[:, :cut]
+
+    if not normalized:
+        row_sum = (total - peak).exp().masked_fill(empty, 0)
+        limit = row_sum * (rounding + (2 * e_s).clamp(max=20).expm1() * L1 + F)
+        averaged = torch.zeros_like(empty)
+        return Reference(row_sum * o, limit, limit, averaged, lse, lse_limit, empty, row_sum * truncated)
+
+    spread = torch.minimum((p @ v_squared - o.square()).clamp_(min=0).sqrt(), L1 + o.abs())
+    F += e_s.clamp(max=20).expm1() * spread + t_sum * o.abs()
+    return Reference(
+        out=o,
+        limit=rounding + c * o.abs() + F,
+        deviation=u * (L2 + R * o.abs()) / math.sqrt(3) + F,
+        averaged=(R < 0.25) & ~empty,
+        lse=lse,
+        lse_limit=lse_limit,
+        empty=empty,
+        truncated=(truncated / (p[..., :cut].sum(-1, keepdim=True) + p_sink)).nan_to_num_(),
+    )

@@ -1,0 +1,102 @@
+"""The role that collects and runs cases. A pytest item is a case, with a result for each implementation."""
+
+import os
+import tempfile
+from collections.abc import Generator, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..case.model import Case
+from ..results.ledger import Entry, consult, parse_entry
+from ..results.records import CHECKED, FAILING, Result
+from ..results.summary import replay_command
+from ..worker.sharing import DeviceLock, gpu_slots, usable_cores, visible_device
+from ..worker.supervisor import Supervisor
+from .plan import Plan
+
+NODE = "difftest"
+RESULT_ATTRIBUTE = "difftest_result"
+
+
+class Executor:
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        self._config, self.plan = config, plan
+        entries = [parse_entry(table) for table in plan.ledger]
+        self._ledger: dict[str, list[Entry]] = {
+            info.name: [entry for entry in entries if entry.applies(info.name, info.version, plan.run.device)]
+            for info in plan.run.impls
+        }
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            report.result.append(Sweep.from_parent(collector, name=NODE, nodeid=NODE, executor=self))
+        return report
+
+    @cached_property
+    def _supervisor(self) -> Supervisor:
+        identity = getattr(self._config, "workerinput", {})
+        index, count = int(identity.get("workerid", "gw0")[2:]), identity.get("workercount", 1)
+        threads = str(max(1, min(8, usable_cores() // count)))
+        environment = {
+            key: os.environ.get(key, threads) for key in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
+        }
+        lock = None
+        if slots := gpu_slots(self.plan.gpu_free):
+            gpu = environment["CUDA_VISIBLE_DEVICES"] = visible_device(slots[index % len(slots)])
+            name = f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock"
+            lock = DeviceLock(Path(tempfile.gettempdir(), name)) if count > 1 else None
+        supervisor = Supervisor(self.plan.run.device, self.plan.limits, environment, lock)
+        self._config.add_cleanup(supervisor.close)
+        return supervisor
+
+    def results(self, item: pytest.Item) -> list[Result]:
+        case, done = Case.parse(item.name), self.plan.done.get(item.name, {})
+        results = [Result(case.id, name, status, diagnosis) for name, (status, diagnosis) in done.items()]
+
+        def emit(result: Result) -> None:
+            results.append(consult(self._ledger[result.impl], case, result))
+            # Each result travels at once, in a report of its own. Plugins ignore a passed set-up.
+            extra: dict[str, Any] = {RESULT_ATTRIBUTE: results[-1].to_json()}
+            report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup", **extra)
+            item.ihook.pytest_runtest_logreport(report=report)
+
+        self._supervisor.run(case, [s for s in self.plan.subjects if s.info.name not in done], emit)
+        return results
+
+
+class Sweep(pytest.Collector):
+    def __init__(self, *, executor: Executor, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.executor = executor
+
+    def collect(self) -> Iterator[pytest.Item]:
+        for case_id in self.executor.plan.run.cases:
+            yield CaseItem.from_parent(self, name=case_id)
+
+
+class CaseItem(pytest.Item):
+    parent: Sweep
+
+    def runtest(self) -> None:
+        executor = self.parent.executor
+        results = executor.results(self)
+        if failures := [result for result in results if result.status in FAILING]:
+            texts = (
+                f"{result.impl}: {result.status}: {result.diagnosis}\n$ {replay_command(executor.plan.run, result)}"
+                for result in failures
+            )
+            pytest.fail("\n\n".join(texts), pytrace=False)
+        for info in executor.plan.run.impls:
+            if info.named and info.unavailable:
+                pytest.fail(f"{info.name}: unavailable: {info.unavailable}", pytrace=False)
+        if not any(result.status in CHECKED for result in results):
+            declined = [f"{r.impl}: {r.reason or r.status}" for r in results if r.status != "unavailable"]
+            pytest.skip("; ".join(declined) or "no implementation is available")
+
+    def reportinfo(self) -> tuple[str, int, str]:
+        return NODE, 0, self.name

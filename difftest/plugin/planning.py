@@ -1,0 +1,148 @@
+"""From a request to a plan. The checks that need no worker come first, so that bad input fails fast."""
+
+import os
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..adapter.registry import BUILT_IN, resolve
+from ..case.files import shipped
+from ..case.model import Case
+from ..case.suite import LEDGER_FILE, MAX_CASES, load_suite
+from ..errors import UsageError
+from ..results import store
+from ..results.ledger import read_ledger
+from ..results.records import FAILING, Result, Run
+from ..worker.process import Limits
+from ..worker.survey import Subject, survey
+from .options import Request
+from .plan import Plan
+
+_REPORTS = Path("reports")
+
+Earlier = tuple[Run, list[Result]]
+
+
+def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
+    """The plan, the folder for its results, and what a resumed run already has there."""
+    folder = _folder(request)
+    earlier = None
+    if request.resume and ((folder / store.RUN).exists() or store.holds_run(folder)):
+        earlier = store.read_run(folder), store.read_results(folder)
+        request = _as_before(request, earlier[0])
+    elif request.resume and not (request.suites or request.case or request.impl):
+        raise UsageError(f"--resume: {folder} holds no run. Check --out.")
+    suites = request.suites or ([] if request.case else ["smoke"])
+    cases = _select(suites, request.case, request.shard)
+    specs = resolve(request.impl)
+    own_ledger = [entry for path in request.ledger for entry in read_ledger(Path(path))]
+    limits = Limits(
+        _seconds("--timeout", request.timeout, Limits.run),
+        _seconds("--compile-timeout", request.compile_timeout, Limits.compile),
+    )
+
+    found = survey(specs, request.device, limits)
+    run = Run(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        device=found.device,
+        environment=found.environment,
+        impls=[subject.info for subject in found.subjects],
+        cases=cases,
+        suites=suites,
+        ledgers=request.ledger,
+        shard=request.shard,
+        timeout=limits.run,
+    )
+    plan = Plan(run, found.subjects, limits, found.gpu_free, own_ledger + _shipped_ledger(found.subjects))
+    if earlier:
+        _check_resumable(earlier[0], run, folder)
+        plan.run = replace(earlier[0], cases=cases, timeout=limits.run, ledgers=request.ledger)
+        for result in earlier[1]:
+            diagnosis = result.diagnosis if result.status in FAILING else ""
+            plan.done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis]
+    return plan, folder, earlier
+
+
+def _folder(request: Request) -> Path:
+    if request.resume and request.overwrite:
+        raise UsageError("--resume keeps results and --overwrite destroys them. Use one.")
+    if request.out is not None:
+        folder = Path(request.out)
+        if store.holds_run(folder) and not (request.resume or request.overwrite):
+            raise UsageError(
+                f"--out {folder} holds an earlier run. Name another folder, add --resume to complete "
+                "that run, or add --overwrite to replace it."
+            )
+        return folder
+    if not request.resume:
+        return _REPORTS / f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
+    if runs := sorted(_REPORTS.glob(f"[0-9]*/{store.RUN}")):
+        return runs[-1].parent
+    raise UsageError(f"--resume: there is no run in {_REPORTS}/. Name its folder with --out.")
+
+
+def _as_before(request: Request, run: Run) -> Request:
+    """Whatever the command line leaves out is taken from the stored run."""
+    if not (request.suites or request.case):
+        request = replace(request, case=run.cases, shard=None)
+    return replace(
+        request,
+        impl=request.impl or [info.argument for info in run.impls if info.named],
+        ledger=request.ledger or run.ledgers,
+        device=request.device or run.device,
+        timeout=run.timeout if request.timeout is None else request.timeout,
+    )
+
+
+def _check_resumable(before: Run, now: Run, folder: Path) -> None:
+    """Results of two different kernels or machines must not end up as one run."""
+    old, new = ({info.name: info for info in run.impls} for run in (before, now))
+    changes = [
+        f"{key} was {before.environment.get(key)} and is {now.environment.get(key)}"
+        for key in sorted(before.environment.keys() | now.environment.keys())
+        if before.environment.get(key) != now.environment.get(key)
+    ]
+    if old.keys() != new.keys():
+        changes.append(f"it ran {', '.join(old)}, not {', '.join(new)}")
+    for name in sorted(old.keys() & new.keys()):
+        if (old[name].version, old[name].fingerprint) != (new[name].version, new[name].fingerprint):
+            changes.append(f"the source or version of {name} has changed")
+    if not set(before.cases) <= set(now.cases):
+        changes.append("it has cases that this command does not select")
+    if changes:
+        raise UsageError(f"cannot resume {folder}: {'; '.join(changes)}. Start a new run with another --out.")
+
+
+def _select(suites: list[str], case_ids: list[str], shard: str | None) -> list[str]:
+    listed = [case for name in suites for case in load_suite(name).cases] + list(map(Case.parse, case_ids))
+    cases = list(dict.fromkeys(listed))
+    if len(cases) > MAX_CASES:
+        raise UsageError(
+            f"these suites give {len(cases):,} cases, and a run may have {MAX_CASES:,}. Split it."
+        )
+    if shard is not None:
+        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise UsageError(f"--shard {shard}: write I/N with I from 1 to N, such as 1/4.")
+        cases = cases[int(match[1]) - 1 :: int(match[2])]
+    # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
+    cases.sort(key=lambda c: (c.dtype, c.head_dim, c.head_dim_v, bool(c.window), c.causal, c.sinks, c.group))
+    return [case.id for case in cases]
+
+
+def _seconds(flag: str, value: float | None, default: float) -> float:
+    if value is not None and not 0 < value < 1e9:
+        raise UsageError(f"{flag} {value:g}: use a positive number of seconds.")
+    return value or default
+
+
+def _shipped_ledger(subjects: list[Subject]) -> list[dict[str, Any]]:
+    """Its entries follow the adapter and not the name, so they never excuse a user's own `fa4`."""
+    return [
+        entry | {"impl": subject.info.name}
+        for entry in read_ledger(shipped(LEDGER_FILE))
+        for subject in subjects
+        if subject.spec.target == BUILT_IN[entry["impl"]]
+    ]

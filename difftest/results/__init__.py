@@ -1,0 +1,1 @@
+"""Results: their format, storage, the ledger of known failures, and the verdict. No torch here."""

@@ -1,0 +1,87 @@
+"""What a run stores: a `Run` in run.json, and a `Result` on each line of results.jsonl."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+FORMAT = 1
+
+FAILING = ("fail", "error", "crash", "timeout")
+CHECKED = ("pass", "fail", "known")
+STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported", "unavailable")
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return value.to_json() if isinstance(value, Record) else value
+
+
+@dataclass
+class Record:
+    def to_json(self) -> dict[str, Any]:
+        values = ((f.name, getattr(self, f.name)) for f in fields(self))
+        return {key: _plain(value) for key, value in values if value not in (None, "", [], {})}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        """Unknown keys are ignored: a later release may add some without a new format version."""
+        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
+
+
+@dataclass
+class Result(Record):
+    case: str
+    impl: str
+    status: str
+    diagnosis: str = ""  # what went wrong
+    reason: str = ""  # why nothing was checked, or why the failure is known
+    failed_checks: list[str] = field(default_factory=list)
+    ratios: dict[str, float | None] = field(default_factory=dict)  # worst error over limit, by check
+    metrics: dict[str, float | None] = field(default_factory=dict)  # distance from the reference
+    differences: dict[str, dict[str, float | None]] = field(default_factory=dict)  # from other impls
+    blind_spots: list[str] = field(default_factory=list)
+    backend: str | None = None
+    fixed: str = ""  # the reason of a ledger entry that expected this to fail
+    notes: list[str] = field(default_factory=list)
+    output: str = ""  # the end of what a failing kernel printed
+    seconds: float | None = None
+
+
+@dataclass
+class ImplInfo(Record):
+    name: str
+    argument: str  # what `--impl` takes to select it
+    named: bool
+    version: str | None = None
+    unavailable: str = ""  # the remedy
+    fingerprint: str = ""  # of its source files
+    features: list[str] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    tile_m: int | None = None
+    tile_n: int | None = None
+
+
+@dataclass
+class Run(Record):
+    started: str
+    device: str
+    environment: dict[str, str]
+    impls: list[ImplInfo]
+    cases: list[str] = field(default_factory=list)
+    suites: list[str] = field(default_factory=list)
+    ledgers: list[str] = field(default_factory=list)
+    shard: str | None = None
+    timeout: float | None = None
+    format: int = FORMAT
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        return super().from_json(data | {"impls": [ImplInfo.from_json(info) for info in data["impls"]]})

@@ -1,0 +1,43 @@
+"""The script that a worker process starts from: boot.py SYS_PATH REQUESTS REPLIES LIFELINE."""
+
+import faulthandler
+import json
+import os
+import resource
+import signal
+import sys
+
+
+def watch(lifeline: int) -> None:
+    """Kill this process group when the supervisor's end of the pipe closes, however the supervisor died.
+
+    A process of its own does this, because a hung kernel may never let another thread run.
+    """
+    if os.fork() == 0:
+        os.closerange(0, lifeline)
+        os.closerange(lifeline + 1, 1024)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+def main() -> None:
+    sys.path[:] = json.loads(sys.argv[1])
+    requests, replies, lifeline = map(int, sys.argv[2:])
+    # A kernel's file may parse the command line, and its children must not hold the pipes open.
+    del sys.argv[1:]
+    os.set_inheritable(requests, False)
+    os.set_inheritable(replies, False)
+    with os.fdopen(requests, "rb") as request_pipe, os.fdopen(replies, "wb") as reply_pipe:
+        watch(lifeline)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.enable(all_threads=False)
+        from difftest.worker.server import serve
+
+        # Cached bytecode misses an edit that keeps a file's size and second, so leave none for kernels.
+        sys.dont_write_bytecode = True
+        serve(request_pipe, reply_pipe)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Poisoned memory, so that an output that was never written cannot hold a right answer by luck."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+# A NaN in bf16 and fp16, and, twice over, in fp32. No arithmetic makes this one from numbers.
+_BITS = 0x7FED
+_TAIL_BYTES = 4096
+_FLOATS = {torch.bfloat16: torch.int16, torch.float16: torch.int16, torch.float32: torch.int32}
+_PATTERN = {torch.int16: _BITS, torch.int32: _BITS << 16 | _BITS}
+_OPERATORS = ("empty.memory_format", "empty_strided")
+
+
+def unwritten(x: Tensor) -> Tensor:
+    bits = _FLOATS[x.dtype]
+    return x.view(bits) == _PATTERN[bits]
+
+
+def poison(x: Tensor) -> None:
+    """Spoil a tensor that is about to be freed, for allocations that `Allocations` does not see."""
+    if x.dtype in _FLOATS:
+        bits = _FLOATS[x.dtype]
+        with torch.inference_mode():
+            x.detach().view(bits).fill_(_PATTERN[bits])
+
+
+class Allocations:
+    """While `poisoned`, each new float tensor is full of NaN and has a guard band behind it.
+
+    The hook replaces the kernels of `aten::empty`, so it also sees the outputs and scratch that
+    C++ extensions allocate, and it costs other operators nothing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._key = device.type.upper()
+        self._sizes: dict[StorageWeakRef, int] = {}
+
+    @contextmanager
+    def poisoned(self) -> Iterator[None]:
+        kernels = [torch.library.get_kernel(f"aten::{name}", self._key) for name in _OPERATORS]
+        library = torch.library.Library("aten", "IMPL")
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                for name, kernel in zip(_OPERATORS, kernels, strict=True):
+                    library.impl(name, self._hook(kernel, kernels[0]), self._key, with_keyset=True)
+            yield
+        finally:
+            library._destroy()
+
+    def _hook(self, kernel: Any, empty: Any) -> Callable[..., Tensor]:
+        def allocate(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+            x: Tensor = kernel.call_boxed(keys, *args, **kwargs)
+            if x.dtype not in _FLOATS or not x.numel() or kwargs.get("pin_memory"):
+                return x
+            size = x.untyped_storage().nbytes()
+            block = empty.call_boxed(keys, [(size + _TAIL_BYTES) // 2], dtype=torch.int16, device=x.device)
+            storage = block.fill_(_BITS).untyped_storage()
+            self._sizes[StorageWeakRef(storage)] = size
+            return x.set_(storage, 0, x.shape, x.stride())
+
+        # Between the graphs of a compiled kernel, Dynamo would try to trace the hook.
+        return torch.compiler.disable(allocate) if "torch._dynamo" in sys.modules else allocate
+
+    def overrun(self, x: Tensor) -> bool:
+        """Whether something was written just past the end of the allocation that holds `x`."""
+        storage = x.untyped_storage()
+        size = self._sizes.get(StorageWeakRef(storage))
+        last = x.storage_offset() + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        resized = size is None or storage.nbytes() != size + _TAIL_BYTES or last * x.element_size() >= size
+        if size is None or resized:
+            return False
+        tail = x.new_empty(0, dtype=torch.int16).set_(storage, size // 2, (_TAIL_BYTES // 2,), (1,))
+        return bool((tail != _BITS).any())

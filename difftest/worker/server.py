@@ -1,0 +1,174 @@
+"""The worker's loop: it answers one request at a time, and keeps its implementations loaded."""
+
+import json
+import platform
+import sys
+import traceback
+from importlib import metadata
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from ..adapter import facts
+from ..adapter.function import Implementation
+from ..adapter.load import describe, fingerprint, load_function, source_files
+from ..adapter.registry import Spec
+from ..case.model import Case
+from ..errors import Unavailable, UsageError
+from ..results.records import ImplInfo, Result
+from .bench import Bench, too_big
+from .monitor import Monitor
+
+# Cached GPU memory above this goes back after a case, for the other workers.
+_KEPT_BYTES = 2**29
+
+
+def serve(requests: BinaryIO, replies: BinaryIO) -> None:
+    monitor = Monitor(replies)
+    server = Server(monitor)
+    for line in requests:
+        request = json.loads(line)
+        reply = getattr(server, request.pop("method"))(**request)
+        for stream in (sys.__stdout__, sys.__stderr__):
+            if stream and not stream.closed:
+                stream.flush()
+        monitor.reply(reply)
+
+
+class Server:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._loaded: dict[str, Implementation] = {}
+        self._bench: Bench | None = None
+
+    def machine(self, device: str | None) -> dict[str, Any]:
+        """The device to use, the free bytes of each GPU, and what a reader of results wants to know."""
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        environment = {
+            "difftest": _own_version(),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "system": f"{platform.system()} {platform.machine()}",
+        }
+        if device == "cpu":
+            environment["cpu"] = torch.backends.cpu.get_cpu_capability()
+            return {"device": device, "environment": environment, "free": []}
+        if not torch.cuda.is_available():
+            return {"usage": f"--device cuda: torch {torch.__version__} sees no GPU. Use --device cpu."}
+        gpus = range(torch.cuda.device_count())
+        environment |= {
+            "gpu": ", ".join(sorted({torch.cuda.get_device_name(i) for i in gpus})),
+            "compute capability": ".".join(map(str, torch.cuda.get_device_capability())),
+            "cuda": str(torch.version.cuda),
+            "cudnn": str(torch.backends.cudnn.version()),
+        }
+        return {
+            "device": device,
+            "environment": environment,
+            "free": [torch.cuda.mem_get_info(i)[0] for i in gpus],
+        }
+
+    def inspect(self, spec: dict[str, Any], device: str) -> dict[str, Any]:
+        """Load an implementation, and say what it is."""
+        wanted, before = Spec(**spec), set(sys.modules)
+        info = ImplInfo(wanted.name or wanted.target.rpartition(":")[2], wanted.argument, wanted.named)
+        try:
+            impl = Implementation(load_function(wanted))
+            info.name = wanted.name or impl.declared.name or info.name
+            info.features, info.dtypes = list(impl.parameters), list(impl.declared.dtypes)
+            info.tile_m, info.tile_n = impl.declared.tile_m, impl.declared.tile_n
+            info.version = impl.probe(device)
+        except Unavailable as remedy:
+            info.unavailable = str(remedy) or "its probe gave no reason"
+            return {"info": info.to_json(), "files": []}
+        except UsageError as error:
+            return {"usage": str(error)}
+        except Exception as error:
+            return {"usage": f"its probe raised {describe(error)}. Raise difftest.Unavailable instead."}
+        files = source_files(impl.function, set(sys.modules) - before)
+        files = sorted({*files, *([str(wanted.file.resolve())] if wanted.file else [])})
+        info.fingerprint = fingerprint(files)
+        return {"info": info.to_json(), "files": files}
+
+    def run(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
+        """One result, and whether this process is fit to go on."""
+        self._monitor.enter("prepare")
+        facts.current.backend = None
+        try:
+            result = self._run(Case.parse(case), name, torch.device(device), source)
+        except Unavailable as remedy:
+            result = Result(case, name, "unavailable", reason=str(remedy))
+        except BaseException as error:
+            return self._raised(error, case, name, device)
+        result.backend = facts.current.backend
+        return {"result": result.to_json()}
+
+    def rest(self) -> dict[str, Any]:
+        """The case is over."""
+        bench, self._bench = self._bench, None
+        if bench:
+            bench.close()
+        del bench
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _KEPT_BYTES:
+            torch.cuda.empty_cache()
+        return {}
+
+    def _run(self, case: Case, name: str, device: torch.device, source: dict[str, Any]) -> Result:
+        impl = self._loaded.get(name) or self._load(name, device, **source)
+        if reason := impl.declines(case) or too_big(case, device):
+            return Result(case.id, name, "unsupported", reason=reason)
+        if self._bench is None or self._bench.case != case:
+            self._bench = Bench(case, device, self._monitor)
+        return self._bench.check(name, impl)
+
+    def _load(
+        self, name: str, device: torch.device, spec: dict[str, Any], files: list[str], expected: str
+    ) -> Implementation:
+        # A restarted worker must not test an edited kernel under the old one's name.
+        if all(Path(file).is_file() for file in files) and fingerprint(files) != expected:
+            raise UsageError("its source changed during the run. Start a new run.")
+        impl = Implementation(load_function(Spec(**spec)))
+        impl.probe(device.type)
+        self._loaded[name] = impl
+        return impl
+
+    def _raised(self, error: BaseException, case: str, name: str, device: str) -> dict[str, Any]:
+        in_kernel = self._monitor.stage == "kernel"
+        if isinstance(error, NotImplementedError) and in_kernel:
+            reason = str(error).strip().partition("\n")[0][:300] or "raised NotImplementedError"
+            return {"result": Result(case, name, "unsupported", reason=reason).to_json()}
+        traceback.print_exception(error)
+        lost = device == "cuda" and not _context_works()
+        words = ("out of memory", "can't allocate memory", "CUDA_ERROR_OUT_OF_MEMORY", "ALLOC_FAILED")
+        memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            w in str(error) for w in words
+        )
+        # CUDA's errors go on with several lines of general advice.
+        text = describe(error).partition("\n")[0] if lost else describe(error)
+        if lost:
+            text = f"the CUDA context was lost: {text}"
+        elif not in_kernel:
+            text = f"outside the kernel's call: {text}"
+        result = Result(case, name, "crash" if lost else "error", text, backend=facts.current.backend)
+        return {
+            "result": result.to_json(),
+            "restart": lost or memory,
+            "out_of_memory": memory,
+            "stage": self._monitor.stage,
+        }
+
+
+def _context_works() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("attention-difftest")
+    except metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,87 @@
+"""Runs cases in workers, so that whatever a kernel does costs one result and no more."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict
+
+from ..case.model import Case
+from ..results.records import FAILING, Result
+from .process import Limits, Worker, WorkerLost
+from .sharing import DeviceLock
+from .survey import Subject
+
+
+class Supervisor:
+    """`lock` is given when other workers share the GPU."""
+
+    def __init__(
+        self, device: str, limits: Limits, environment: Mapping[str, str], lock: DeviceLock | None = None
+    ) -> None:
+        self._device, self._limits, self._environment, self._lock = device, limits, environment, lock
+        self._workers: dict[str, Worker] = {}
+
+    def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
+        """Emit one result for each subject, as soon as it is known."""
+        doubted = []
+        with self._hold(alone=False):
+            for subject in subjects:
+                result, crowded = self._attempt(case, subject)
+                if crowded and self._lock:
+                    doubted.append((subject, result))
+                else:
+                    emit(result)
+            self._rest()
+        for subject, first in doubted:
+            with self._hold(alone=True):
+                result, _ = self._attempt(case, subject)
+                self._rest()
+            result.notes.append(f"rerun with the GPU to itself, after: {first.diagnosis.splitlines()[0]}")
+            emit(result)
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.close()
+
+    def _hold(self, *, alone: bool) -> AbstractContextManager[None]:
+        return self._lock.hold(alone=alone) if self._lock else nullcontext()
+
+    def _rest(self) -> None:
+        for worker in self._workers.values():
+            if not worker.closed:
+                with suppress(WorkerLost):
+                    worker.ask("rest")
+
+    def _attempt(self, case: Case, subject: Subject, retry: bool = True) -> tuple[Result, bool]:
+        """The result, and whether a crowded GPU could explain it."""
+        info, process = subject.info, subject.spec.process
+        if info.unavailable:
+            return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
+        if process not in self._workers or self._workers[process].closed:
+            self._workers[process] = Worker(self._limits, self._environment)
+        worker, started = self._workers[process], time.monotonic()
+        source = {"spec": asdict(subject.spec), "files": subject.files, "expected": info.fingerprint}
+        try:
+            reply = worker.ask("run", case=case.id, name=info.name, device=self._device, **source)
+        except WorkerLost as lost:
+            innocent = lost.stage == "prepare"
+            if innocent and retry and lost.status == "crash":
+                return self._start_afresh(case, subject, str(lost))
+            text = f"before the kernel was called, {lost}" if innocent else str(lost)
+            return Result(case.id, info.name, lost.status, text, output=lost.output), lost.status == "timeout"
+        result = Result.from_json(reply["result"])
+        if result.status in FAILING:
+            result.output = worker.output()
+        if reply.get("restart"):
+            worker.close()
+            if retry and reply["stage"] == "prepare":
+                return self._start_afresh(case, subject, result.diagnosis)
+        if result.status != "unsupported":
+            result.seconds = round(time.monotonic() - started, 3)
+        return result, reply.get("out_of_memory", False)
+
+    def _start_afresh(self, case: Case, subject: Subject, cause: str) -> tuple[Result, bool]:
+        """The worker failed before this kernel ran, so the damage is from an earlier call or from outside."""
+        result, crowded = self._attempt(case, subject, retry=False)
+        result.notes.append(f"a new worker was started, because before the kernel was called: {cause}")
+        return result, crowded

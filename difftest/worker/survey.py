@@ -1,0 +1,81 @@
+"""Before a sweep: ask a worker what the machine has, and what each implementation is."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..adapter.registry import Spec
+from ..errors import UsageError
+from ..results.records import ImplInfo
+from .process import Limits, Worker, WorkerLost
+
+
+@dataclass
+class Subject:
+    """An implementation under test."""
+
+    spec: Spec
+    info: ImplInfo
+    files: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"spec": asdict(self.spec), "info": self.info.to_json(), "files": self.files}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Subject":
+        return cls(Spec(**data["spec"]), ImplInfo.from_json(data["info"]), data["files"])
+
+
+@dataclass
+class Survey:
+    device: str
+    environment: dict[str, str]
+    gpu_free: list[int]
+    subjects: list[Subject]
+
+
+def survey(specs: Sequence[Spec], device: str | None, limits: Limits) -> Survey:
+    workers = {"": Worker(limits, {})}
+    try:
+        machine = _ask(workers[""], "machine", device=device)
+        if "usage" in machine:
+            raise UsageError(machine["usage"])
+        subjects = []
+        for spec in specs:
+            if spec.process not in workers or workers[spec.process].closed:
+                workers[spec.process] = Worker(limits, {})
+            subjects.append(_inspect(workers[spec.process], spec, machine["device"]))
+    finally:
+        for worker in workers.values():
+            worker.close()
+    _check_names(subjects)
+    return Survey(machine["device"], machine["environment"], machine["free"], subjects)
+
+
+def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
+    try:
+        return worker.ask(method, **arguments)
+    except WorkerLost as lost:
+        last = lost.output.strip().rpartition("\n")[2] if "exited" in str(lost) else ""
+        return {"usage": f"while loading, {lost}. {last}".strip()}
+
+
+def _inspect(worker: Worker, spec: Spec, device: str) -> Subject:
+    reply = _ask(worker, "inspect", spec=asdict(spec), device=device)
+    if "usage" not in reply:
+        return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"])
+    if spec.named:
+        raise UsageError(f"--impl {spec.argument}: {reply['usage']}")
+    # Someone else's broken package must not stop a sweep that did not ask for it.
+    return Subject(spec, ImplInfo(spec.argument, spec.argument, False, unavailable=reply["usage"]), [])
+
+
+def _check_names(subjects: list[Subject]) -> None:
+    seen: dict[str, Spec] = {}
+    for subject in subjects:
+        first = seen.setdefault(subject.info.name, subject.spec)
+        if first is not subject.spec:
+            raise UsageError(
+                f"two implementations are named {subject.info.name!r}: {first.target} and "
+                f"{subject.spec.target}. Rename one: --impl NAME={subject.spec.target}."
+            )

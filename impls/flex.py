@@ -1,0 +1,71 @@
+"""torch's FlexAttention, compiled. Uncompiled it is plain torch, and not the kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import difftest
+
+from . import masks, needs
+
+
+def _probe(device: str) -> str:
+    needs.module("triton", "pip install triton")
+    return needs.torch_version(device)
+
+
+def _supports(case: difftest.Case) -> str | None:
+    dims = (case.head_dim, case.head_dim_v)
+    return None if min(dims) >= 16 and max(dims) <= 256 else "takes head dims from 16 to 256"
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    # Static shapes make the kernel depend on the case alone, and not on the cases before it.
+    # With `fullgraph`, a failure to compile raises, where it would otherwise fall back.
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+@difftest.implementation(dtypes=("bf16", "fp16", "fp32"), devices="cuda", supports=_supports, probe=_probe)
+def flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
+
+    block_mask = score_mod = None
+    if causal or window:
+        # As tensors, so that another window needs no other kernel.
+        low, high = (
+            torch.tensor(n, device=q.device)
+            for n in masks.band(q.shape[2], k.shape[2], causal, window, top_left)
+        )
+
+        def seen(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            return (key >= row + low) & (key <= row + high)
+
+        block_mask = create_block_mask(seen, None, None, q.shape[2], k.shape[2], device=q.device)
+    if softcap:
+
+        def score_mod(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            return torch.tanh(score / softcap) * softcap
+
+    attend = _compiled()
+    difftest.report_backend("flex_attention, compiled by Inductor")
+    with torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+        out, aux = attend(
+            q, k, v, score_mod, block_mask, scale, q.shape[1] != k.shape[1], return_aux=AuxRequest(lse=True)
+        )
+    return out, aux.lse
