@@ -91,8 +91,8 @@ def ramp_down(t: Draft) -> None:
 
 @pattern
 def cliff(t: Draft) -> None:
-    """The later half of the keys scores 20,000 more, which defeats a finite mask value."""
-    t.shift_logits((t.keys * 2 >= len(t.keys)).float() * 2e4)
+    """The last eighth of the keys scores 20,000 more, which defeats a finite mask value."""
+    t.shift_logits((t.keys * 8 >= len(t.keys) * 7).float() * 2e4)
 
 
 @pattern

@@ -79,9 +79,7 @@ def _compile(node: ast.expr) -> Term:
         case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
             _check_words(node)
             tests = [_OPERATORS[type(op)] for op in ops]
-            return _apply(
-                lambda *v: all([test(v[i], v[i + 1]) for i, test in enumerate(tests)]), [left, *rest]
-            )
+            return _apply(lambda *v: min(test(v[i], v[i + 1]) for i, test in enumerate(tests)), [left, *rest])
     raise UsageError(f"{ast.unparse(node)!r} is not allowed. Use comparisons, and, or, not, + - * // and %.")
 
 

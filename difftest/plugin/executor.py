@@ -87,7 +87,8 @@ class CaseItem(pytest.Item):
         results = executor.results(self)
         if failures := [result for result in results if result.status in FAILING]:
             texts = (
-                f"{result.impl}: {result.status}: {result.diagnosis}\n$ {replay_command(executor.plan.run, result)}"
+                f"{result.impl}: {result.status}: {result.diagnosis}\n"
+                f"$ {replay_command(executor.plan.run, result)}"
                 for result in failures
             )
             pytest.fail("\n\n".join(texts), pytrace=False)

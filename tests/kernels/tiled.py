@@ -187,7 +187,7 @@ def _finish(on, m, total, acc, sinks, dtype):
     if on("reciprocal") or on("reciprocal_rounded"):
         out = acc * ((1 / total).to(dtype).float() if on("reciprocal_rounded") else 1 / total)
     else:
-        out = acc / (total + 1e-3 if on("epsilon_in_sum") else total)
+        out = acc / (total + 1e-2 if on("epsilon_in_sum") else total)
     out = out.half().float() if on("output_through_fp16") else out
     return _truncate(out, dtype) if on("output_truncated") else out, lse[..., 0]
 

@@ -1,0 +1,76 @@
+"""Ways to drive difftest: as a command, or in this process with no supervisor."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+KERNELS = ROOT / "tests" / "kernels"
+LUCKY, UNLUCKY, LATER = (f"bf16-sq8-sk{keys}-d16" for keys in (12, 13, 14))
+THREE_CASES = [word for case in (LUCKY, UNLUCKY, LATER) for word in ("--case", case)]
+
+
+def environment():
+    return {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+
+
+def python(*words, executable=sys.executable, **variables):
+    command = [executable, *map(str, words)]
+    env = environment() | variables
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=550, check=False)
+
+
+def difftest(*words, **variables):
+    return python("-m", "difftest", *words, **variables)
+
+
+def run(*words, device="cpu", out="out"):
+    return difftest("run", "--device", device, "--out", out, *words)
+
+
+def impl(name, file="unruly"):
+    return f"--impl={KERNELS / file}.py:{name}"
+
+
+def results(folder="out"):
+    """(case, implementation) -> stored result. No pair may be stored twice."""
+    lines = [json.loads(line) for line in Path(folder, "results.jsonl").read_text().splitlines()]
+    stored = {(line["case"], line["impl"]): line for line in lines}
+    assert len(stored) == len(lines)
+    return stored
+
+
+def statuses(folder="out"):
+    return {key: line["status"] for key, line in results(folder).items()}
+
+
+class Deaf:
+    """Stands where the line to a supervisor would be."""
+
+    def enter(self, stage):
+        pass
+
+
+def bench(case, device="cpu"):
+    import torch
+
+    from difftest import Case
+    from difftest.worker.bench import Bench
+
+    return Bench(Case.parse(case) if isinstance(case, str) else case, torch.device(device), Deaf())
+
+
+def check(function, case, device="cpu"):
+    from difftest.adapter.function import Implementation
+
+    return bench(case, device).check("kernel", Implementation(function))
+
+
+@functools.cache
+def suite(name):
+    from difftest.case.suite import load_suite
+
+    return load_suite(name).cases
