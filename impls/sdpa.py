@@ -4,7 +4,6 @@ The fused ones are called through their aten operators. That pins the backend, a
 get the LSE. torch's own `can_use_*` functions say which cases each takes.
 """
 
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -42,14 +41,12 @@ def _require(
         raise NotImplementedError("the operator needs head dims that are multiples of 8")
     parameters = cuda.SDPAParams(q, k, v, bias, 0.0, is_causal, q.shape[1] != k.shape[1])
     if not can_use(parameters):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            can_use(parameters, True)
-        # The first sentence gives the rule, and the rest this case's sizes.
-        reason = (
-            str(caught[0].message).split(" (Triggered")[0].split(". ")[0] if caught else "no reason given"
+        # torch gives its own reason only on stderr, so name what it usually is.
+        shared = ", shared KV heads" * (q.shape[1] != k.shape[1])
+        short = ", one key" * (k.shape[2] == 1)
+        raise NotImplementedError(
+            f"{can_use.__name__} is false for {q.dtype}, head dim {q.shape[3]}{shared}{short}"
         )
-        raise NotImplementedError(f"torch declines: {reason}")
 
 
 def _announce(operator: str, bias: Tensor | None) -> None:
