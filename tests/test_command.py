@@ -56,6 +56,7 @@ def test_smoke_runs_by_default_and_stores_a_run(project):
         (["run", "-n", "many"], "use auto"),
         (["run", "--resume"], "there is no run"),
         (["run", "--ledger", "k.py"], "k.py: is not valid TOML"),
+        (["run", "--junitxml", "k.py/j.xml"], "cannot be written"),
         (["run", "--nonsense"], "unrecognized arguments"),
         (["report", "nowhere"], "Name the folder of a run"),
         ([], "required"),
@@ -106,6 +107,16 @@ def test_resume_keeps_earlier_failures_and_refuses_an_edited_kernel(project):
     refused = run("--resume")
     assert refused.returncode == 4
     assert "the source or version of raises has changed" in refused.stderr
+
+
+def test_resume_refuses_another_function_or_shard_or_a_lazily_imported_edit(project):
+    Path("helper.py").write_text("")
+    Path("k.py").write_text("def a(q, k, v):\n    import helper\nb = a")
+    run(*THREE_CASES, "--impl", "mine=k.py:a", "--shard", "1/2")
+    assert "mine was mine=k.py:a" in run("--resume", "--impl", "mine=k.py:b").stderr
+    assert "of shard 1/2" in run("--resume", "--shard", "2/2").stderr
+    Path("helper.py").write_text("edited = True")
+    assert "source or version of mine has changed" in run("--resume").stderr
 
 
 def test_shards_split_a_suite(project):
@@ -172,3 +183,5 @@ def test_the_plugin_leaves_other_projects_alone(project):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "1 passed" in done.stdout
     assert not Path("reports").exists()
+    shadowed = pytest_command("other.toml", "--impl", "theirs")
+    assert (shadowed.returncode, "Use --difftest-impl" in shadowed.stderr) == (4, True)

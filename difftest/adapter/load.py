@@ -1,14 +1,12 @@
-"""Importing an implementation, and recording which source files that read."""
+"""Importing an implementation."""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import sys
-import sysconfig
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -85,23 +83,3 @@ def _import_file(file: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-def source_files(function: Callable[..., Any], new_modules: Iterable[str]) -> list[str]:
-    """The function's own file, and the files it imported that are not installed packages."""
-    installed = (
-        *(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")),
-        str(_FRAMEWORK) + "/",
-    )
-    paths = {
-        vars(sys.modules[name]).get("__file__") for name in new_modules if inspect.ismodule(sys.modules[name])
-    }
-    files = {path for path in paths if path and not path.startswith(installed) and "-packages/" not in path}
-    if inspect.isfunction(inner := inspect.unwrap(function)):
-        files.add(inner.__code__.co_filename)
-    return sorted(path for path in files if Path(path).is_file())
-
-
-def fingerprint(files: Iterable[str]) -> str:
-    digests = sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in files)
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]

@@ -29,7 +29,7 @@ def _real(value: Any) -> float | None:
     if _is_off(value):
         return None
     if type(value) not in (int, float) or not abs(value) < 1e300:
-        raise UsageError('Use a finite number, or "none".')
+        raise UsageError('Use a number of a sensible size, or "none".')
     return float(value)
 
 

@@ -108,6 +108,20 @@ def very_low(t: Draft) -> None:
 
 
 @pattern
+def abyss(t: Draft) -> None:
+    """All logits near -100,000, below any finite mask value that fits fp16. Use few keys."""
+    t.shift_all(-1e5)
+
+
+@pattern
+def lopsided(t: Draft) -> None:
+    """q times 2^20 and k times 2^-20 (2^6 in fp16): plain logits, from inputs that need the dtype's range."""
+    factor = 2.0 ** (6 if t.case.dtype == "fp16" else 20)
+    t.q *= factor
+    t.k *= 1 / factor
+
+
+@pattern
 def high(t: Draft) -> None:
     """All logits near +200, where exp overflows unless the maximum is subtracted."""
     t.shift_all(200)

@@ -56,7 +56,7 @@ def parse_predicate(text: str) -> Callable[[Case], bool]:
         raise UsageError(
             f"{text!r} is not a condition ({error}). Write one like: causal and head_dim > 64."
         ) from None
-    return lambda case: bool(term(case))
+    return lambda case: (value := term(case)) is not math.nan and bool(value)
 
 
 def _compile(node: ast.expr) -> Term:

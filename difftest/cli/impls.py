@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..plugin.options import OPTIONS
+from ..flags import OPTIONS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ..errors import UsageError
-from ..plugin.options import OPTIONS
+from ..flags import OPTIONS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
     if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
         raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
+    if arguments.junitxml:
+        _check_writable(Path(arguments.junitxml))
     # The project's own pytest settings, conftest files and plugins have no part in a sweep.
     os.environ.pop("PYTEST_ADDOPTS", None)
     words = ["-c", os.devnull, f"--rootdir={Path.cwd()}", "--noconftest", "--disable-plugin-autoload"]
@@ -53,3 +55,11 @@ def execute(arguments: argparse.Namespace) -> int:
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
     return int(pytest.main(words))
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(
+            f"--junitxml {path} cannot be written. Name a file in a folder that you can write to."
+        )

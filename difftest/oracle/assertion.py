@@ -43,7 +43,7 @@ def assert_attention_close(
     from .undeclared import explain_numerics
 
     _validate(q, k, v, sinks)
-    if window is not None and (len(window) != 2 or not all(type(n) is int and n >= 0 for n in window)):
+    if window is not None and not _is_window(window):
         raise ValueError(f"window must be two integers of 0 or more (large for an open side), not {window}")
     declared = read_numerics(numerics)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
@@ -78,3 +78,9 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
         raise ValueError(f"sinks must have shape ({q.shape[1]},), not {tuple(sinks.shape)}")
     if not all(x.isfinite().all() for x in (q, k, v)):
         raise ValueError("q, k and v must be finite")
+
+
+def _is_window(value: object) -> bool:
+    return (
+        isinstance(value, tuple | list) and len(value) == 2 and all(type(n) is int and n >= 0 for n in value)
+    )

@@ -1,36 +1,13 @@
-"""The options that pytest and `difftest run` share, and what a command line asks for."""
-
-from __future__ import annotations
+"""What pytest's command line asks of difftest."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    import pytest
+import pytest
 
-OPTIONS: dict[str, dict[str, Any]] = {
-    "impl": {
-        "action": "append",
-        "metavar": "[NAME=]IMPL",
-        "help": "a name from `difftest impls`, FILE.py:FUNC or MODULE:FUNC; may be repeated "
-        "(default: all that can run here)",
-    },
-    "case": {"action": "append", "metavar": "ID", "help": "run the case with this id; may be repeated"},
-    "out": {"metavar": "DIR", "help": "where the results go (default: a new folder in reports/)"},
-    "device": {"choices": ("cpu", "cuda"), "help": "default: cuda if torch sees a GPU"},
-    "timeout": {"type": float, "metavar": "SECONDS", "help": "for one call of a kernel (default: 60)"},
-    "compile-timeout": {
-        "type": float,
-        "metavar": "SECONDS",
-        "help": "for compiling within a call, and for loading and judging (default: 600)",
-    },
-    "shard": {"metavar": "I/N", "help": "run the I-th of N parts, counting from 1"},
-    "ledger": {"action": "append", "metavar": "FILE", "help": "your own known failures; may be repeated"},
-    "resume": {"action": "store_true", "help": "complete the run in --out, or the latest in reports/"},
-    "overwrite": {"action": "store_true", "help": "replace the results that are in --out"},
-}
+from ..flags import OPTIONS
+
 _LOOKS_LIKE_A_SUITE = re.compile(rb"\[\s*(sweep|defaults)|^\W*(cases|include)\s*=", re.MULTILINE)
 
 
@@ -81,12 +58,20 @@ def read_request(config: pytest.Config) -> Request | None:
     configured = config.getini("difftest_suites") if bare else []
     if not (selected or files or configured):
         return None
+    if (files or selected) and not given["impl"] and _impl_went_elsewhere(config):
+        raise pytest.UsageError(
+            "this project has its own --impl, so difftest never saw it. Use --difftest-impl."
+        )
     if files or selected:
         config.args = [] if bare else [arg for arg in config.args if arg not in files]
     if not (files or suites or given["case"] or given["resume"]):
         suites = [str(config.rootpath / name) if name.endswith(".toml") else name for name in configured]
     given |= {key: given[key] or [] for key in ("impl", "case", "ledger")}
     return Request([*suites, *files], **given, explicit=selected or bool(files))
+
+
+def _impl_went_elsewhere(config: pytest.Config) -> bool:
+    return any(arg.partition("=")[0] == "--impl" for arg in config.invocation_params.args)
 
 
 def _is_suite(argument: str, selected: bool) -> bool:

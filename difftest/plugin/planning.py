@@ -29,7 +29,7 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     folder = _folder(request)
     earlier = None
-    if request.resume and ((folder / store.RUN).exists() or store.holds_run(folder)):
+    if request.resume and store.holds_run(folder):
         earlier = store.read_run(folder), store.read_results(folder)
         request = _as_before(request, earlier[0])
     elif request.resume and not (request.suites or request.case or request.impl):
@@ -85,7 +85,13 @@ def _folder(request: Request) -> Path:
 
 def _as_before(request: Request, run: Run) -> Request:
     """Whatever the command line leaves out is taken from the stored run."""
-    if not (request.suites or request.case):
+    if request.shard not in (None, run.shard):
+        raise UsageError(
+            f"--resume: that run is of shard {run.shard or '1/1'}. Give each shard its own --out."
+        )
+    if request.suites or request.case:
+        request = replace(request, shard=run.shard)
+    else:
         request = replace(request, case=run.cases, shard=None)
     return replace(
         request,
@@ -109,6 +115,8 @@ def _check_resumable(before: Run, now: Run, folder: Path) -> None:
     for name in sorted(old.keys() & new.keys()):
         if (old[name].version, old[name].fingerprint) != (new[name].version, new[name].fingerprint):
             changes.append(f"the source or version of {name} has changed")
+        elif old[name].argument.rpartition(":")[2] != new[name].argument.rpartition(":")[2]:
+            changes.append(f"{name} was {old[name].argument}")
     if not set(before.cases) <= set(now.cases):
         changes.append("it has cases that this command does not select")
     if changes:

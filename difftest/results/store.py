@@ -12,7 +12,9 @@ RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
 
 
 def holds_run(folder: Path) -> bool:
-    return (folder / RESULTS).is_file() and (folder / RESULTS).stat().st_size > 0
+    return any(
+        (folder / name).is_file() and (folder / name).stat().st_size for name in (RUN, RESULTS, REPORT)
+    )
 
 
 def read_run(folder: Path) -> Run:

@@ -12,8 +12,9 @@ import torch
 
 from ..adapter import facts
 from ..adapter.function import Implementation
-from ..adapter.load import describe, fingerprint, load_function, source_files
+from ..adapter.load import describe, load_function
 from ..adapter.registry import Spec
+from ..adapter.sources import fingerprint, source_files
 from ..case.model import Case
 from ..errors import Unavailable, UsageError
 from ..results.records import ImplInfo, Result
@@ -86,8 +87,7 @@ class Server:
             return {"usage": str(error)}
         except Exception as error:
             return {"usage": f"its probe raised {describe(error)}. Raise difftest.Unavailable instead."}
-        files = source_files(impl.function, set(sys.modules) - before)
-        files = sorted({*files, *([str(wanted.file.resolve())] if wanted.file else [])})
+        files = source_files(impl.function, wanted.file, set(sys.modules) - before)
         info.fingerprint = fingerprint(files)
         return {"info": info.to_json(), "files": files}
 
