@@ -1,6 +1,14 @@
 """The options that pytest and `difftest run` share."""
 
+from argparse import ArgumentTypeError
 from typing import Any
+
+
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**31):
+        raise ArgumentTypeError("use a whole number from 0 to 2^31 - 1")
+    return int(text)
+
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "impl": {
@@ -20,6 +28,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "shard": {"metavar": "I/N", "help": "run the I-th of N parts, counting from 1"},
     "ledger": {"action": "append", "metavar": "FILE", "help": "your own known failures; may be repeated"},
+    "compile-only": {
+        "action": "store_true",
+        "help": "build CuTe DSL kernels and fill the cache; run nothing, and use no GPU",
+    },
+    "delay-seed": {
+        "type": _seed,
+        "metavar": "N",
+        "help": "delay the warps and MMAs of emulated kernels, to expose a missing wait (default: 0, off)",
+    },
     "resume": {"action": "store_true", "help": "complete the run in --out, or the latest in reports/"},
     "overwrite": {"action": "store_true", "help": "replace the results that are in --out"},
 }

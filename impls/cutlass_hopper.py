@@ -8,7 +8,7 @@ from torch import Tensor
 
 import difftest
 
-from . import cutlass_examples, masks, needs
+from . import cutlass_examples, masks
 
 _EXAMPLE = "cute/hopper/kernel/attention/fmha.py"
 _INIT = ("qk_acc_dtype", "pv_acc_dtype", "mma_tiler", "is_persistent", "mask_type")
@@ -21,7 +21,6 @@ _compiled: dict[tuple[object, ...], Any] = {}
 
 
 def _probe(device: str) -> str:
-    needs.gpu(9)
     version = cutlass_examples.version(_EXAMPLE)
     kernel = cutlass_examples.load(_EXAMPLE).HopperFusedMultiHeadAttentionForward
     cutlass_examples.check_signature(kernel.__init__, _INIT)
@@ -38,7 +37,7 @@ def _supports(case: difftest.Case) -> str | None:
     return cutlass_examples.declines(case)
 
 
-@difftest.implementation(head_dims=(32, 64, 128, 256), devices="cuda", supports=_supports, probe=_probe)
+@difftest.implementation(head_dims=(32, 64, 128, 256), cute_arch="sm_90a", supports=_supports, probe=_probe)
 def cutlass_hopper(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
 ) -> tuple[Tensor, Tensor]:

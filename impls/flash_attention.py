@@ -1,5 +1,6 @@
 """FlashAttention 2, 3 and 4. All take (B, S, H, D), and align masks bottom-right."""
 
+import os
 from importlib import import_module
 
 import torch
@@ -130,13 +131,7 @@ def fa4_declines(case: Case, major: int) -> str | None:
     return None
 
 
-@difftest.implementation(
-    devices="cuda",
-    layout="bshd",
-    supports=lambda case: fa4_declines(case, torch.cuda.get_device_capability()[0]),
-    probe=_probe_fa4,
-)
-def fa4(
+def _fa4(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -148,7 +143,10 @@ def fa4(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     interface = import_module("flash_attn.cute.interface")
-    difftest.report_backend(f"flash_attn.cute.flash_attn_func for sm_{interface._get_device_arch()}")
+    difftest.report_backend(
+        f"flash_attn.cute.flash_attn_func for sm_{interface._get_device_arch()}"
+        + (", with FA_DISABLE_2CTA=1" if interface.utils._get_disable_2cta_default() else "")
+    )
     out, lse = interface.flash_attn_func(
         q,
         k,
@@ -162,3 +160,43 @@ def fa4(
     )
     # At head dim 512 it runs its MLA kernel, whose LSE is (B, Sq, H).
     return out, lse.mT if v.shape[3] == 512 else lse
+
+
+def choose_blackwell_kernel(device: str) -> None:
+    """Off Blackwell, make FlashAttention 4 pick its sm_100 kernel. It reads these once, on import."""
+    if device == "cuda" and torch.cuda.get_device_capability()[0] == 10:
+        return
+    sms = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 132
+    os.environ.update(
+        FLASH_ATTENTION_ARCH="sm_100",
+        FLASH_ATTENTION_NUM_SMS=str(sms),
+        FA_DISABLE_2CTA="1",
+        FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="0",
+    )
+
+
+def _probe_fa4_sm100(device: str) -> str:
+    choose_blackwell_kernel(device)
+    version = fa4_version()
+    if (arch := import_module("flash_attn.cute.interface")._get_device_arch()) // 10 != 10:
+        raise Unavailable(
+            f"FlashAttention 4 has settled on sm_{arch} in this process: unset FLASH_ATTENTION_ARCH"
+        )
+    return version
+
+
+def _fa4_sm100_supports(case: Case) -> str | None:
+    if case.head_dim == 512 and os.environ.get("FA_DISABLE_2CTA") == "1":
+        return "needs 2-CTA MMA at head dim 512"
+    return fa4_declines(case, 10)
+
+
+fa4 = difftest.implementation(
+    cute_arch="native",
+    layout="bshd",
+    supports=lambda case: fa4_declines(case, torch.cuda.get_device_capability()[0]),
+    probe=_probe_fa4,
+)(_fa4)
+fa4_sm100 = difftest.implementation(
+    cute_arch="sm_100a", layout="bshd", supports=_fa4_sm100_supports, probe=_probe_fa4_sm100
+)(_fa4)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from ..case.axes import READERS
 from ..case.model import DTYPES, TILE, Case
+from ..cute.modes import ARCHS
 from ..errors import UsageError, suggest
 from ..oracle.numerics import read_numerics
 
@@ -31,6 +32,7 @@ class Declaration:
     tile_n: int = TILE
     tile_m: int = TILE
     probe: Callable[[str], str | None] | None = None
+    cute_arch: str | None = None
 
 
 def implementation(
@@ -51,6 +53,7 @@ def implementation(
     tile_m: int = TILE,
     tile_n: int = TILE,
     probe: Callable[[str], str | None] | None = None,
+    cute_arch: str | None = None,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
@@ -69,6 +72,8 @@ def implementation(
         tile_m: Query rows in its tile.
         tile_n: Keys in its tile.
         probe: Given "cpu" or "cuda", returns the kernel's version, or raises `Unavailable`.
+        cute_arch: For a CuTe DSL kernel that the function compiles: "sm_100a", "sm_90a" or "native".
+            Its compiles are cached, and "sm_100a" is emulated on Hopper; see docs/emulation.md.
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
@@ -92,6 +97,7 @@ def implementation(
         tile_m=tile_m,
         tile_n=tile_n,
         probe=probe,
+        cute_arch=cute_arch and _chosen("cute_arch", [cute_arch], ARCHS)[0],
     )
 
     def decorate(function: F) -> F:

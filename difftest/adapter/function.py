@@ -3,17 +3,23 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..case.layouts import LAYOUTS
 from ..case.model import Case
+from ..cute.modes import NATIVE, NEEDS_A_GPU, choose_mode
 from ..errors import Unavailable, UsageError
 from ..inputs.guarded import Guarded
 from ..inputs.problem import Problem
 from .declaration import ATTRIBUTE, Declaration
+
+if TYPE_CHECKING:
+    from ..cute.session import Session
 
 # Each keyword parameter, and whether a case needs it.
 FEATURES: dict[str, Callable[[Case], bool]] = {
@@ -33,15 +39,36 @@ class Implementation:
         self.function = function
         self.declared: Declaration = getattr(function, ATTRIBUTE, Declaration())
         self.parameters = _feature_parameters(function)
+        self.mode = NATIVE
+        self._session: Session | None = None
 
-    def probe(self, device: str) -> str | None:
-        """The kernel's version. Raises Unavailable if it cannot run on this device."""
-        if device not in self.declared.devices:
-            if device == "cpu":
-                raise Unavailable("needs an NVIDIA GPU and a CUDA build of torch")
-            raise Unavailable("runs only on a CPU: use --device cpu")
-        version = self.declared.probe(device) if self.declared.probe else None
+    def probe(self, device: str, delay_seed: int = 0) -> str | None:
+        """The kernel's version. Raises Unavailable if it can neither run nor be built on this device."""
+        if arch := self.declared.cute_arch:
+            self.mode = choose_mode(arch, torch.cuda.get_device_capability() if device == "cuda" else None)
+            if find_spec("cutlass") is None:
+                raise Unavailable(
+                    "nvidia-cutlass-dsl is not installed: pip install 'attention-difftest[cute]'"
+                )
+            from ..cute.session import Session
+
+            self._session = Session(self.mode, arch, delay_seed)
+        elif device not in self.declared.devices:
+            raise Unavailable(NEEDS_A_GPU if device == "cpu" else "runs only on a CPU: use --device cpu")
+        with self._session.active() if self._session else nullcontext():
+            version = self.declared.probe(device) if self.declared.probe else None
         return None if version is None else str(version)
+
+    def __call__(self, *arguments: Tensor, **options: Any) -> Any:
+        if (session := self._session) is None:
+            return self.function(*arguments, **options)
+        with session.active():
+            returned = self.function(*arguments, **options)
+        if session.fault:
+            raise session.fault
+        if self.mode != NATIVE and not session.reached_a_kernel:
+            raise RuntimeError("it declares cute_arch, but called no CuTe DSL kernel that it had compiled")
+        return returned
 
     def declines(self, case: Case) -> str | None:
         """The reason why it does not take this case, if it doesn't."""
@@ -100,7 +127,7 @@ class Call:
 
     def __call__(self) -> tuple[Any, Any]:
         """Views of what the kernel returned, in the axis order of the one convention."""
-        returned = self._impl.function(*self._arguments, **self._options)
+        returned = self._impl(*self._arguments, **self._options)
         out, lse = returned if isinstance(returned, tuple | list) and len(returned) == 2 else (returned, None)
         return self._swap(out), lse
 

@@ -18,8 +18,12 @@ BUILT_IN = {
     "fa2": "difftest.impls.flash_attention:fa2",
     "fa3": "difftest.impls.flash_attention:fa3",
     "fa4": "difftest.impls.flash_attention:fa4",
+    "fa4-sm100": "difftest.impls.flash_attention:fa4_sm100",
+    "cutlass": "difftest.impls.cutlass_blackwell:cutlass_blackwell",
     "cutlass-hopper": "difftest.impls.cutlass_hopper:cutlass_hopper",
 }
+# FlashAttention 4 settles on one architecture for each process.
+_OWN_PROCESS = (BUILT_IN["fa4-sm100"],)
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,10 @@ def registered() -> list[tuple[str, str]]:
 def resolve(arguments: Sequence[str]) -> list[Spec]:
     """The implementations that `--impl` arguments name or, with none, every registered one."""
     if not arguments:
-        return [Spec(name, target, name, named=False) for name, target in registered()]
-    return _keep_apart([spec for argument in dict.fromkeys(arguments) for spec in _resolve(argument)])
+        specs = [Spec(name, target, name, named=False) for name, target in registered()]
+    else:
+        specs = _keep_apart([spec for argument in dict.fromkeys(arguments) for spec in _resolve(argument)])
+    return [replace(spec, process=spec.target) if spec.target in _OWN_PROCESS else spec for spec in specs]
 
 
 def _resolve(argument: str) -> list[Spec]:

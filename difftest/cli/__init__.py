@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from ..errors import UsageError
 from ..results.summary import BAD_USAGE, INTERRUPTED
-from . import cases, impls, report, run
+from . import cases, exec, impls, report, run
 
-_COMMANDS = (run, impls, cases, report)
+_COMMANDS = (run, impls, cases, report, exec)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not words or words[0] not in commands:
             parser.parse_args(words)
         command, subparser = commands[words[0]]
-        return int(command.execute(subparser.parse_intermixed_args(words[1:])))
+        parse = subparser.parse_args if command is exec else subparser.parse_intermixed_args
+        return int(command.execute(parse(words[1:])))
     except UsageError as error:
         print(f"ERROR: {error}", file=sys.stderr)
         return BAD_USAGE

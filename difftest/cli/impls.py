@@ -20,7 +20,11 @@ def execute(arguments: argparse.Namespace) -> int:
     rows = []
     for info in (subject.info for subject in found.subjects):
         takes = " ".join(info.dtypes) + "; " + (" ".join(info.features) or "no options")
-        status = "unavailable" if info.unavailable else "available"
+        status = (
+            "unavailable"
+            if info.unavailable
+            else {"emulated": "emulated", "compiled": "compiles only"}.get(info.mode, "available")
+        )
         rows.append(
             [printable(text) for text in (info.name, status, info.version or "", info.unavailable or takes)]
         )

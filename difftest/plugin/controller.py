@@ -79,7 +79,7 @@ class Controller:
             raise pytest.UsageError(str(error)) from None
         self._summary = Summary(run, self._results)
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            names = ", ".join(info.name for info in run.impls if not info.unavailable) or "nothing"
+            names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
             where = run.environment.get("gpu", "the CPU")
             terminal.write_line(f"difftest: {plural(len(run.cases), 'case')} for {names}, on {where}")
 

@@ -50,7 +50,9 @@ class Executor:
             gpu = environment["CUDA_VISIBLE_DEVICES"] = visible_device(slots[index % len(slots)])
             name = f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock"
             lock = DeviceLock(Path(tempfile.gettempdir(), name)) if count > 1 else None
-        supervisor = Supervisor(self.plan.run.device, self.plan.limits, environment, lock)
+        supervisor = Supervisor(
+            self.plan.run.device, self.plan.limits, environment, lock, self.plan.run.delay_seed
+        )
         self._config.add_cleanup(supervisor.close)
         return supervisor
 
@@ -59,6 +61,7 @@ class Executor:
         results = [Result(case.id, name, status, diagnosis) for name, (status, diagnosis) in done.items()]
 
         def emit(result: Result) -> None:
+            result.mode = self.plan.run.impl(result.impl).mode
             results.append(consult(self._ledger[result.impl], case, result))
             # Each result travels at once, in a report of its own. Plugins ignore a passed set-up.
             extra: dict[str, Any] = {RESULT_ATTRIBUTE: results[-1].to_json()}
@@ -87,7 +90,7 @@ class CaseItem(pytest.Item):
         results = executor.results(self)
         if failures := [result for result in results if result.status in FAILING]:
             texts = (
-                f"{result.impl}: {result.status}: {result.diagnosis}\n"
+                f"{executor.plan.run.impl(result.impl).label}: {result.status}: {result.diagnosis}\n"
                 f"$ {replay_command(executor.plan.run, result)}"
                 for result in failures
             )
@@ -95,6 +98,7 @@ class CaseItem(pytest.Item):
         for info in executor.plan.run.impls:
             if info.named and info.unavailable:
                 pytest.fail(f"{info.name}: unavailable: {info.unavailable}", pytrace=False)
+        self.user_properties += [(result.impl, result.mode) for result in results if result.mode]
         if not any(result.status in CHECKED for result in results):
             declined = [f"{r.impl}: {r.reason or r.status}" for r in results if r.status != "unavailable"]
             pytest.skip("; ".join(declined) or "no implementation is available")

@@ -22,6 +22,8 @@ class Request:
     timeout: float | None = None
     compile_timeout: float | None = None
     shard: str | None = None
+    compile_only: bool = False
+    delay_seed: int | None = None
     resume: bool = False
     overwrite: bool = False
     explicit: bool = True  # False if the suites come from the project's `difftest_suites` alone

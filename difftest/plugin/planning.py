@@ -43,7 +43,12 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
         _seconds("--compile-timeout", request.compile_timeout, Limits.compile),
     )
 
-    found = survey(specs, request.device, limits)
+    if request.compile_only and request.device == "cuda":
+        raise UsageError("--compile-only uses no GPU. Leave --device out.")
+
+    found = survey(specs, "cpu" if request.compile_only else request.device, limits, request.compile_only)
+    if request.delay_seed and not any(subject.info.mode == "emulated" for subject in found.subjects):
+        raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
     run = Run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         device=found.device,
@@ -54,6 +59,8 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
         ledgers=request.ledger,
         shard=request.shard,
         timeout=limits.run,
+        compile_only=request.compile_only,
+        delay_seed=request.delay_seed or 0,
     )
     plan = Plan(run, found.subjects, limits, found.gpu_free, own_ledger + _shipped_ledger(found.subjects))
     if earlier:
@@ -98,6 +105,8 @@ def _as_before(request: Request, run: Run) -> Request:
         impl=request.impl or [info.argument for info in run.impls if info.named],
         ledger=request.ledger or run.ledgers,
         device=request.device or run.device,
+        compile_only=request.compile_only or run.compile_only,
+        delay_seed=run.delay_seed if request.delay_seed is None else request.delay_seed,
         timeout=run.timeout if request.timeout is None else request.timeout,
     )
 
@@ -110,6 +119,8 @@ def _check_resumable(before: Run, now: Run, folder: Path) -> None:
         for key in sorted(before.environment.keys() | now.environment.keys())
         if before.environment.get(key) != now.environment.get(key)
     ]
+    if (before.compile_only, before.delay_seed) != (now.compile_only, now.delay_seed):
+        changes.append("it had another --compile-only or --delay-seed")
     if old.keys() != new.keys():
         changes.append(f"it ran {', '.join(old)}, not {', '.join(new)}")
     for name in sorted(old.keys() & new.keys()):

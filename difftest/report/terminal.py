@@ -38,7 +38,7 @@ def summary_lines(summary: Summary, folder: Path) -> list[Line]:
 def _table(summary: Summary) -> Iterator[Line]:
     statuses = [status for status in summary.statuses if status != "unavailable"]
     rows = [
-        [info.name, info.version or "", *(f"{summary.counts[info.name][status]:,}" for status in statuses)]
+        [info.label, info.version or "", *(f"{summary.counts[info.name][status]:,}" for status in statuses)]
         for info in summary.run.impls
         if not info.unavailable
     ]
@@ -75,7 +75,7 @@ def _failures(summary: Summary) -> Iterator[Line]:
         )
         for result in failures[:_FAILURES_SHOWN]:
             yield "", ""
-            yield f"{result.status.upper()} {name} {result.case}", "red"
+            yield f"{result.status.upper()} {summary.run.impl(name).label} {result.case}", "red"
             yield from ((f"  {line[:400]}", "") for line in result.diagnosis.splitlines()[:6])
             yield f"  $ {replay_command(summary.run, result)}", ""
         if more := len(failures[_FAILURES_SHOWN:]):

@@ -53,6 +53,7 @@ class Result(Record):
     notes: list[str] = field(default_factory=list)
     output: str = ""  # the end of what a failing kernel printed
     seconds: float | None = None
+    mode: str = ""  # "emulated" or "compiled"; empty for a native run
 
 
 @dataclass
@@ -67,6 +68,11 @@ class ImplInfo(Record):
     dtypes: list[str] = field(default_factory=list)
     tile_m: int | None = None
     tile_n: int | None = None
+    mode: str = ""  # as in its results
+
+    @property
+    def label(self) -> str:
+        return self.name + {"emulated": " (emulated)", "compiled": " (compiled only)"}.get(self.mode, "")
 
 
 @dataclass
@@ -80,7 +86,12 @@ class Run(Record):
     ledgers: list[str] = field(default_factory=list)
     shard: str | None = None
     timeout: float | None = None
+    compile_only: bool = False
+    delay_seed: int = 0
     format: int = FORMAT
+
+    def impl(self, name: str) -> ImplInfo:
+        return next(info for info in self.impls if info.name == name)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

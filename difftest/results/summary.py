@@ -17,10 +17,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def replay_command(run: Run, result: Result) -> str:
-    argument = next(info.argument for info in run.impls if info.name == result.impl)
+    info = run.impl(result.impl)
+    argument = info.argument
     words = ["difftest", "run", "--case", result.case]
     words += [f"--impl={argument}"] if argument.startswith("-") else ["--impl", argument]
-    words += ["--device", run.device]
+    words += ["--compile-only"] if info.mode == "compiled" else ["--device", run.device]
+    if info.mode == "emulated" and run.delay_seed:
+        words += ["--delay-seed", str(run.delay_seed)]
     if result.status == "timeout" and run.timeout not in (None, DEFAULT_TIMEOUT):
         words += ["--timeout", f"{run.timeout:g}"]
     return shlex.join(words)
@@ -75,10 +78,17 @@ class Summary:
             return FAILED, f"FAILED: {', '.join(absent)} cannot run here"
         if self.missing:
             return INTERRUPTED, f"INCOMPLETE: {unfinished}"
-        if idle := [info.name for info in named if not self.checked(info.name)]:
+        if self.run.compile_only:
+            built = [name for name, count in self.counts.items() if count["compiled"]]
+            if idle := [info.name for info in named if info.name not in built] or ["anything"] * (not built):
+                return NOTHING_CHECKED, f"NOTHING COMPILED for {', '.join(idle)}"
+            return PASSED, f"COMPILED ONLY: {', '.join(built)} built; no number was checked"
+        if idle := [info.label for info in named if not self.checked(info.name)]:
             return NOTHING_CHECKED, f"NOTHING CHECKED for {', '.join(idle)}"
         if not checked:
             return NOTHING_CHECKED, "NOTHING CHECKED"
         known = sum(count["known"] for count in self.counts.values())
         tail = f", of which {plural(known, 'known failure')}" if known else ""
+        if emulated := sum(self.checked(info.name) for info in self.run.impls if info.mode == "emulated"):
+            tail += f" ({emulated:,} emulated)"
         return PASSED, f"PASSED: {plural(checked, 'result')} checked{tail}"

@@ -16,7 +16,9 @@ from ..adapter.load import describe, load_function
 from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint, source_files
 from ..case.model import Case
+from ..cute.modes import COMPILED, NATIVE, NEEDS_A_GPU
 from ..errors import Unavailable, UsageError
+from ..lowering.faults import KernelFault
 from ..results.records import ImplInfo, Result
 from .bench import Bench, too_big
 from .monitor import Monitor
@@ -70,7 +72,7 @@ class Server:
             "free": [torch.cuda.mem_get_info(i)[0] for i in gpus],
         }
 
-    def inspect(self, spec: dict[str, Any], device: str) -> dict[str, Any]:
+    def inspect(self, spec: dict[str, Any], device: str, compile_only: bool) -> dict[str, Any]:
         """Load an implementation, and say what it is."""
         wanted, before = Spec(**spec), set(sys.modules)
         info = ImplInfo(wanted.name or wanted.target.rpartition(":")[2], wanted.argument, wanted.named)
@@ -79,7 +81,9 @@ class Server:
             info.name = wanted.name or impl.declared.name or info.name
             info.features, info.dtypes = list(impl.parameters), list(impl.declared.dtypes)
             info.tile_m, info.tile_n = impl.declared.tile_m, impl.declared.tile_n
+            _check_wanted(impl, wanted.named, device, compile_only)
             info.version = impl.probe(device)
+            info.mode = "" if impl.mode == NATIVE else impl.mode
         except Unavailable as remedy:
             info.unavailable = str(remedy) or "its probe gave no reason"
             return {"info": info.to_json(), "files": []}
@@ -116,30 +120,49 @@ class Server:
 
     def _run(self, case: Case, name: str, device: torch.device, source: dict[str, Any]) -> Result:
         impl = self._loaded.get(name) or self._load(name, device, **source)
-        if reason := impl.declines(case) or too_big(case, device):
+        if reason := impl.declines(case) or (impl.mode != COMPILED and too_big(case, device)):
             return Result(case.id, name, "unsupported", reason=reason)
+        if impl.mode == COMPILED:
+            from .compile_only import compile_case
+
+            return compile_case(case, name, impl, self._monitor)
         if self._bench is None or self._bench.case != case:
             self._bench = Bench(case, device, self._monitor)
         return self._bench.check(name, impl)
 
     def _load(
-        self, name: str, device: torch.device, spec: dict[str, Any], files: list[str], expected: str
+        self,
+        name: str,
+        device: torch.device,
+        spec: dict[str, Any],
+        files: list[str],
+        expected: str,
+        delay_seed: int,
     ) -> Implementation:
         # A restarted worker must not test an edited kernel under the old one's name.
         if all(Path(file).is_file() for file in files) and fingerprint(files) != expected:
             raise UsageError("its source changed during the run. Start a new run.")
         impl = Implementation(load_function(Spec(**spec)))
-        impl.probe(device.type)
+        impl.probe(device.type, delay_seed)
         self._loaded[name] = impl
         return impl
 
     def _raised(self, error: BaseException, case: str, name: str, device: str) -> dict[str, Any]:
         in_kernel = self._monitor.stage == "kernel"
+        lost = device == "cuda" and not _context_works()
         if isinstance(error, NotImplementedError) and in_kernel:
             reason = str(error).strip().partition("\n")[0][:300] or "raised NotImplementedError"
-            return {"result": Result(case, name, "unsupported", reason=reason).to_json()}
+            return {
+                "result": Result(case, name, "unsupported", reason=reason).to_json(),
+                "restart": lost,
+                "stage": "kernel",
+            }
+        if isinstance(error, KernelFault):
+            result = Result(
+                case, name, "fail", str(error), failed_checks=["contract"], backend=facts.current.backend
+            )
+            return {"result": result.to_json(), "restart": lost, "stage": "kernel"}
         traceback.print_exception(error)
-        lost = device == "cuda" and not _context_works()
         words = ("out of memory", "can't allocate memory", "CUDA_ERROR_OUT_OF_MEMORY", "ALLOC_FAILED")
         memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
             w in str(error) for w in words
@@ -157,6 +180,15 @@ class Server:
             "out_of_memory": memory,
             "stage": self._monitor.stage,
         }
+
+
+def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: bool) -> None:
+    buildable = impl.declared.cute_arch not in (None, "native")
+    if compile_only and not buildable:
+        raise Unavailable('--compile-only builds only what declares cute_arch="sm_100a" or "sm_90a"')
+    # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.
+    if buildable and device == "cpu" and not (named or compile_only):
+        raise Unavailable(f"{NEEDS_A_GPU}; without one, --compile-only builds it")
 
 
 def _context_works() -> bool:

@@ -16,9 +16,15 @@ class Supervisor:
     """`lock` is given when other workers share the GPU."""
 
     def __init__(
-        self, device: str, limits: Limits, environment: Mapping[str, str], lock: DeviceLock | None = None
+        self,
+        device: str,
+        limits: Limits,
+        environment: Mapping[str, str],
+        lock: DeviceLock | None = None,
+        delay_seed: int = 0,
     ) -> None:
         self._device, self._limits, self._environment, self._lock = device, limits, environment, lock
+        self._delay_seed = delay_seed
         self._workers: dict[str, Worker] = {}
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
@@ -62,7 +68,14 @@ class Supervisor:
         worker, started = self._workers[process], time.monotonic()
         source = {"spec": asdict(subject.spec), "files": subject.files, "expected": info.fingerprint}
         try:
-            reply = worker.ask("run", case=case.id, name=info.name, device=self._device, **source)
+            reply = worker.ask(
+                "run",
+                case=case.id,
+                name=info.name,
+                device=self._device,
+                delay_seed=self._delay_seed,
+                **source,
+            )
         except WorkerLost as lost:
             innocent = lost.stage == "prepare"
             if innocent and retry and lost.status == "crash":

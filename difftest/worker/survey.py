@@ -34,7 +34,7 @@ class Survey:
     subjects: list[Subject]
 
 
-def survey(specs: Sequence[Spec], device: str | None, limits: Limits) -> Survey:
+def survey(specs: Sequence[Spec], device: str | None, limits: Limits, compile_only: bool = False) -> Survey:
     workers = {"": Worker(limits, {})}
     try:
         machine = _ask(workers[""], "machine", device=device)
@@ -44,7 +44,7 @@ def survey(specs: Sequence[Spec], device: str | None, limits: Limits) -> Survey:
         for spec in specs:
             if spec.process not in workers or workers[spec.process].closed:
                 workers[spec.process] = Worker(limits, {})
-            subjects.append(_inspect(workers[spec.process], spec, machine["device"]))
+            subjects.append(_inspect(workers[spec.process], spec, machine["device"], compile_only))
     finally:
         for worker in workers.values():
             worker.close()
@@ -60,8 +60,8 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
         return {"usage": f"while loading, {lost}. {last}".strip()}
 
 
-def _inspect(worker: Worker, spec: Spec, device: str) -> Subject:
-    reply = _ask(worker, "inspect", spec=asdict(spec), device=device)
+def _inspect(worker: Worker, spec: Spec, device: str, compile_only: bool) -> Subject:
+    reply = _ask(worker, "inspect", spec=asdict(spec), device=device, compile_only=compile_only)
     if "usage" not in reply:
         return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"])
     if spec.named:

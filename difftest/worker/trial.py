@@ -76,6 +76,7 @@ def _repeat(
     """A deterministic kernel is launched back to back, with no wait for the GPU, as races need."""
     first = trial.outputs
     differing = [torch.zeros_like(x, dtype=torch.bool) for x in first]
+    gaps = [torch.zeros_like(x, dtype=torch.float32) for x in first]
     for _ in range(count):
         if accept and not accept(trial.outputs):
             break
@@ -90,17 +91,19 @@ def _repeat(
             _release(trial.outputs, call)
             trial.outputs = [x.detach().clone() for x in returned]
         else:
-            for flags, x, original in zip(differing, returned, first, strict=True):
+            for flags, gap, x, original in zip(differing, gaps, returned, first, strict=True):
                 flags |= as_bits(x) != as_bits(original)
+                torch.maximum(gap, (x.detach().float() - original).abs(), out=gap)
         _release(returned, call)
     synchronize(problem.q.device)
     monitor.enter("judge")
     if damage := call.damage():
         trial.breaches.append(damage)
-    for name, flags in zip(_NAMES, differing, strict=False):
+    for name, flags, gap in zip(_NAMES, differing, gaps, strict=False):
         if flags.any():
             trial.breaches.append(
-                f"{name} changed between {count + 1} identical calls: {locate(flags)}; this is a race or "
+                f"{name} changed between {count + 1} identical calls: {locate(flags)}, "
+                f"by up to {float(gap[flags].max()):.3g}; this is a race or "
                 "leftover state, unless the kernel should declare deterministic=False"
             )
 

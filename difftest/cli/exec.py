@@ -1,0 +1,73 @@
+"""Run an unchanged Blackwell CuTe DSL script: natively on Blackwell, emulated on Hopper."""
+
+import argparse
+import runpy
+import sys
+import traceback
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..cute.modes import EMULATED, choose_mode
+from ..errors import Unavailable, UsageError
+from ..flags import OPTIONS
+from ..results.summary import FAILED, NOTHING_CHECKED, plural
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--delay-seed", **OPTIONS["delay-seed"])
+    parser.add_argument("script", type=Path, metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if not arguments.script.is_file():
+        raise UsageError(f"{arguments.script}: no such file. Name a Python script.")
+    if find_spec("cutlass") is None:
+        raise UsageError("CuTe DSL is not installed: pip install 'attention-difftest[cute]'.")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UsageError(f"exec needs a Hopper or Blackwell GPU, and torch {torch.__version__} sees none.")
+    try:
+        mode = choose_mode("sm_100a", torch.cuda.get_device_capability())
+    except Unavailable as remedy:
+        raise UsageError(f"exec {remedy}.") from None
+    if mode != EMULATED:
+        _say("running natively")
+        return _run(arguments.script, arguments.arguments)
+
+    from ..cute.session import Session
+
+    # A script that calls FlashAttention 4 should get its Blackwell kernel too.
+    import_module("difftest.impls.flash_attention").choose_blackwell_kernel("cuda")
+    _say(f"sm_100a kernels run EMULATED on this {torch.cuda.get_device_name()}; timings mean nothing")
+    session = Session(mode, "sm_100a", arguments.delay_seed or 0)
+    with session.active():
+        code = _run(arguments.script, arguments.arguments)
+    _say(f"{plural(session.launches, 'call')} of emulated kernels")
+    if code == 0 and session.fault:
+        _say(f"the script went on after: {session.fault}")
+        return FAILED
+    return code or (0 if session.launches else NOTHING_CHECKED)
+
+
+def _say(text: str) -> None:
+    print(f"difftest exec: {text}", file=sys.stderr, flush=True)
+
+
+def _run(script: Path, arguments: list[str]) -> int:
+    """As `python script` would."""
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return FAILED
+    except Exception:
+        traceback.print_exc()
+        return FAILED
+    return 0

@@ -1,0 +1,78 @@
+"""The disk cache of compiled kernels. Any number of processes may share it."""
+
+import fcntl
+import hashlib
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+Entry = dict[str, bytes]
+
+
+def folder() -> Path:
+    """A cache holds code that will run, so without a private folder each process gets its own."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    path = Path(os.environ.get("DIFFTEST_CACHE") or Path(home, "difftest"))
+    with suppress(OSError):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.access(path, os.W_OK):
+        return path
+    if not _fallback:
+        _fallback.append(tempfile.TemporaryDirectory(prefix="difftest-cache-"))
+    return Path(_fallback[0].name)
+
+
+_fallback: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def key(*parts: str | bytes) -> str:
+    digests = (hashlib.sha256(part.encode() if isinstance(part, str) else part).digest() for part in parts)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+def fetch(name: str, build: Callable[[], Entry]) -> Entry:
+    """The stored entry, or a new one. While one process builds it, the others wait for it."""
+    path = folder() / f"{name}.zip"
+    if (entry := _read(path)) is not None:
+        return entry
+    lock_path = path.with_suffix(".lock")
+    with lock_path.open("a") as lock:
+        with suppress(OSError):  # With no locks, it is only built twice.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if (entry := _read(path)) is None:
+            entry = build()
+            with suppress(OSError):  # A full disk costs only time.
+                _write(path, entry)
+        lock_path.unlink(missing_ok=True)
+    return entry
+
+
+def keep_text(name: str, text: str) -> Path:
+    """Store a file for people to read. Its name must depend on its content."""
+    path = folder() / name
+    if not path.exists():
+        with suppress(OSError):
+            path.write_text(text)
+    return path
+
+
+def _read(path: Path) -> Entry | None:
+    """A damaged entry fails its checksums, and counts as missing."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    except Exception:
+        return None
+
+
+def _write(path: Path, entry: Entry) -> None:
+    with (
+        tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        for name, data in entry.items():
+            archive.writestr(name, data)
+    Path(file.name).replace(path)

@@ -1,0 +1,93 @@
+"""CUTLASS's CuTe DSL example of FMHA for Blackwell."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import difftest
+
+from . import cutlass_examples, masks
+
+_EXAMPLE = "cute/blackwell/kernel/attention/fmha/fmha.py"
+_INIT = (
+    *("qk_acc_dtype", "pv_acc_dtype", "mma_tiler", "head_dim", "is_persistent", "mask_type"),
+    *("enable_ex2_emulation", "enable_skip_correction"),
+)
+_CALL = (
+    *("q_tensor", "k_tensor", "v_tensor", "o_tensor", "problem_size", "cum_seqlen_q", "cum_seqlen_k"),
+    *("lse_tensor", "sink_tensor", "scale_softmax_log2", "scale_softmax", "scale_output"),
+    *("skip_softmax_threshold_log2", "window_size_left", "window_size_right", "skip_softmax_count"),
+    *("total_softmax_count", "stream", "use_pdl"),
+)
+_TILE = 128
+_compiled: dict[tuple[object, ...], Any] = {}
+
+
+def _probe(device: str) -> str:
+    version = cutlass_examples.version(_EXAMPLE)
+    kernel = cutlass_examples.load(_EXAMPLE).BlackwellFusedMultiHeadAttentionForward
+    cutlass_examples.check_signature(kernel.__init__, _INIT)
+    cutlass_examples.check_signature(kernel.__call__, _CALL)
+    return version
+
+
+@difftest.implementation(
+    cute_arch="sm_100a",
+    head_dims=(32, 64, 128),
+    layout="bshd",
+    contiguous=True,
+    lse_base=2,
+    supports=cutlass_examples.declines,
+    probe=_probe,
+)
+def cutlass_blackwell(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    import cutlass
+    from cuda.bindings.driver import CUstream
+    from cutlass import cute
+
+    example = cutlass_examples.load(_EXAMPLE)
+    (batch, seqlen_q, heads_q, head_dim), (seqlen_k, heads_kv) = q.shape, k.shape[1:3]
+    mask, *sides = cutlass_examples.mask_arguments(example, seqlen_k % _TILE != 0, causal, window, top_left)
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+    def view(x: Tensor) -> Any:
+        """Heads become (KV heads, heads in a group). The kernel takes every tensor to be dense."""
+        x = x.unflatten(2, (heads_kv, -1)) if x.dim() > 1 else x
+        return cute.runtime.from_dlpack(x, assumed_align=16).mark_layout_dynamic(leading_dim=x.dim() - 1)
+
+    arguments = (
+        *map(view, (q, k, v, out)),
+        (batch, seqlen_q, seqlen_q, seqlen_k, heads_q, heads_kv, head_dim, head_dim),
+        *(None, None, view(lse), None if sinks is None else view(sinks)),
+        *(scale * math.log2(math.e), scale, 1.0, None),
+        *(None if side is None else cutlass.Int32(side) for side in sides),
+        *(None, None, CUstream(torch.cuda.current_stream().cuda_stream), False),
+    )
+    key = (q.dtype, head_dim, mask, *(x is None for x in (*sides, sinks)))
+    if key not in _compiled:
+        kernel = example.BlackwellFusedMultiHeadAttentionForward(
+            cutlass.Float32,
+            cutlass.Float32,
+            (_TILE, _TILE),
+            head_dim,
+            is_persistent=True,
+            mask_type=mask,
+            enable_ex2_emulation=False,
+            enable_skip_correction=True,
+        )
+        _compiled[key] = cute.compile(kernel, *arguments, options="--opt-level=2")
+    difftest.report_backend(f"BlackwellFusedMultiHeadAttentionForward, persistent, lazy rescale, {mask.name}")
+    _compiled[key](*arguments)
+    return out, lse.mT
