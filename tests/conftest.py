@@ -1,7 +1,4 @@
-import functools
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -9,15 +6,14 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-@functools.cache
-def _has_gpu():
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0
-
-
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_gpu():
-        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("gpu") or item.get_closest_marker("hopper"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+        if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture

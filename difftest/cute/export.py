@@ -1,5 +1,6 @@
 """Makes a cross-compiled function callable with another cubin, through the DSL's export and load."""
 
+import ctypes
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -32,6 +33,9 @@ def replace_binary(compiled: Any, cubin: bytes) -> None:
 
 
 def _load(compiled: Any, tvm_ffi: bool) -> Any:
+    # Exporting resolves the host code's symbols, which nothing has loaded yet if no kernel has run natively.
+    for library in cute.runtime.find_runtime_libraries(enable_tvm_ffi=False):
+        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "kernel.o")
         if tvm_ffi:
