@@ -1,13 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Without a GPU, torch is pinned to the release that CI tests, and no kernel library is needed.
+# Without a GPU, torch is pinned to the release that CI tests.
 ifeq ($(shell nvidia-smi -L 2>/dev/null),)
 TORCH ?= torch==2.13.0
-EXTRAS ?= dev
 else
 TORCH ?= torch
-EXTRAS ?= dev,fa4
 endif
 
 .PHONY: sweep test lint
@@ -26,5 +24,5 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --editable '.[dev,fa4]'
 	touch $@

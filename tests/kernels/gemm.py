@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import cutlass
 import torch
-from cutlass import cute, pipeline, utils
+from cutlass import cute, memory, pipeline
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass.utils import blackwell_helpers
 
@@ -93,9 +93,9 @@ class Gemm:
             (form.m, form.n),
             tcgen05.OperandSource.TMEM if cutlass.const_expr(in_tmem) else tcgen05.OperandSource.SMEM,
         )
-        parts, smem = mma.get_slice(0), utils.SmemAllocator()
+        parts, smem = mma.get_slice(0), memory.SmemAllocator()
         done = smem.allocate_array(cutlass.Int64, 1)
-        tmem = utils.TmemAllocator(
+        tmem = memory.TmemAllocator(
             smem.allocate_array(cutlass.Int32, 1), barrier_for_retrieve=pipeline.NamedBarrier(1, THREADS)
         )
         if thread == 0:
