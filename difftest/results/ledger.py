@@ -107,7 +107,7 @@ def consult(entries: Sequence[Entry], case: Case, result: Result) -> Result:
         if not entry.when(case):
             continue
         if entry.describes(result):
-            return replace(result, status="known", reason=entry.reason)
+            return replace(result, status="known", reason=entry.reason, output="")
         if result.status == "pass":
             return replace(result, fixed=entry.reason)
     return result
