@@ -110,7 +110,8 @@ def efficient(
     return out, masks.empty_rows_to_minus_inf(lse[..., : q.shape[2]], 0, k.shape[2], *band)
 
 
-@difftest.implementation(devices="cuda", probe=needs.torch_version)
+# Its decode kernel merges the LSE in no fixed order: with 64 heads over 600 keys, the last bit varies.
+@difftest.implementation(devices="cuda", deterministic=False, probe=needs.torch_version)
 def cudnn(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
 ) -> tuple[Tensor, Tensor]:

@@ -61,6 +61,17 @@ def three_inputs(instruction: Instruction, block: Block) -> None:
     )
 
 
+@rule("elect.sync")
+def elect(instruction: Instruction, block: Block) -> None:
+    """Hopper has it, but there each part of a warp that a call has split may elect its own leader."""
+    (lane, elected), members = instruction.operands[0].split("|"), instruction.operands[1]
+    block.add(f"bar.warp.sync {members}")
+    leader = block.compute("clz.b32", block.compute("brev.b32", members))
+    block.add(f"setp.eq.u32 {elected}, {block.compute('mov.u32', '%laneid')}, {leader}")
+    if lane.strip() != "_":
+        block.add(f"mov.b32 {lane}, {leader}")
+
+
 @rule("mbarrier.(try|test)_wait.…")
 def wait(instruction: Instruction, block: Block) -> None:
     """The test never blocks. When it fails, the warp runs queued MMAs and counts toward a deadlock."""

@@ -64,6 +64,15 @@ INLINE u32 in_cta(u32 shared_address, u32 rank) {
   return shared_address;
 }
 
+// The kernel's code assumes that a warp which made a call together returns together, and may then run
+// elect.sync or bar.arrive once for each part of it. __syncwarp only makes the parts meet. An aligned
+// instruction makes the assembler merge them.
+INLINE void merge(u32 mask = FULL_WARP) {
+  __syncwarp(mask);
+  u32 unused = 0;
+  if (mask == FULL_WARP) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(unused)::"memory");
+}
+
 // ---- Reports and delays ----
 
 // Only a launch's first fault is reported. The caller skips the operation, and the kernel goes on.
@@ -105,7 +114,7 @@ INLINE void pause(u32 nanoseconds) {
 EXPORT void dt_dawdle(Cta* cta, u32 line) {
   u32 mask = __activemask();
   pause(delay(warp_index(), line, cta->tail - cta->origin));
-  __syncwarp(mask);
+  merge(mask);
 }
 
 // ---- The queue ----
@@ -185,7 +194,7 @@ EXPORT u64 dt_idle(Cta* cta, u64 state, u32 barrier, u32 parity, u32 line) {
     wait.barrier = barrier, wait.parity = parity, wait.line = line;
   }
   if (polls == DEADLOCK_POLLS) give_up(cta, DEADLOCK, line);
-  __syncwarp(mask);
+  merge(mask);
   return u64(pulse) << 32 | polls;
 }
 
@@ -226,7 +235,7 @@ EXPORT void dt_alloc(Cta* cta, u32 destination, u32 count, u32 line) {
   uint4* cells = reinterpret_cast<uint4*>(cta->tmem + __shfl_sync(FULL_WARP, first, 0) * LANES);
   for (u32 i = lane; i < count * LANES / 4; i += 32) cells[i] = {POISON, POISON, POISON, POISON};
   __threadfence_block();
-  __syncwarp();
+  merge();
 }
 
 EXPORT void dt_dealloc(Cta* cta, u32 first, u32 count, u32 line) {
@@ -243,7 +252,7 @@ EXPORT void dt_dealloc(Cta* cta, u32 first, u32 count, u32 line) {
       report(cta, BAD_FREE, line, first, count);
     }
   }
-  __syncwarp();
+  merge();
 }
 
 EXPORT void dt_relinquish(Cta* cta) { cta->relinquished = 1; }
@@ -277,7 +286,7 @@ EXPORT u64 dt_access(Cta* cta, u32 address, u32 lanes, u32 count, u32 second, u3
   valid = valid && owns(cta, first, count, line) && owns(cta, first + second, count, line);
   check_queue(cta, lane, lanes, first, count, store, line);
   if (second) check_queue(cta, lane, lanes, first + second, count, store, line);
-  __syncwarp();
+  merge();
   return __cvta_generic_to_global(cta->tmem + (valid ? first * LANES + lane : 0));
 }
 
