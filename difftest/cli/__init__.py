@@ -1,6 +1,7 @@
 """The `difftest` command. Each subcommand is a module with `configure(parser)` and `execute(arguments)`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.
     parser = _Parser(prog="difftest", description="Differential testing for attention kernels.")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     commands = {}
