@@ -111,6 +111,19 @@ def test_an_operand_that_is_not_modelled_is_refused():
         lower(module("tcgen05.mma.cta_group::1.kind::f16 [%r1], %rd1, %rd2, %r2, %p1, 3;"))
 
 
+def test_a_256_bit_access_becomes_two_that_hopper_has():
+    registers = ", ".join(f"%r{i}" for i in range(1, 9))
+    lowered = lower(
+        module(
+            f"st.global.L2::evict_last.v8.b32 [%rd1+32], {{{registers}}};"
+            "ld.global.nc.L2::cache_hint.v4.u64 {%rd1, _, %rd2, %rd3}, [%rd1], %rd4;"
+        )
+    )
+    assert re.search(r"st.global.v4.b32 \[\w+\+16\], \{%r5, %r6, %r7, %r8\}", lowered.body)
+    assert re.search(r"cache_hint.v2.u64 \{%rd2, %rd3\}, \[\w+\+16\], %rd4", lowered.body)
+    assert assemble(lowered)
+
+
 def test_what_only_the_assembler_knows_to_be_missing_is_refused_too():
     with pytest.raises(Refusal, match=r"st\.bulk"):
         assemble(lower(module("st.bulk.weak.shared::cta [%r1], 64, 0;")))
