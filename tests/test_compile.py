@@ -1,5 +1,6 @@
 """Building CuTe DSL kernels with no GPU, and the disk cache."""
 
+import contextlib
 import os
 import time
 import zipfile
@@ -83,6 +84,9 @@ def test_the_cache_hits_until_an_imported_helper_is_edited():
     first = entries()
     assert len(first) == 2
     assert build_mine("--compile-only").returncode == 0
+    Path("elsewhere").mkdir()
+    with contextlib.chdir("elsewhere"):
+        assert build_mine("--compile-only").returncode == 0
     assert entries() == first
     assert build_mine("--compile-only", helper="def value(): return 2.0").returncode == 0
     assert len(entries()) == 4

@@ -23,6 +23,13 @@ def _bytecode(module: Any) -> bytes:
     return stream.getvalue()
 
 
+def _program(module: Any, pipeline: str) -> str | bytes:
+    """Paths and line numbers count only if they reach the binary, so that two checkouts share entries."""
+    if "preserve-line-info=false" in pipeline and "enable-assertions=false" in pipeline:
+        return str(module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True))
+    return _bytecode(module)
+
+
 def run_pipeline(module: Any, pipeline: str, run: Callable[[Any, str], Any]) -> tuple[Any, str]:
     """The compiled module and its PTX, which is empty if it has no kernel.
 
@@ -61,7 +68,8 @@ def run_pipeline(module: Any, pipeline: str, run: Callable[[Any, str], Any]) -> 
         ]
         linked = (Path(name).read_bytes() for name in names if Path(name).is_file())
         entry = cache.fetch(
-            cache.key(_bytecode(module), pipeline, cutlass.__version__, str(CUDA_VERSION), *linked), build
+            cache.key(_program(module, pipeline), pipeline, cutlass.__version__, str(CUDA_VERSION), *linked),
+            build,
         )
     return ir.Module.parse(entry["module"], module.context), entry["ptx"].decode()
 
