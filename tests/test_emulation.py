@@ -1,10 +1,13 @@
 """Lowered kernels on a Hopper GPU. The tests of CUTLASS's examples also need CUTLASS_PATH."""
 
+import functools
+import itertools
 import json
 import os
 import re
 from pathlib import Path
 
+import cutlass
 import pytest
 import torch
 from cutlass import cute
@@ -44,6 +47,33 @@ def editing(pattern, replacement):
 def test_each_form_gives_the_exact_product(form):
     for seed in (0, 1):
         assert torch.equal(*multiply(form, seed=seed))
+
+
+REDUCTIONS = list(itertools.product(("fmax", "fmin"), (False, True), (False, True)))
+
+
+@cute.kernel
+def reduce_rows(x: cute.Tensor, out: cute.Tensor):
+    row, lane = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+    for i in cutlass.range_constexpr(len(REDUCTIONS)):
+        kind, absolute, nan = REDUCTIONS[i]
+        out[i, row] = cute.arch.warp_redux_sync(x[row, lane], kind, abs=absolute, nan=nan)
+
+
+@cute.jit
+def launch_reductions(x: cute.Tensor, out: cute.Tensor):
+    reduce_rows(x, out).launch(grid=(x.shape[0], 1, 1), block=(32, 1, 1))
+
+
+def test_a_warp_reduces_floats_as_the_isa_says():
+    x, out = torch.randn(5, 32, device="cuda"), torch.empty(len(REDUCTIONS), 5, device="cuda")
+    x[1], x[2, 3], x[3], x[4, 7] = -x[1].abs(), torch.nan, -torch.nan, -torch.inf
+    with Session("emulated", "sm_100a").active():
+        launch_reductions(*views([x, out]))
+    for got, (kind, absolute, nan) in zip(out, REDUCTIONS, strict=True):
+        pick = getattr(torch, f"{kind[1:]}imum" if nan else kind)
+        right = functools.reduce(pick, (x.abs() if absolute else x).T)
+        torch.testing.assert_close(got, right, rtol=0, atol=0, equal_nan=True)
 
 
 def test_fresh_tmem_is_poisoned():

@@ -81,6 +81,26 @@ def wide_access(instruction: Instruction, block: Block) -> None:
         block.add(original(instruction, ".".join((*head, f"v{half}", kind)), operands))
 
 
+@rule("redux.sync.(max|min)(.abs|.NaN)*.f32")
+def reduce_floats(instruction: Instruction, block: Block) -> None:
+    """Floats sort as signed integers once the negative ones have their other 31 bits flipped."""
+    destination, source, members = instruction.operands
+    operation, low_bits = instruction.modifiers[1], 2**31 - 1  # which are also the canonical NaN
+
+    def flip(x: str) -> str:
+        return block.compute("xor.b32", x, block.compute("shr.u32", block.compute("shr.s32", x, 31), 1))
+
+    def unless_nan(x: str, value: str, otherwise: int) -> str:
+        return block.compute("selp.b32", value, otherwise, block.compute("setp.num.f32", x, x, kind="pred"))
+
+    x = block.compute("mov.b32", source)
+    x = block.compute("and.b32", x, low_bits) if "abs" in instruction.modifiers else x
+    nan_is_largest = (operation == "max") == ("NaN" in instruction.modifiers)
+    key = unless_nan(x, flip(x), low_bits if nan_is_largest else low_bits + 1)
+    best = flip(block.compute(f"redux.sync.{operation}.s32", key, members))
+    block.add(f"mov.b32 {destination}, {unless_nan(best, best, low_bits)}")
+
+
 @rule("elect.sync")
 def elect(instruction: Instruction, block: Block) -> None:
     """Hopper has it, but there each part of a warp that a call has split may elect its own leader."""
