@@ -8,10 +8,14 @@ else
 TORCH ?= torch
 endif
 
-.PHONY: sweep test lint
+.PHONY: sweep b200 test lint
 
 sweep: .venv/installed
 	$(BIN)/pytest -n auto -q --tb=no cases/pr.toml $(ARGS)
+
+# A named implementation that checks nothing fails the run.
+b200: .venv/installed
+	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml --impl fmha --impl cutlass --impl fa4 $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -n auto $(ARGS)

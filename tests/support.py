@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -74,3 +75,14 @@ def suite(name):
     from difftest.case.suite import load_suite
 
     return load_suite(name).cases
+
+
+def copy_fmha_as_dsv4(folder, old=None, new=None):
+    """A user's package, with our kernel in it and perhaps one edit to it."""
+    package = Path(folder, "dsv4/kernels/attention/fmha")
+    shutil.copytree(ROOT / "impls/fmha", package, ignore=shutil.ignore_patterns("__pycache__"))
+    if old:
+        source = (package / "blackwell.py").read_text()
+        assert source.count(old) == 1
+        (package / "blackwell.py").write_text(source.replace(old, new))
+    return package

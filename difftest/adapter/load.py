@@ -23,6 +23,8 @@ def load_function(spec: Spec) -> Callable[..., Any]:
         module = _import_file(spec.file.resolve()) if spec.file else _import_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{source} failed to import: {describe(error)}. {_remedy(error)}") from None
+    if spec.variant:
+        return module.variant(**dict.fromkeys(spec.variant.split("+"), True))
     try:
         function = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:

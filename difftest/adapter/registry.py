@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from ..case.files import at
 from ..errors import UsageError, suggest
+from . import variants
 
 ENTRY_POINT_GROUP = "difftest.impls"
 BUILT_IN = {
@@ -21,6 +23,8 @@ BUILT_IN = {
     "fa4-sm100": "difftest.impls.flash_attention:fa4_sm100",
     "cutlass": "difftest.impls.cutlass_blackwell:cutlass_blackwell",
     "cutlass-hopper": "difftest.impls.cutlass_hopper:cutlass_hopper",
+    "fmha": "difftest.impls.fmha_adapter:fmha",
+    "dsv4": "difftest.impls.dsv4_adapter:dsv4",
 }
 # FlashAttention 4 settles on one architecture for each process.
 _OWN_PROCESS = (BUILT_IN["fa4-sm100"],)
@@ -33,6 +37,7 @@ class Spec:
     name: str | None  # None until the function is loaded, as it may declare one
     named: bool  # the user asked for it, so it has to check something
     process: str = ""  # implementations with different values get different worker processes
+    variant: str = ""  # its options, joined by +
 
     @property
     def built_in(self) -> bool:
@@ -50,13 +55,26 @@ def registered() -> list[tuple[str, str]]:
     return [*BUILT_IN.items(), *sorted(found - set(BUILT_IN.items()))]
 
 
-def resolve(arguments: Sequence[str]) -> list[Spec]:
-    """The implementations that `--impl` arguments name or, with none, every registered one."""
+def resolve(arguments: Sequence[str], swept: Sequence[str] = ()) -> list[Spec]:
+    """The implementations that `--impl` arguments name or, with none, every registered one.
+
+    Each variant in `swept` joins them if its adapter is among them.
+    """
     if not arguments:
         specs = [Spec(name, target, name, named=False) for name, target in registered()]
     else:
         specs = _keep_apart([spec for argument in dict.fromkeys(arguments) for spec in _resolve(argument)])
-    return [replace(spec, process=spec.target) if spec.target in _OWN_PROCESS else spec for spec in specs]
+    bases = {spec.argument: spec for spec in specs}
+    specs += [_variant(name, base.named) for name in swept if (base := bases.get(name.partition("+")[0]))]
+    return [
+        replace(spec, process=spec.target) if spec.target in _OWN_PROCESS else spec
+        for spec in dict.fromkeys(specs)
+    ]
+
+
+def _variant(name: str, named: bool) -> Spec:
+    base, _, options = name.partition("+")
+    return Spec(name, BUILT_IN[base], name, named, variant=options)
 
 
 def _resolve(argument: str) -> list[Spec]:
@@ -73,6 +91,10 @@ def _resolve(argument: str) -> list[Spec]:
     known = registered()
     if specs := [Spec(argument, path, name or key, named=True) for key, path in known if key == target]:
         return specs
+    if "+" in target:
+        with at(f"--impl {argument}"):
+            specs = [_variant(each, named=True) for each in variants.expand(target)]
+        return [replace(spec, name=name, argument=argument) for spec in specs] if name else specs
     raise UsageError(
         f"--impl {argument}: no implementation has that name. {suggest(target, dict(known))} "
         "For your own, use FILE.py:FUNC or MODULE:FUNC."

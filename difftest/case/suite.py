@@ -25,6 +25,7 @@ class Suite:
     path: Path
     description: str
     sweeps: list[tuple[str, list[Case]]]
+    variants: list[str]  # of implementations; an include does not bring its own
 
     @property
     def cases(self) -> list[Case]:
@@ -42,7 +43,7 @@ def load_suite(name: str, folder: Path = Path(), parents: Sequence[Path] = ()) -
         if path.resolve() in parents:
             raise UsageError("includes itself. Remove the include.")
         table = read_toml(path)
-        check_keys(table, ("description", "include", "cases", "defaults", "sweep"))
+        check_keys(table, ("description", "include", "cases", "variants", "defaults", "sweep"))
         sweeps = []
         for other in listed("include", table.get("include", []), str):
             included = load_suite(other, path.parent, [*parents, path.resolve()])
@@ -56,7 +57,8 @@ def load_suite(name: str, folder: Path = Path(), parents: Sequence[Path] = ()) -
                 sweeps.append((str(sweep.get("name", f"sweep {number}")), _expand(sweep, defaults, room)))
         if not sweeps:
             raise UsageError("holds no cases. Add a [[sweep]] table, or a list of ids as `cases`.")
-        return Suite(path, str(table.get("description", "")), sweeps)
+        variants = listed("variants", table.get("variants", []), str)
+        return Suite(path, str(table.get("description", "")), sweeps, variants)
 
 
 def _find(name: str, folder: Path) -> Path:

@@ -27,6 +27,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _describe(suite: Suite) -> None:
     print("\n" + printable(f"{suite.path.stem}: {len(suite.cases):,} cases. {suite.description}"))
+    if suite.variants:
+        print(printable(f"{'variants':<13}{', '.join(suite.variants)}"))
     topics = {"sweeps": {name: len(cases) for name, cases in suite.sweeps}} | coverage(suite.cases)
     topics["not covered"] = {name: 0 for name, count in topics["features"].items() if not count}
     for topic, counts in topics.items():

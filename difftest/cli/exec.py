@@ -12,6 +12,7 @@ from ..cute.modes import EMULATED, choose_mode
 from ..errors import Unavailable, UsageError
 from ..flags import OPTIONS
 from ..results.summary import FAILED, NOTHING_CHECKED, plural
+from .stand_in import StandIn
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +61,7 @@ def _run(script: Path, arguments: list[str]) -> int:
     """As `python script` would."""
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
+    sys.meta_path.append(stand_in := StandIn(script, _say))
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as stop:
@@ -70,4 +72,7 @@ def _run(script: Path, arguments: list[str]) -> int:
     except Exception:
         traceback.print_exc()
         return FAILED
+    finally:
+        if whose := stand_in.whose():
+            _say(f"FmhaKernel was {whose}")
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..adapter.variants import OPTIONS as VARIANTS
 from ..flags import OPTIONS
 
 
@@ -20,6 +21,7 @@ def execute(arguments: argparse.Namespace) -> int:
     rows = []
     for info in (subject.info for subject in found.subjects):
         takes = " ".join(info.dtypes) + "; " + (" ".join(info.features) or "no options")
+        takes += "; variants: +" + " +".join(VARIANTS[info.argument]) if info.argument in VARIANTS else ""
         status = (
             "unavailable"
             if info.unavailable

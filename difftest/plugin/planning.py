@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from ..adapter import variants
 from ..adapter.registry import BUILT_IN, resolve
-from ..case.files import shipped
+from ..case.files import at, shipped
 from ..case.model import Case
-from ..case.suite import LEDGER_FILE, MAX_CASES, load_suite
+from ..case.suite import LEDGER_FILE, MAX_CASES, Suite, load_suite
 from ..errors import UsageError
 from ..results import store
 from ..results.ledger import read_ledger
@@ -35,8 +36,9 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
     elif request.resume and not (request.suites or request.case or request.impl):
         raise UsageError(f"--resume: {folder} holds no run. Check --out.")
     suites = request.suites or ([] if request.case else ["smoke"])
-    cases = _select(suites, request.case, request.shard)
-    specs = resolve(request.impl)
+    loaded = [load_suite(name) for name in suites]
+    cases = _select(loaded, request.case, request.shard)
+    specs = resolve(request.impl, _swept(loaded, earlier))
     own_ledger = [entry for path in request.ledger for entry in read_ledger(Path(path))]
     limits = Limits(
         _seconds("--timeout", request.timeout, Limits.run),
@@ -134,8 +136,18 @@ def _check_resumable(before: Run, now: Run, folder: Path) -> None:
         raise UsageError(f"cannot resume {folder}: {'; '.join(changes)}. Start a new run with another --out.")
 
 
-def _select(suites: list[str], case_ids: list[str], shard: str | None) -> list[str]:
-    listed = [case for name in suites for case in load_suite(name).cases] + list(map(Case.parse, case_ids))
+def _swept(suites: list[Suite], earlier: Earlier | None) -> list[str]:
+    """The variants that the suites ask for, or that the suites of a resumed run did."""
+    names = [info.argument for info in earlier[0].impls if not info.named] if earlier else []
+    names = [name for name in names if name.partition("+")[0] in variants.OPTIONS]
+    for suite in suites:
+        with at(f"{suite.path}: variants"):
+            names += [each for name in suite.variants for each in variants.expand(name)]
+    return names
+
+
+def _select(suites: list[Suite], case_ids: list[str], shard: str | None) -> list[str]:
+    listed = [case for suite in suites for case in suite.cases] + list(map(Case.parse, case_ids))
     cases = list(dict.fromkeys(listed))
     if len(cases) > MAX_CASES:
         raise UsageError(

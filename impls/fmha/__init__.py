@@ -1,0 +1,5 @@
+"""A multi-query attention kernel for Blackwell, in CuTe DSL. It imports nothing of difftest."""
+
+from .interface import FmhaKernel, attention
+
+__all__ = ["FmhaKernel", "attention"]

@@ -1,0 +1,185 @@
+"""`FmhaKernel`, and a plain function on torch tensors."""
+
+import math
+from typing import Any
+
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, cute
+from torch import Tensor
+
+from . import entries, tensors
+from .config import HEAD_DIMS, TILE_M, Config
+from .rows import Rows
+from .softmax import LOG2E
+
+_WIDEST_PV_TILE = 256  # TMEM has 512 columns, of which S takes 128
+
+
+class FmhaKernel:
+    """Attention of many query heads over shared K and V. docs/fmha.md describes its two call forms.
+
+    Args:
+        head_dim: 64, 128, 256 or 512.
+        s_k: Not used. Each call reads the number of keys from k.
+        num_query_heads: How many heads are packed into M, one after another, in CuTe tensors.
+        batch_size: Not used. Each call reads it from q.
+        use_smem_p: Pass P through shared memory, and not through TMEM.
+        normalize: If False, the output is `exp(s - row max) @ v`.
+        head_dim_v: Defaults to `head_dim`.
+        scale: Defaults to `head_dim ** -0.5`.
+        causal: Token i sees the keys up to its diagonal, `i + Sk - Sq`.
+        top_left: The diagonal is `i` instead.
+        window: (left, right): a token sees that many keys on each side of its diagonal.
+        pack_heads: For torch tensors, let heads share an M tile where their strides allow it.
+    """
+
+    def __init__(
+        self,
+        head_dim: int,
+        s_k: int | None = None,
+        num_query_heads: int = 1,
+        batch_size: int = 1,
+        use_smem_p: bool = False,
+        normalize: bool = False,
+        *,
+        head_dim_v: int | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        top_left: bool = False,
+        window: tuple[int, int] | None = None,
+        pack_heads: bool = True,
+    ) -> None:
+        self.head_dim, self.head_dim_v = head_dim, head_dim if head_dim_v is None else head_dim_v
+        self.s_k, self.num_query_heads, self.batch_size = s_k, num_query_heads, batch_size
+        self.use_smem_p, self.normalize, self.pack_heads = bool(use_smem_p), bool(normalize), pack_heads
+        self.scale, self.causal, self.top_left, self.window = scale, causal, top_left, window
+        self._check()
+        self.pv_n_tile = min(self.head_dim_v, _WIDEST_PV_TILE)
+        self.n_pv_tiles = self.head_dim_v // self.pv_n_tile
+        self._config = Config(head_dim, self.pv_n_tile, self.use_smem_p)
+        self._scale_log2 = (head_dim**-0.5 if scale is None else scale) * LOG2E
+        # cute.compile looks for this attribute and needs a jit function. A plain call goes to the class's.
+        vars(self)["__call__"] = self._on_matrices
+
+    def _check(self) -> None:
+        for name in ("head_dim", "head_dim_v"):
+            if not isinstance(value := getattr(self, name), int) or value not in HEAD_DIMS:
+                raise ValueError(f"{name} = {value!r} is not supported. Use 64, 128, 256 or 512.")
+        for name in ("s_k", "num_query_heads", "batch_size"):
+            if not _counts(value := getattr(self, name), 1) and (name, value) != ("s_k", None):
+                raise ValueError(f"{name} = {value!r} is not supported. Use a whole number of 1 or more.")
+        if self.scale is not None and not (isinstance(self.scale, int | float) and math.isfinite(self.scale)):
+            raise ValueError(f"scale = {self.scale!r} is not supported. Use a finite number.")
+        sides = (0, 0) if self.window is None else self.window
+        if not (isinstance(sides, tuple | list) and len(sides) == 2 and all(_counts(x, 0) for x in sides)):
+            raise ValueError(f"window = {self.window!r} is not supported. Use (left, right), each 0 or more.")
+
+    def _reach(self, tokens: Any, keys: Any) -> tuple[Any, Any]:
+        """Token t sees the keys from t + the first of these to t + the second."""
+        far = tensors.MOST_ROWS
+        left, right = self.window or (far, far)
+        diagonal = 0 if self.top_left else keys - tokens
+        return diagonal - min(left, far), diagonal + (0 if self.causal else min(right, far))
+
+    def __call__(
+        self, q: Any, k: Any, v: Any, o: Any, stream: Any = None, lse: Any = None, sinks: Any = None
+    ) -> None:
+        """Write `o`, and `lse` if it is given. The stream defaults to torch's current one."""
+        if not isinstance(q, cute.Tensor):
+            tensors.check_query(q)
+        if stream is None:
+            stream = torch.cuda.current_stream(q.device if isinstance(q, Tensor) else None)
+        if not isinstance(stream := getattr(stream, "cuda_stream", stream), int | CUstream):
+            raise TypeError(f"stream is a {type(stream).__name__}. Use a CUstream, or a torch stream.")
+        stream = CUstream(stream) if isinstance(stream, int) else stream
+        if isinstance(q, Tensor):
+            self._on_torch(q, tensors.with_heads("k", k), tensors.with_heads("v", v), o, stream, lse, sinks)
+        else:
+            self._on_matrices(q, k, v, o, stream, lse, sinks)
+
+    @cute.jit
+    def _on_matrices(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        o: cute.Tensor,
+        stream: CUstream,
+        lse: cute.Tensor | None = None,
+        sinks: cute.Tensor | None = None,
+    ) -> None:
+        entries.trace_on_matrices(self, [q, k, v, o], stream, lse, sinks)
+
+    def _on_torch(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        o: Tensor,
+        stream: CUstream,
+        lse: Tensor | None,
+        sinks: Tensor | None,
+    ) -> None:
+        named = {"q": q, "k": k, "v": v, "o": o, "lse": lse, "sinks": sinks}
+        tensors.check(named, q, k, self.head_dim, self.head_dim_v)
+        if q.device.index != torch.cuda.current_device():
+            raise ValueError(f"q is on {q.device}, which is not the current device. Use torch.cuda.device.")
+        if not q.numel():
+            return
+        tokens, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+        steps = tensors.packing(group, q, o) if self.pack_heads and tokens % TILE_M else None
+        packed, (token_step, head_step) = (group, steps) if steps else (1, (1, tokens))
+        q_raw, o_raw = (tensors.matrices(x, packed, head_step) for x in (q, o))
+        entries.run_on_pointers(
+            self._config,
+            q.device.index,
+            (q_raw, tensors.matrices(k), tensors.matrices(v), o_raw),
+            (tensors.reversed_axes(lse, 3), tensors.reversed_axes(sinks, 1)),
+            Rows(*map(Int32, (tokens, packed, token_step, head_step, keys, *self._reach(tokens, keys)))),
+            Float32(self._scale_log2),
+            Boolean(self.normalize),
+            stream,
+        )
+
+
+def _counts(value: object, least: int) -> bool:
+    return isinstance(value, int) and value >= least
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    top_left: bool = False,
+    window: tuple[int, int] | None = None,
+    sinks: Tensor | None = None,
+    use_smem_p: bool = False,
+    normalize: bool = True,
+    pack_heads: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, for q of (B, H, T, D), and k and v of (B, Sk, D) or (B, Hkv, Sk, D)."""
+    tensors.check_query(q)
+    batch, heads, tokens, head_dim = q.shape
+    kernel = FmhaKernel(
+        head_dim,
+        use_smem_p=use_smem_p,
+        normalize=normalize,
+        head_dim_v=tensors.with_heads("v", v).shape[-1],
+        scale=scale,
+        causal=causal,
+        top_left=top_left,
+        window=window,
+        pack_heads=pack_heads,
+    )
+    # In q's order, so that both can be packed alike.
+    if q.stride(1) < q.stride(2):
+        out = q.new_empty(batch, tokens, heads, kernel.head_dim_v).transpose(1, 2)
+    else:
+        out = q.new_empty(batch, heads, tokens, kernel.head_dim_v)
+    lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
+    kernel(q, k, v, out, lse=lse, sinks=sinks)
+    return out, lse

@@ -1,0 +1,41 @@
+"""Which token and head a row of Q is, and which keys it sees. All of it is decided at run time."""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32
+
+from .config import TILE_M, TILE_N
+
+
+class Rows(NamedTuple):
+    """One matrix of Q holds `tokens` rows of each of `heads` heads, in either order."""
+
+    tokens: Int32
+    heads: Int32
+    token_step: Int32  # rows from one token to the next
+    head_step: Int32
+    keys: Int32
+    first: Int32  # token t sees the keys from t + first to t + last
+    last: Int32
+
+    def token(self, row: Int32) -> Int32:
+        return row // self.token_step % self.tokens
+
+    def head(self, row: Int32) -> Int32:
+        return row // self.head_step % self.heads
+
+    def visible(self, token: Int32) -> tuple[Int32, Int32]:
+        """The first key, and one past the last."""
+        return cutlass.max(token + self.first, 0), cutlass.min(token + self.last + 1, self.keys)
+
+    def kv_tiles(self, tile_m: Int32) -> tuple[Int32, Int32]:
+        """The first KV tile that this M tile needs, and how many. If it needs none, it gets a hidden one."""
+        top = tile_m * TILE_M
+        bottom = cutlass.min(top + TILE_M, self.tokens * self.heads) - 1
+        lap = self.token_step * self.tokens
+        wraps = top // lap != bottom // lap
+        start = self.visible(Int32(cutlass.select_(wraps, 0, self.token(top))))[0]
+        stop = self.visible(Int32(cutlass.select_(wraps, self.tokens - 1, self.token(bottom))))[1]
+        first = cutlass.min(start, self.keys - 1) // TILE_N
+        return first, cutlass.max((stop + TILE_N - 1) // TILE_N - first, 1)

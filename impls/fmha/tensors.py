@@ -1,0 +1,103 @@
+"""Torch tensors: checking them, packing heads into M, and describing them to the kernel."""
+
+import cutlass
+import torch
+from cutlass import Int32, Int64, cute
+from torch import Tensor
+
+from .entries import ALIGN, Raw
+
+_DTYPES = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16, torch.float32: cutlass.Float32}
+_MOST_BLOCKS = 65535  # in the grid's second and third dimensions
+MOST_ROWS = 2**29  # so that a position plus a window's side fits in 32 bits
+
+
+def _expect(name: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, q: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}, and must be a torch tensor, as q is.")
+    for what, got, right in (
+        ("shape", tuple(x.shape), shape),
+        ("dtype", x.dtype, dtype),
+        ("device", x.device, q.device),
+    ):
+        if got != right:
+            raise ValueError(f"{name} has {what} {got}, and must have {right}.")
+
+
+def with_heads(name: str, x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or x.dim() not in (3, 4):
+        raise ValueError(f"{name} must be a torch tensor of (B, Sk, D) or (B, Hkv, Sk, D).")
+    return x.unsqueeze(1) if x.dim() == 3 else x
+
+
+def check_query(q: Tensor) -> None:
+    if not isinstance(q, Tensor) or q.dim() != 4:
+        raise ValueError("q must be a torch tensor of (B, H, T, D).")
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"q has dtype {q.dtype}. Use bfloat16 or float16.")
+    if not q.is_cuda:
+        raise ValueError(f"q is on {q.device}. The kernel needs a GPU, and has no fallback.")
+
+
+def check(named: dict[str, Tensor | None], q: Tensor, k: Tensor, head_dim: int, head_dim_v: int) -> None:
+    (batch, heads, tokens), (heads_kv, keys) = q.shape[:3], k.shape[1:3]
+    if not heads_kv or heads % heads_kv:
+        raise ValueError(f"q has {heads} heads, which is no multiple of the {heads_kv} of k.")
+    if max(batch, heads) > _MOST_BLOCKS or heads * tokens > MOST_ROWS:
+        raise ValueError(f"q has shape {tuple(q.shape)}. B and H may reach 65,535, and H x T may reach 2^29.")
+    if not 1 <= keys <= MOST_ROWS:
+        raise ValueError(f"k has {keys} keys. Use 1 to 2^29.")
+    shapes = {
+        "q": (batch, heads, tokens, head_dim),
+        "k": (batch, heads_kv, keys, head_dim),
+        "v": (batch, heads_kv, keys, head_dim_v),
+        "o": (batch, heads, tokens, head_dim_v),
+        "lse": (batch, heads, tokens),
+        "sinks": (heads,),
+    }
+    for name, x in named.items():
+        matrix = len(shapes[name]) == 4
+        if matrix or x is not None:
+            _expect(name, x, shapes[name], q.dtype if matrix else torch.float32, q)
+        if matrix and x is not None:
+            *outer, last = _strides(x)
+            if last != 1 or any(offset % ALIGN for offset in (*outer, x.data_ptr() // 2)):
+                raise ValueError(
+                    f"{name} has strides {x.stride()} and offset {x.storage_offset()}. TMA needs a last "
+                    f"stride of 1, and the rest in multiples of {ALIGN}: pass a dense copy."
+                )
+
+
+def _strides(x: Tensor) -> list[int]:
+    """A dimension of size 1 may have any stride, which TMA would not accept."""
+    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def packing(group: int, *tensors: Tensor) -> tuple[int, int] | None:
+    """The row steps of a token and of a head, if a group's heads form one matrix in each of these."""
+    tokens = tensors[0].shape[2]
+    if tokens == 1 or all(x.stride(1) == tokens * x.stride(2) for x in tensors):
+        return 1, tokens
+    if all(x.stride(2) == group * x.stride(1) for x in tensors):
+        return group, 1
+    return None
+
+
+def _raw(x: Tensor | None, shape: tuple[int, ...], strides: list[int]) -> Raw:
+    dtype, address = (torch.float32, 0) if x is None else (x.dtype, x.data_ptr())
+    start = cute.runtime.make_ptr(_DTYPES[dtype], address, cute.AddressSpace.gmem)
+    return start, tuple(map(Int32, shape)), tuple(map(Int64, strides))
+
+
+def matrices(x: Tensor, packed: int = 1, head_step: int = 0) -> Raw:
+    """(rows, columns, matrices, batch), with `packed` heads in each matrix."""
+    (batch, heads, length, width), (batch_stride, head_stride, row_stride, _) = x.shape, _strides(x)
+    row_stride = head_stride if packed > 1 and head_step == 1 else row_stride
+    return _raw(
+        x, (length * packed, width, heads // packed, batch), [row_stride, head_stride * packed, batch_stride]
+    )
+
+
+def reversed_axes(x: Tensor | None, rank: int) -> Raw:
+    """None becomes a null pointer."""
+    return _raw(x, (0,) * rank, [0] * rank) if x is None else _raw(x, x.shape[::-1], _strides(x)[::-1])
