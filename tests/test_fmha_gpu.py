@@ -78,7 +78,7 @@ def test_the_compiled_form_takes_any_length_and_packed_heads():
 
 def test_the_compiled_form_refuses_a_stride_that_tma_would_truncate():
     q, k, out = noise(128, 68, 1)[:, :64], noise(128, 64, 1), torch.zeros_like(noise(128, 64, 1))
-    with pytest.raises(Exception, match="(?i)invalid"):
+    with pytest.raises(Exception, match=r"(?i)invalid"):
         FmhaKernel(64)(*map(view, (q, k, k, out)))
     assert not out.any()
 

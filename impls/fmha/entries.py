@@ -131,7 +131,7 @@ def trace_on_matrices(
     (size, _, _, batch), keys = operands.q.shape, operands.k.shape[0]
     tokens = size // heads
     rows = Rows(*map(Int32, (tokens, heads, 1, tokens, keys, *kernel._reach(tokens, keys))))
-    step, batch_step = (0, 0) if lse is None else _strides(lse)
+    step, batch_step = (1, 1) if lse is None else (lse.stride[0], lse.stride[2])
     options = Options(
         _tensor(_optional(lse), (tokens, heads, batch), (step, step * tokens, batch_step)),
         _tensor(_optional(sinks), (heads,), (0,) if sinks is None else sinks.stride),
