@@ -175,9 +175,9 @@ class Blackwell:
 
         if warp == LOAD_WARP:
             self._load(atoms, tensors, place, sQ, sK, sV, q_out, kv_out)
-        if warp == MMA_WARP:
+        elif warp == MMA_WARP:
             self._multiply(place, base, sQ, sK, sV, sP, q_in, kv_in, s_out, p_in)
-        if warp < MMA_WARP:
+        else:
             row_max, row_sum = self._softmax(rows, options, place, base, sP, s_in, p_out)
             factor = self._finish_row(rows, options, place, row_max, row_sum)
             self._store(atoms[3], tensors.o, place, base, sO, factor)

@@ -28,8 +28,15 @@ class Config:
     @property
     def stages(self) -> int:
         """Two tiles of each, if they fit beside Q and P. There are always enough to hold O at the end."""
-        room = _SHARED_BYTES // 2 - TILE_M * (self.head_dim + TILE_N * self.use_smem_p)
-        return min(2 * (self.k_slices + self.v_slices), room // STAGE)
+        return min(2 * (self.k_slices + self.v_slices), (_SHARED_BYTES - self._q_and_p_bytes) // (2 * STAGE))
+
+    @property
+    def _q_and_p_bytes(self) -> int:
+        return 2 * TILE_M * (self.head_dim + TILE_N * self.use_smem_p)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._q_and_p_bytes + 2 * STAGE * self.stages
 
     # TMEM holds S, then O, then P at two elements to a column. Nothing overlaps.
     o_column = TILE_N

@@ -52,11 +52,18 @@ def _on_pointers(
     Blackwell(config, tensors.q.element_type).launch(tensors, rows, options, stream, Boolean(True))
 
 
+def _blank(value: Any) -> Any:
+    """The DSL names a function after its sample arguments, and caches must not tell two lengths apart."""
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_blank, value))
+    return type(value)(0) if isinstance(value, cutlass.Numeric | CUstream) else value
+
+
 def run_on_pointers(config: Config, device: int, operands: tuple[Raw, ...], *arguments: Any) -> None:
     """Compiles once for each configuration and dtype. Lengths, strides and masks are arguments."""
     key = (config, device, operands[0][0].dtype)
     if key not in _compiled:
-        _compiled[key] = cute.compile(_on_pointers, config, operands, *arguments)
+        _compiled[key] = cute.compile(_on_pointers, config, *_blank((operands, *arguments)))
     _compiled[key](operands, *arguments)
 
 
