@@ -69,8 +69,17 @@ class Judge:
             self._lse(verdict, lse)
         return verdict
 
+    def ratios(self, out: Tensor, excess: Tensor | None = None) -> Tensor:
+        """Each element's error over its limit. It is NaN or infinite where the output is."""
+        excess = excess_error(out, self.reference.out) if excess is None else excess
+        return torch.where(excess == 0, 0.0, excess / self.reference.limit)
+
+    def lse_ratios(self, lse: Tensor) -> Tensor:
+        exact, limit = self.reference.lse[..., 0], self.reference.lse_limit[..., 0]
+        return torch.where(lse == exact, 0.0, (lse - exact).abs() / limit)
+
     def _element(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
-        ratios = torch.where(excess == 0, 0.0, excess / self.reference.limit)
+        ratios = self.ratios(out, excess)
         _record(verdict, "element", "output elements", ratios, out, self.reference.out)
 
     def _bias(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
@@ -88,9 +97,7 @@ class Judge:
             )
 
     def _lse(self, verdict: Verdict, lse: Tensor) -> None:
-        exact, limit = self.reference.lse[..., 0], self.reference.lse_limit[..., 0]
-        ratios = torch.where(lse == exact, 0.0, (lse - exact).abs() / limit)
-        _record(verdict, "lse", "LSE values", ratios, lse, exact)
+        _record(verdict, "lse", "LSE values", self.lse_ratios(lse), lse, self.reference.lse[..., 0])
 
     @cached_property
     def _distinct_rows(self) -> int:

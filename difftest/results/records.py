@@ -54,6 +54,8 @@ class Result(Record):
     output: str = ""  # the end of what a failing kernel printed
     seconds: float | None = None
     mode: str = ""  # "emulated" or "compiled"; empty for a native run
+    cause: str = ""  # of a `fail`: one of the names in docs/triage.md, or "unexplained"
+    error_map: dict[str, Any] = field(default_factory=dict)  # of a `fail`; see diagnosis/maps.py
 
 
 @dataclass

@@ -7,6 +7,7 @@ from torch import Tensor
 from ..adapter.declaration import Declaration
 from ..adapter.function import Call, Implementation
 from ..case.model import Case
+from ..diagnosis.maps import error_map
 from ..inputs.problem import generate
 from ..oracle.checks import Judge, Verdict, as_bits, distance
 from ..oracle.reference import compute_reference
@@ -76,6 +77,14 @@ class Bench:
                 self._problem, judge.reference, verdict, trial.outputs[0], lse, declared.normalized
             )
             findings = [advice, *findings] if advice else findings
+        if verdict.failures and trial.outputs:
+            result.cause = "unexplained"
+            if set(verdict.failures) == {"lse"}:
+                result.error_map = error_map(
+                    judge.lse_ratios(call.natural(trial.outputs[1]))[..., None], "lse"
+                )
+            else:
+                result.error_map = error_map(judge.ratios(trial.outputs[0]), "output")
         for lse in trial.outputs[1:]:
             poison(lse)
         if findings:

@@ -1,0 +1,1 @@
+"""Saying what is wrong with a failing output, and where."""
