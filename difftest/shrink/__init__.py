@@ -1,0 +1,1 @@
+"""Shrinking: rerunning a kernel to find its smallest failure, and what is made of that."""
