@@ -15,6 +15,8 @@ sweep: .venv/installed
 
 # A named implementation that checks nothing fails the run.
 b200: .venv/installed
+	@$(BIN)/python -c 'import sys, torch; blackwell = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10; \
+	sys.exit(0 if blackwell else "make b200 needs a GPU of compute capability 10. To emulate one on Hopper: difftest run pr --impl fmha")'
 	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml --impl fmha --impl cutlass --impl fa4 $(ARGS)
 
 test: .venv/installed

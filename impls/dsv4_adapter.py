@@ -1,7 +1,6 @@
 """The user's own `dsv4.kernels.attention.fmha.FmhaKernel`, called as their scripts call it."""
 
 import functools
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -25,22 +24,23 @@ _compiled: dict[tuple[object, ...], Any] = {}
 
 @functools.cache
 def _kernel_class() -> Any:
-    if Path("dsv4/kernels").is_dir():
+    if local := Path("dsv4/kernels").is_dir():
         sys.path.insert(0, str(Path.cwd()))
     if find_spec("dsv4") is None:
         raise difftest.Unavailable(f"no package named dsv4 is importable: {_REMEDY}")
     module = needs.module(_MODULE, "mend that, and run again")
     if not hasattr(module, "FmhaKernel"):
         raise difftest.Unavailable(f"{module.__file__} has no FmhaKernel: {_REMEDY}")
+    # A folder with no __init__.py loses to any regular package, wherever that lies.
+    if local and not Path(module.__file__ or "").resolve().is_relative_to(Path("dsv4/kernels").resolve()):
+        raise difftest.Unavailable(f"{module.__file__} shadows the dsv4 here: add dsv4/__init__.py")
     return module.FmhaKernel
 
 
 def _probe(device: str) -> str:
-    """The package has no version, so this is a digest of its loaded files and of the claims."""
+    """The package has no version, so this is a digest of its files and of the claims."""
     _kernel_class()
-    modules = (module for name, module in sorted(sys.modules.items()) if name.partition(".")[0] == "dsv4")
-    sources = [Path(file).read_bytes() for module in modules if (file := vars(module).get("__file__"))]
-    return f"0+source.{hashlib.sha256(b''.join(sources) + repr(_claims).encode()).hexdigest()[:8]}"
+    return f"0+source.{needs.digest(sys.modules['dsv4'], repr(_claims))}"
 
 
 @functools.cache
@@ -90,7 +90,6 @@ def variant(direct: bool = False, smem_p: bool = False) -> Callable[..., tuple[T
     @difftest.implementation(
         cute_arch="sm_100a",
         dtypes=_claims.dtypes,
-        head_dims=_claims.head_dims,
         contiguous=True,
         lse_base=_claims.lse_base,
         normalized=direct,

@@ -29,6 +29,8 @@ class Claims:
             return "takes one KV head"
         if case.head_dim_v != case.head_dim:
             return "takes one head dim for K and V"
+        if case.head_dim not in self.head_dims:
+            return f"{case.head_dim} is not among the head_dims in {_TABLE}"
         for feature in FEATURES:
             needed = case.scale is not None if feature == "scale" else getattr(case, feature)
             if needed and feature not in self.features:
@@ -46,6 +48,8 @@ def read_claims(folder: Path) -> Claims:
     try:
         table: Any = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         for key in ("tool", "difftest", "dsv4"):
+            if key == "dsv4" and (others := [name for name in table if name != key]):
+                raise ValueError(f"[tool.difftest] has {others[0]!r}, which is unknown; write dsv4")
             if not isinstance(table := table.get(key, {}), dict):
                 raise ValueError(f"{key} must be a table")
         return Claims(**{key: _read(key, value) for key, value in table.items()})

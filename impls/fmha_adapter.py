@@ -1,7 +1,6 @@
 """The project's own kernel, through its plain function."""
 
 from collections.abc import Callable
-from importlib import metadata
 
 from torch import Tensor
 
@@ -11,8 +10,9 @@ from . import masks, needs
 
 
 def _probe(device: str) -> str:
-    needs.module(f"{__package__}.fmha", "pip install --upgrade 'attention-difftest[cute]'")
-    return f"{metadata.version('attention-difftest')}+dsl.{needs.installed('nvidia-cutlass-dsl')}"
+    """The DSL's version, and a digest of the kernel."""
+    package = needs.module(f"{__package__}.fmha", "pip install --upgrade 'attention-difftest[cute]'")
+    return f"{needs.installed('nvidia-cutlass-dsl') or 0}+source.{needs.digest(package)}"
 
 
 def _declines(case: difftest.Case) -> str | None:

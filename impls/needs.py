@@ -1,7 +1,9 @@
 """What an adapter needs from the machine, each with the remedy for its absence."""
 
+import hashlib
 import importlib
 from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -32,6 +34,13 @@ def module(name: str, remedy: str) -> ModuleType:
         return importlib.import_module(name)
     except Exception as error:
         raise Unavailable(f"{name} fails to import ({type(error).__name__}: {error}): {remedy}") from None
+
+
+def digest(package: ModuleType, more: str = "") -> str:
+    """Of all its Python files, since a kernel may import some only while it is traced."""
+    files = sorted({path for folder in package.__path__ for path in Path(folder).rglob("*.py")})
+    sources = (path.read_bytes() for path in files if path.is_file())
+    return hashlib.sha256(b"\0".join((*sources, more.encode()))).hexdigest()[:8]
 
 
 def gpu(*majors: int) -> None:

@@ -97,6 +97,7 @@ def test_an_unsupported_option_is_named(options):
         ("k", lambda: empty(1, 64, 16).mT),
         ("v", lambda: empty(1, 17, 64)),
         ("o", lambda: None),
+        ("o", lambda: empty(1, 1, 8, 64).expand(1, 4, 8, 64)),
         ("lse", lambda: empty(1, 4, 8)),
         ("sinks", lambda: empty(3, dtype=torch.float32)),
         ("stream", lambda: "default"),
@@ -155,15 +156,32 @@ def test_dsv4_never_falls_back_to_our_kernel(project):
     assert "no package named dsv4" in done.stdout + done.stderr
 
 
+def test_dsv4_notices_a_package_that_shadows_it_and_any_edit(project):
+    package = copy_fmha_as_dsv4(project)
+    copy_fmha_as_dsv4(project / "other")
+    Path("other/dsv4/__init__.py").touch()
+    assert "shadows the dsv4 here" in difftest("impls", "--impl=dsv4", PYTHONPATH="other").stdout
+    before = difftest("impls", "--impl=dsv4").stdout
+    (package / "imported_late.py").write_text("TILE = 64")
+    assert "0+source." in before
+    assert difftest("impls", "--impl=dsv4").stdout != before
+
+
 def test_smoke_has_cases_within_the_default_claims():
-    taken = [
-        case for case in suite("smoke") if case.head_dim == 64 and not Claims().declines(case, case.seqlen_q)
-    ]
+    taken = [case for case in suite("smoke") if not Claims().declines(case, case.seqlen_q)]
     assert {case.kv_tiles for case in taken} >= {1, 2, 4}
 
 
 @pytest.mark.parametrize(
-    "line", ["head_dim = 64", "dtypes = 'fp8'", "lse_base = 3", "features = ['alibi']", "= 1"]
+    "line",
+    [
+        "head_dim = 64",
+        "dtypes = 'fp8'",
+        "lse_base = 3",
+        "features = ['alibi']",
+        "= 1",
+        "[tool.difftest.dvs4]",
+    ],
 )
 def test_a_bad_table_names_its_file(project, line):
     Path("pyproject.toml").write_text(f"[tool.difftest.dsv4]\n{line}")

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    text = str(error).strip()
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # CuTe DSL colours its errors.
     text = text if len(text) <= 2000 else text[:2000] + " ..."
     return f"{type(error).__name__}: {text}".removesuffix(": ") + place
 

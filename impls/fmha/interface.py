@@ -55,12 +55,25 @@ class FmhaKernel:
         self.use_smem_p, self.normalize, self.pack_heads = bool(use_smem_p), bool(normalize), pack_heads
         self.scale, self.causal, self.top_left, self.window = scale, causal, top_left, window
         self._check()
-        self.pv_n_tile = min(self.head_dim_v, _WIDEST_PV_TILE)
-        self.n_pv_tiles = self.head_dim_v // self.pv_n_tile
-        self._config = Config(head_dim, self.pv_n_tile, self.use_smem_p)
-        self._scale_log2 = (head_dim**-0.5 if scale is None else scale) * LOG2E
         # cute.compile looks for this attribute and needs a jit function. A plain call goes to the class's.
         vars(self)["__call__"] = self._on_matrices
+
+    @property
+    def pv_n_tile(self) -> int:
+        """Columns of V for one CTA."""
+        return min(self.head_dim_v, _WIDEST_PV_TILE)
+
+    @property
+    def n_pv_tiles(self) -> int:
+        return self.head_dim_v // self.pv_n_tile
+
+    @property
+    def _config(self) -> Config:
+        return Config(self.head_dim, self.pv_n_tile, bool(self.use_smem_p))
+
+    @property
+    def _scale_log2(self) -> float:
+        return float(self.head_dim**-0.5 if self.scale is None else self.scale) * LOG2E
 
     def _check(self) -> None:
         for name in ("head_dim", "head_dim_v"):

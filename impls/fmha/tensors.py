@@ -59,6 +59,10 @@ def check(named: dict[str, Tensor | None], q: Tensor, k: Tensor, head_dim: int, 
         matrix = len(shapes[name]) == 4
         if matrix or x is not None:
             _expect(name, x, shapes[name], q.dtype if matrix else torch.float32, q)
+        if name in ("o", "lse") and x is not None and x.numel():
+            repeats = any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True))
+            if repeats or any(x.data_ptr() == y.data_ptr() != 0 for y in (q, k, named["v"]) if y is not None):
+                raise ValueError(f"{name} overlaps itself or an input. Give it memory of its own.")
         if matrix and x is not None:
             *outer, last = _strides(x)
             if last != 1 or any(offset % ALIGN for offset in (*outer, x.data_ptr() // 2)):
