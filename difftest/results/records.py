@@ -56,6 +56,7 @@ class Result(Record):
     mode: str = ""  # "emulated" or "compiled"; empty for a native run
     cause: str = ""  # of a `fail`: one of the names in docs/triage.md, or "unexplained"
     error_map: dict[str, Any] = field(default_factory=dict)  # of a `fail`; see diagnosis/maps.py
+    process: str = ""  # names the worker process; its results are stored in the order of its calls
 
 
 @dataclass
@@ -91,10 +92,17 @@ class Run(Record):
     compile_only: bool = False
     delay_seed: int = 0
     format: int = FORMAT
+    parts: list["Run"] = field(default_factory=list)  # of a merge: the runs that went into it
+
+    def origin(self, impl: str) -> "Run":
+        """The run whose device and options apply to this implementation."""
+        return next((part for part in self.parts if any(info.name == impl for info in part.impls)), self)
 
     def impl(self, name: str) -> ImplInfo:
         return next(info for info in self.impls if info.name == name)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return super().from_json(data | {"impls": [ImplInfo.from_json(info) for info in data["impls"]]})
+        impls = [ImplInfo.from_json(info) for info in data["impls"]]
+        parts = [Run.from_json(part) for part in data.get("parts", [])]
+        return super().from_json(data | {"impls": impls, "parts": parts})

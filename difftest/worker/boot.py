@@ -1,4 +1,4 @@
-"""The script that a worker process starts from: boot.py SYS_PATH REQUESTS REPLIES LIFELINE."""
+"""Where a worker starts: boot.py SYS_PATH REQUESTS REPLIES LIFELINE. A nursery: boot.py SYS_PATH ORDERS."""
 
 import faulthandler
 import json
@@ -21,11 +21,8 @@ def watch(lifeline: int) -> None:
     os.close(lifeline)
 
 
-def main() -> None:
-    sys.path[:] = json.loads(sys.argv[1])
-    requests, replies, lifeline = map(int, sys.argv[2:])
-    # A kernel's file may parse the command line, and its children must not hold the pipes open.
-    del sys.argv[1:]
+def work(requests: int, replies: int, lifeline: int) -> None:
+    # A kernel's children must not hold the pipes open.
     os.set_inheritable(requests, False)
     os.set_inheritable(replies, False)
     with os.fdopen(requests, "rb") as request_pipe, os.fdopen(replies, "wb") as reply_pipe:
@@ -37,6 +34,19 @@ def main() -> None:
         # Cached bytecode misses an edit that keeps a file's size and second, so leave none for kernels.
         sys.dont_write_bytecode = True
         serve(request_pipe, reply_pipe)
+
+
+def main() -> None:
+    sys.path[:] = json.loads(sys.argv[1])
+    descriptors = list(map(int, sys.argv[2:]))
+    del sys.argv[1:]  # A kernel's file may parse the command line.
+    if len(descriptors) > 1:
+        work(*descriptors)
+    else:
+        import difftest.worker.server  # noqa: F401
+        from difftest.worker.nursery import breed
+
+        breed(descriptors[0], work)
 
 
 if __name__ == "__main__":

@@ -3,18 +3,18 @@
 import contextlib
 import json
 import os
+import secrets
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..results.summary import DEFAULT_TIMEOUT
+from .nursery import Nursery, boot
 
 _POLL_SECONDS = 0.1
 _OUTPUT_BYTES = 4000
@@ -33,24 +33,19 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    def __init__(self, limits: Limits, environment: Mapping[str, str]) -> None:
-        self._limits, self._parent = limits, os.getppid()
+    def __init__(
+        self, limits: Limits, environment: Mapping[str, str], nursery: Nursery | None = None
+    ) -> None:
+        self.limits, self._parent = limits, os.getppid()
+        self.name = secrets.token_hex(4)  # Process ids repeat, across machines and resumed runs.
+        self.longest_call = 0.0  # seconds, of the calls that returned
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         requests, self._requests = os.pipe()
         self._replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
         theirs = (requests, replies, lifeline)
-        boot = Path(__file__).with_name("boot.py")
-        # The same sys.path gives the child the same difftest, and the same kernels, as the parent's.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", boot, json.dumps(list(map(str, sys.path))), *map(str, theirs)],
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            pass_fds=theirs,
-            env={**os.environ, **environment},
-            start_new_session=True,
-        )
+        forked = nursery.fork(theirs, self._log, limits.compile) if nursery else None
+        self._process = forked or boot(theirs, self._log, environment)
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False
@@ -99,12 +94,13 @@ class Worker:
                 if "reply" in message:
                     return dict(message["reply"])
                 if "stage" in message:
+                    self.longest_call = max(self.longest_call, spent["run"])
                     stage, compiling, where, spent = message["stage"], False, "", dict.fromkeys(spent, 0.0)
                 else:
                     compiling, where = message["compiling"], message["where"]
             if messages is None or (ended and not messages):
                 raise WorkerLost("crash", stage, self._cause_of_death(), self.output())
-            if spent[clock] > (limit := getattr(self._limits, clock)):
+            if spent[clock] > (limit := getattr(self.limits, clock)):
                 flag = "--timeout" if clock == "run" else "--compile-timeout"
                 doing = "still compiling" if compiling else "no answer"
                 text = f"{doing} after {limit:g} s ({flag})" + (f", in {where}" if where else "")

@@ -22,6 +22,7 @@ from ..lowering.faults import KernelFault
 from ..results.records import ImplInfo, Result
 from .bench import Bench, too_big
 from .monitor import Monitor
+from .recipe import recipe
 
 # Cached GPU memory above this goes back after a case, for the other workers.
 _KEPT_BYTES = 2**29
@@ -107,6 +108,12 @@ class Server:
             return self._raised(error, case, name, device)
         result.backend = facts.current.backend
         return {"result": result.to_json()}
+
+    def recipe(self, spec: dict[str, Any], cases: list[str], device: str) -> dict[str, Any]:
+        """How the implementation is called for these cases."""
+        impl = Implementation(load_function(Spec(**spec)))
+        impl.probe(device)
+        return recipe(impl, list(map(Case.parse, cases)))
 
     def rest(self) -> dict[str, Any]:
         """The case is over."""

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from ..case.model import Case
 from ..results.records import FAILING, Result
+from .nursery import Nursery
 from .process import Limits, Worker, WorkerLost
 from .sharing import DeviceLock
 from .survey import Subject
@@ -22,9 +23,10 @@ class Supervisor:
         environment: Mapping[str, str],
         lock: DeviceLock | None = None,
         delay_seed: int = 0,
+        nursery: Nursery | None = None,
     ) -> None:
-        self._device, self._limits, self._environment, self._lock = device, limits, environment, lock
-        self._delay_seed = delay_seed
+        self._device, self.limits, self._environment, self._lock = device, limits, environment, lock
+        self._delay_seed, self._nursery = delay_seed, nursery
         self._workers: dict[str, Worker] = {}
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
@@ -45,6 +47,11 @@ class Supervisor:
             result.notes.append(f"rerun with the GPU to itself, after: {first.diagnosis.splitlines()[0]}")
             emit(result)
 
+    @property
+    def longest_call(self) -> float:
+        """In the current workers, of the calls that returned, without their compiling."""
+        return max((worker.longest_call for worker in self._workers.values()), default=0.0)
+
     def close(self) -> None:
         for worker in self._workers.values():
             worker.close()
@@ -64,8 +71,9 @@ class Supervisor:
         if info.unavailable:
             return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
         if process not in self._workers or self._workers[process].closed:
-            self._workers[process] = Worker(self._limits, self._environment)
+            self._workers[process] = Worker(self.limits, self._environment, self._nursery)
         worker, started = self._workers[process], time.monotonic()
+        worker.limits = self.limits
         source = {"spec": asdict(subject.spec), "files": subject.files, "expected": info.fingerprint}
         try:
             reply = worker.ask(
@@ -81,8 +89,10 @@ class Supervisor:
             if innocent and retry and lost.status == "crash":
                 return self._start_afresh(case, subject, str(lost))
             text = f"before the kernel was called, {lost}" if innocent else str(lost)
-            return Result(case.id, info.name, lost.status, text, output=lost.output), lost.status == "timeout"
+            result = Result(case.id, info.name, lost.status, text, output=lost.output, process=worker.name)
+            return result, lost.status == "timeout"
         result = Result.from_json(reply["result"])
+        result.process = worker.name
         if result.status in FAILING:
             result.output = worker.output()
         if reply.get("restart"):

@@ -7,6 +7,7 @@ from typing import Any
 from ..adapter.registry import Spec
 from ..errors import UsageError
 from ..results.records import ImplInfo
+from .nursery import Nursery
 from .process import Limits, Worker, WorkerLost
 
 
@@ -34,8 +35,14 @@ class Survey:
     subjects: list[Subject]
 
 
-def survey(specs: Sequence[Spec], device: str | None, limits: Limits, compile_only: bool = False) -> Survey:
-    workers = {"": Worker(limits, {})}
+def survey(
+    specs: Sequence[Spec],
+    device: str | None,
+    limits: Limits,
+    compile_only: bool = False,
+    nursery: Nursery | None = None,
+) -> Survey:
+    workers = {"": Worker(limits, {}, nursery)}
     try:
         machine = _ask(workers[""], "machine", device=device)
         if "usage" in machine:
@@ -43,7 +50,7 @@ def survey(specs: Sequence[Spec], device: str | None, limits: Limits, compile_on
         subjects = []
         for spec in specs:
             if spec.process not in workers or workers[spec.process].closed:
-                workers[spec.process] = Worker(limits, {})
+                workers[spec.process] = Worker(limits, {}, nursery)
             subjects.append(_inspect(workers[spec.process], spec, machine["device"], compile_only))
     finally:
         for worker in workers.values():

@@ -1,0 +1,52 @@
+"""The calls that a worker makes for a case, as plain data from which a script can make them again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..adapter.function import Call, Implementation
+from ..case.model import Case
+from ..inputs.problem import Problem
+
+_DECLARED = ("layout", "lse_base", "normalized", "deterministic", "cute_arch")
+
+
+def recipe(impl: Implementation, cases: Sequence[Case]) -> dict[str, Any]:
+    declared = impl.declared
+    return {key: getattr(declared, key) for key in _DECLARED} | {
+        "numerics": sorted(declared.numerics),
+        "probe": declared.probe is not None,
+        "calls": {case.id: _calls(impl, case) for case in cases},
+    }
+
+
+def _calls(impl: Implementation, case: Case) -> list[dict[str, Any]]:
+    """None if it declines the case, and two if the case has an `after`."""
+    if impl.declines(case):
+        return []
+    before = case._predecessor()
+    earlier = [_call(impl, before, 1)] if before and not impl.declines(before) else []
+    return [*earlier, _call(impl, case, case.repeats)]
+
+
+def _call(impl: Implementation, case: Case, repeats: int) -> dict[str, Any]:
+    def blank(*shape: int) -> torch.Tensor:
+        return torch.zeros((), dtype=torch.bfloat16).expand(shape)
+
+    problem = Problem(
+        blank(case.batch, case.heads_q, case.seqlen_q, case.head_dim),
+        blank(case.batch, case.heads_kv, case.seqlen_k, case.head_dim),
+        blank(case.batch, case.heads_kv, case.seqlen_k, case.head_dim_v),
+        *(case.softmax_scale, case.causal, case.window, case.top_left),
+        sinks=torch.zeros(case.heads_q) if case.sinks else None,
+        softcap=case.softcap,
+    )
+    call = Call(impl, case, problem)
+    tensors = {guarded.name: guarded.tensor for guarded in call.inputs if guarded.name != "sinks"}
+    return {
+        "case": case.id,
+        "repeats": repeats,
+        "keywords": list(call._options),
+        "tensors": {name: [x.shape, x.stride(), x.storage_offset()] for name, x in tensors.items()},
+    }
