@@ -7,9 +7,9 @@ from pathlib import Path
 
 from .adapter.declaration import implementation
 from .adapter.facts import compiling, report_backend
+from .assertion import assert_attention_close
 from .case.model import Case
 from .errors import Unavailable
-from .oracle.assertion import assert_attention_close
 
 __all__ = ["Case", "Unavailable", "assert_attention_close", "compiling", "implementation", "report_backend"]
 

@@ -122,7 +122,7 @@ def test_an_operand_bit_that_is_not_modelled_is_refused():
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("lost_write_back", "columns 0-15"),
+        ("lost_write_back", r"^O is not rescaled .*lazy rescale.*\nwhere: .*columns 0-15"),
         ("wrong_column", ""),
         ("column_outside", "outside the allocation"),
         ("lanes_of_another_warp", "outside the warp's lanes"),

@@ -92,6 +92,7 @@ def test_without_the_rescale_one_tile_passes_and_two_fail(project):
     assert len(results()) == 12
     for (case, _), result in results().items():
         assert result["status"] == ("pass" if Case.parse(case).kv_tiles == 1 else "fail")
+        assert result.get("cause") == (None if result["status"] == "pass" else "o_not_rescaled")
         assert str(package) in result["backend"]
 
 

@@ -133,7 +133,7 @@ class TestAssertion:
         with pytest.raises(AssertionError, match="LSE"):
             assert_attention_close(out, p.q, p.k, p.v, lse=lse + 0.01, causal=True)
         out[0, 1, 7:9, 3] += 0.01
-        with pytest.raises(AssertionError, match="heads 1; rows 7-8; columns 3"):
+        with pytest.raises(AssertionError, match="head 1; rows 7-8; column 3"):
             assert_attention_close(out, p.q, p.k, p.v, causal=True)
 
     def test_nan_fails(self):

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .locate import locate
+from .locate import count
 from .reference import Reference
 
 
@@ -15,6 +15,7 @@ from .reference import Reference
 class Verdict:
     failures: dict[str, str] = field(default_factory=dict)  # by the name of the check
     ratios: dict[str, float] = field(default_factory=dict)  # worst error over its limit
+    malformed: bool = False  # the shape, dtype or device is wrong, so no number was compared
 
 
 def as_bits(x: Tensor) -> Tensor:
@@ -55,12 +56,12 @@ class Judge:
         if lse is not None:
             fault = fault or form_fault("the LSE", lse, ref.out.shape[:3], torch.float32, ref.out)
         if fault:
-            return Verdict({"form": fault})
+            return Verdict({"form": fault}, malformed=True)
         if not (finite := out.isfinite()).all():
             where = "in rows that see no key" if (finite | ref.empty).all() else "in the output"
-            verdict.failures["form"] = f"NaN or infinity {where}: {locate(~finite)}"
+            verdict.failures["form"] = f"NaN or infinity {where}: {count(~finite)}"
         elif (stray := ref.empty & (out != 0)).any():
-            verdict.failures["form"] = f"rows that see no key must be exactly 0, and are not: {locate(stray)}"
+            verdict.failures["form"] = f"rows that see no key must be exactly 0, and are not: {count(stray)}"
         else:
             excess = excess_error(out, ref.out)
             self._element(verdict, out, excess)
@@ -132,7 +133,7 @@ def _record(verdict: Verdict, check: str, what: str, ratios: Tensor, got: Tensor
         index = tuple((ratios == worst).nonzero()[0].tolist())
         times = f", {worst:.3g} times the bound" if math.isfinite(worst) else ""
         verdict.failures[check] = (
-            f"{what} beyond rounding: {locate(ratios > 1)}; at {list(index)} it gave "
+            f"{what} beyond rounding: {count(ratios > 1)}; at {list(index)} it gave "
             f"{float(got[index]):.6g} for {float(exact[index]):.6g}{times}"
         )
 

@@ -38,7 +38,13 @@ def hidden_keys(problem: Problem, positions: Tensor) -> Tensor | None:
 
 def logits(problem: Problem, q: Tensor, k: Tensor, positions: Tensor, numerics: frozenset[str]) -> Logits:
     """`q` is (heads, rows, D) in the input dtype, and `k` is (heads, keys, D) in float64."""
-    dtype, scale, precision = q.dtype, problem.scale, PRECISIONS[str(q.dtype)]
+    return masked_logits(q, k, hidden_keys(problem, positions), problem.scale, problem.softcap, numerics)
+
+
+def masked_logits(
+    q: Tensor, k: Tensor, hidden: Tensor | None, scale: float, softcap: float | None, numerics: frozenset[str]
+) -> Logits:
+    dtype, precision = q.dtype, PRECISIONS[str(q.dtype)]
     if "prescale_q" in numerics:
         q, scale = (q.float() * scale).to(dtype), 1.0
     elif "prescale_q_log2e" in numerics:
@@ -50,22 +56,21 @@ def logits(problem: Problem, q: Tensor, k: Tensor, positions: Tensor, numerics: 
     def finish(x: Tensor) -> Tensor:
         x = (x.to(dtype).double() if "round_qk" in numerics else x) * scale
         x = x.to(dtype).double() if "round_logits" in numerics else x
-        return torch.tanh(x / problem.softcap) * problem.softcap if problem.softcap else x
+        return torch.tanh(x / softcap) * softcap if softcap else x
 
     values, flips = finish(products), None
     if numerics & {"round_qk", "round_logits"}:
         flips = (finish(products + relative * sizes) - finish(products - relative * sizes)).abs_()
 
-    hidden = hidden_keys(problem, positions)
-    visible = torch.full_like(positions, k.shape[1])[:, None]
+    visible = torch.full((q.shape[-2], 1), k.shape[-2], device=q.device)
     if hidden is not None:
         visible = visible - hidden.sum(-1, keepdim=True)
         sizes.masked_fill_(hidden, 0)
         values.masked_fill_(hidden, -math.inf)
     magnitude = sizes.amax(-1, keepdim=True) * abs(scale)
     error = relative * magnitude
-    if problem.softcap:
+    if softcap:
         # tanh has a slope of at most 1. When built from exp, it also has an absolute error.
         largest = values.nan_to_num(neginf=0.0).abs_().amax(-1, keepdim=True)
-        error = error + precision.tanh * largest + 2.0**-22 * problem.softcap
+        error = error + precision.tanh * largest + 2.0**-22 * softcap
     return Logits(values, visible, magnitude, error, flips)

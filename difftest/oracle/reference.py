@@ -55,7 +55,9 @@ def compute_reference(
         moments = (values, values.abs(), values.square())
         for r in (slice(start, start + row_step) for start in range(0, rows, row_step)):
             s = logits(problem, q[h, r], keys, positions[r], numerics)
-            block = _block(s, moments, None if sinks is None else sinks[h, r], precision, normalized, cut)
+            block = reference_block(
+                s, moments, None if sinks is None else sinks[h, r], precision, normalized, cut
+            )
             for field in fields(block):
                 part = getattr(block, field.name)
                 if field.name not in whole:
@@ -71,7 +73,7 @@ def _tie_weights(s: Tensor, p: Tensor) -> Tensor:
     return totals.gather(-1, bins).mul_(p)
 
 
-def _block(
+def reference_block(
     s: Logits,
     moments: tuple[Tensor, Tensor, Tensor],
     sink: Tensor | None,
@@ -111,7 +113,7 @@ def _block(
         F += moved @ v_abs + share * (o.abs() if normalized else L1)
         lse_limit += (s.flips * s.values.isfinite()).amax(-1, keepdim=True).minimum(share)
     rounding = u * torch.minimum(L1, 4 * L2)
-    truncated = p[..., :cut] @ v[:, :cut]
+    truncated = p[..., :cut] @ v[..., :cut, :]
 
     if not normalized:
         row_sum = (total - peak).exp().masked_fill(empty, 0)

@@ -7,15 +7,14 @@ from torch import Tensor
 from ..adapter.declaration import Declaration
 from ..adapter.function import Call, Implementation
 from ..case.model import Case
-from ..diagnosis.maps import error_map
+from ..diagnosis.diagnose import diagnose
 from ..inputs.problem import generate
 from ..oracle.checks import Judge, Verdict, as_bits, distance
 from ..oracle.reference import compute_reference
-from ..oracle.undeclared import explain_numerics
 from ..results.records import Result
 from .monitor import Monitor
 from .poison import poison
-from .trial import Outputs, run_trial, synchronize
+from .trial import Outputs, Trial, run_trial, synchronize
 
 
 def too_big(case: Case, device: torch.device) -> str | None:
@@ -67,34 +66,35 @@ class Bench:
             verdict = judged(trial.outputs)
 
         result = Result(self.case.id, name, "pass", ratios=dict(verdict.ratios))
-        findings = [*trial.breaches, *verdict.failures.values()]
         judge = self._judge(declared)
+        if trial.breaches or verdict.failures:
+            self._explain(result, trial, verdict, call, declared)
         if trial.outputs:
             self._measure(result, trial.outputs[0], judge, declared)
-        if verdict.failures and not trial.breaches and not declared.numerics and trial.outputs:
-            lse = call.natural(trial.outputs[1]) if trial.outputs[1:] else None
-            advice = explain_numerics(
-                self._problem, judge.reference, verdict, trial.outputs[0], lse, declared.normalized
-            )
-            findings = [advice, *findings] if advice else findings
-        if verdict.failures and trial.outputs:
-            result.cause = "unexplained"
-            if set(verdict.failures) == {"lse"}:
-                result.error_map = error_map(
-                    judge.lse_ratios(call.natural(trial.outputs[1]))[..., None], "lse"
-                )
-            else:
-                result.error_map = error_map(judge.ratios(trial.outputs[0]), "output")
         for lse in trial.outputs[1:]:
             poison(lse)
-        if findings:
-            result.status, result.diagnosis = "fail", "\n".join(findings)
-            result.failed_checks = ["contract"] * bool(trial.breaches) + list(verdict.failures)
+        if result.status == "fail":
             return result
         result.blind_spots = judge.blind_spots
         if "zeros" in result.blind_spots:
             result.status, result.reason = "inconclusive", "an output of zeros would pass too"
         return result
+
+    def _explain(
+        self, result: Result, trial: Trial, verdict: Verdict, call: Call, declared: Declaration
+    ) -> None:
+        """A broken contract comes first, since it may be why the numbers are wrong."""
+        causes, lines = [cause for cause, _ in trial.breaches], [text for _, text in trial.breaches]
+        if verdict.failures and trial.outputs:
+            out, lse = trial.outputs[0], call.natural(trial.outputs[1]) if trial.outputs[1:] else None
+            strided = [guarded.tensor for guarded in call.inputs if guarded.name != "sinks"]
+            found = diagnose(
+                self._problem, self._judge(declared), verdict, out, lse, declared, strided, explain=not causes
+            )
+            causes, lines, result.error_map = [*causes, found.cause], lines + found.lines, found.error_map
+        result.status, result.cause = "fail", causes[0] if causes else "form"
+        result.diagnosis = "\n".join([*lines, *verdict.failures.values()])
+        result.failed_checks = ["contract"] * bool(trial.breaches) + list(verdict.failures)
 
     def _judge(self, declared: Declaration) -> Judge:
         key = (declared.numerics, declared.normalized, declared.tile_n)

@@ -21,7 +21,7 @@ _NAMES = ("the output", "the LSE")
 class Trial:
     outputs: Outputs = field(default_factory=list)  # our own copies; empty if their form was wrong
     form: str | None = None
-    breaches: list[str] = field(default_factory=list)
+    breaches: list[tuple[str, str]] = field(default_factory=list)  # a cause, and words
 
 
 def synchronize(device: torch.device) -> None:
@@ -47,16 +47,16 @@ def run_trial(
     returned = _returned(out, lse)
     trial.form = _form(returned, problem)
     if damage := call.damage():
-        trial.breaches.append(damage)
+        trial.breaches.append(("stray_write", damage))
     if trial.form:
         return trial
     for name, x in zip(_NAMES, returned, strict=False):
         if (blank := unwritten(x)).any():
             trial.breaches.append(
-                f"{name} was left unwritten, or made from unwritten memory: {locate(blank)}"
+                ("unwritten", f"{name} was left unwritten, or made from unwritten memory: {locate(blank)}")
             )
         if allocations.overrun(x):
-            trial.breaches.append(f"the kernel wrote past the end of {name}")
+            trial.breaches.append(("stray_write", f"the kernel wrote past the end of {name}"))
     trial.outputs = [x.detach().clone() for x in returned]
     _release(returned, call)
     del out, lse, returned
@@ -83,7 +83,7 @@ def _repeat(
         monitor.enter("kernel")
         returned = _returned(*call())
         if len(returned) != len(first) or _form(returned, problem):
-            trial.breaches.append("a repeat of the call returned tensors of another form")
+            trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
             break
         if accept:
             synchronize(problem.q.device)
@@ -98,14 +98,15 @@ def _repeat(
     synchronize(problem.q.device)
     monitor.enter("judge")
     if damage := call.damage():
-        trial.breaches.append(damage)
+        trial.breaches.append(("stray_write", damage))
     for name, flags, gap in zip(_NAMES, differing, gaps, strict=False):
         if flags.any():
-            trial.breaches.append(
+            text = (
                 f"{name} changed between {count + 1} identical calls: {locate(flags)}, "
                 f"by up to {float(gap[flags].max()):.3g}; this is a race or "
                 "leftover state, unless the kernel should declare deterministic=False"
             )
+            trial.breaches.append(("race", text))
 
 
 def _returned(out: Tensor, lse: Tensor | None) -> Outputs:

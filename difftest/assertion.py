@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .numerics import PRECISIONS, read_numerics
+from .oracle.numerics import PRECISIONS, read_numerics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,10 +37,11 @@ def assert_attention_close(
     __tracebackhide__ = True
     import torch
 
-    from ..inputs.problem import Problem
-    from .checks import Judge
-    from .reference import compute_reference
-    from .undeclared import explain_numerics
+    from .adapter.declaration import Declaration
+    from .diagnosis.diagnose import diagnose
+    from .inputs.problem import Problem
+    from .oracle.checks import Judge
+    from .oracle.reference import compute_reference
 
     _validate(q, k, v, sinks)
     if window is not None and not _is_window(window):
@@ -52,10 +53,9 @@ def assert_attention_close(
         judge = Judge(compute_reference(problem, declared, normalized), q.dtype)
         verdict = judge(out, lse)
         if lines := list(verdict.failures.values()):
-            if not declared and (
-                advice := explain_numerics(problem, judge.reference, verdict, out, lse, normalized)
-            ):
-                lines.insert(0, advice)
+            if not verdict.malformed:
+                kernel = Declaration(normalized=normalized, numerics=declared)
+                lines[:0] = diagnose(problem, judge, verdict, out, lse, kernel, (q, k, v)).lines
             raise AssertionError("\n".join(lines))
         if "zeros" in judge.blind_spots:
             raise AssertionError(

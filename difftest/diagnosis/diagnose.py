@@ -1,0 +1,120 @@
+"""From a failed verdict to a cause, a place and a map."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapter.declaration import Declaration
+from ..inputs.problem import Problem
+from ..oracle.checks import Judge, Verdict
+from ..oracle.locate import place
+from . import keys, misplaced, precision, softmax, sources, special
+from .evidence import Evidence, Finding
+from .maps import error_map
+
+UNEXPLAINED = "unexplained"
+_HYPOTHESES = (
+    *(softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch, softmax.sinks_and_softcap),
+    *(
+        keys.ranges,
+        keys.edges,
+        softmax.scale,
+        softmax.division,
+        sources.contents,
+        sources.strides,
+        precision.inputs,
+    ),
+)
+_FINDERS = (precision.roundings, misplaced.columns, misplaced.rows, special.special_values)
+_DESCRIPTIONS = ("rows_permuted", "heads_permuted", "lse_same_in_every_row")
+# Where both fit, the first is true either way.
+_IMPLIED = (
+    ("o_not_rescaled", "nothing_rescaled", "and perhaps the row sum is not either"),
+    ("sum_not_rescaled", "nothing_rescaled", "and perhaps O is not either"),
+    ("tile_unmasked", "mask_ignored", "or the mask is ignored altogether"),
+)
+# Hypotheses are many small steps, which a shared GPU makes slow.
+_ON_THE_CPU = 2**22
+
+
+@dataclass
+class Diagnosis:
+    cause: str
+    lines: list[str]
+    error_map: dict[str, Any] = field(default_factory=dict)
+
+
+def diagnose(
+    problem: Problem,
+    judge: Judge,
+    verdict: Verdict,
+    out: Tensor,
+    lse: Tensor | None,
+    declared: Declaration,
+    strided: Sequence[Tensor] = (),
+    explain: bool = True,
+) -> Diagnosis:
+    """For outputs of the right shape and dtype. The LSE is the subject only if the output is right."""
+    reference = judge.reference
+    if lse is not None and set(verdict.failures) == {"lse"}:
+        of, tensors = (
+            "lse",
+            (lse[..., None], reference.lse, reference.lse_limit, judge.lse_ratios(lse)[..., None]),
+        )
+    else:
+        of, tensors = "output", (out, reference.out, reference.limit, judge.ratios(out))
+    if max(x.numel() for x in (out, problem.q, problem.k, problem.v)) <= _ON_THE_CPU:
+        problem = Problem(*(x.cpu() if isinstance(x, Tensor) else x for x in vars(problem).values()))  # type: ignore[arg-type]
+    got, right, limit, ratios = (x.to(problem.q.device) for x in tensors)
+    evidence = Evidence(
+        *(problem, of, got, right, limit, ratios),
+        *(declared.numerics, declared.normalized, declared.tile_m, declared.tile_n, strided),
+    )
+    where = place(evidence.wrong, declared.tile_m) if evidence.wrong.any() else ""
+    where = f"where: {'the LSE' if of == 'lse' else 'the output'}, {where or 'throughout'}"
+    picture = error_map(ratios, of)
+    if not explain:
+        return Diagnosis(UNEXPLAINED, [where], picture)
+    try:
+        findings = _findings(evidence)
+    except (MemoryError, torch.OutOfMemoryError):
+        return Diagnosis(UNEXPLAINED, ["unexplained: there was no memory to test hypotheses", where], picture)
+    if not findings:
+        return Diagnosis(
+            UNEXPLAINED,
+            [f"unexplained: no known fault gives this {of.replace('lse', 'LSE')}", where],
+            picture,
+        )
+    if len(findings) > 1:
+        candidates = [f"  - {finding.text}" for finding in findings]
+        headline = f"unexplained: this case cannot tell apart {len(findings)} faults that each fit"
+        return Diagnosis(UNEXPLAINED, [headline, *candidates, where], picture)
+    ((cause, text, partial),) = findings
+    return Diagnosis(cause, [text + ", in part of the output" * partial, where], picture)
+
+
+def _findings(evidence: Evidence) -> list[Finding]:
+    """One for each cause that fits."""
+    found: dict[str, Finding] = {}
+    for family in _HYPOTHESES if evidence.probe else ():
+        for hypothesis in family(evidence):
+            known = found.get(hypothesis.cause)
+            if (known is None or known.partial) and (finding := evidence.test(hypothesis)):
+                found[finding.cause] = known if known and finding.partial else finding
+    for finder in _FINDERS if evidence.wrong.any() else _FINDERS[:1]:
+        for finding in finder(evidence):
+            if finding.cause not in found or found[finding.cause].partial:
+                found[finding.cause] = finding
+    # A fault that also predicts the right rows beats one that doesn't, and a mere description.
+    whole = {cause: finding for cause, finding in found.items() if not finding.partial}
+    found = (
+        {cause: finding for cause, finding in whole.items() if cause not in _DESCRIPTIONS} or whole or found
+    )
+    for cause, wider, words in _IMPLIED:
+        if cause in found and wider in found:
+            del found[wider]
+            found[cause] = found[cause]._replace(text=f"{found[cause].text}, {words}")
+    return list(found.values())

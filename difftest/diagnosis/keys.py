@@ -1,0 +1,216 @@
+"""Hypotheses about which keys count: masks, padding, and tiles that are dropped or doubled."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .evidence import Evidence, Hypothesis
+from .model import Rows
+
+_OPEN = 2**40
+_DIRECTIONS = 8
+
+
+def _masked(rows: Rows, shift: int, left: int, right: int) -> Rows:
+    ahead = rows.keys - (rows.positions[:, None] + shift)
+    return rows.but(hidden=(ahead < -left) | (ahead > right))
+
+
+def masks(evidence: Evidence) -> Iterator[Hypothesis]:
+    problem = evidence.problem
+    bottom_right = problem.k.shape[2] - problem.q.shape[2]
+    shift = 0 if problem.top_left else bottom_right
+    left, window_right = problem.window or (_OPEN, _OPEN)
+    right = 0 if problem.causal else window_right
+
+    def mask(cause: str, text: str, **changes: int) -> Hypothesis:
+        return Hypothesis(
+            cause,
+            text,
+            lambda rows: _masked(rows, **{"shift": shift, "left": left, "right": right} | changes),
+        )
+
+    if not problem.causal:
+        for other in {0, bottom_right}:
+            yield mask(
+                "mask_unasked", "a causal mask is applied, though none was asked for", shift=other, right=0
+            )
+    if not (problem.causal or problem.window):
+        return
+    edge = "the causal mask" if problem.causal else "the window's right edge"
+    for step, words in ((1, "one key too many"), (-1, "one key too few")):
+        yield mask("mask_off_by_one", f"{edge} is off by one: a row sees {words}", right=right + step)
+        if problem.window:
+            yield mask(
+                "mask_off_by_one",
+                f"the window's left edge is off by one: a row sees {words}",
+                left=left + step,
+            )
+            yield mask(
+                "mask_off_by_one", f"the whole mask is off by one, by {step:+} keys", shift=shift + step
+            )
+            yield mask(
+                "mask_off_by_one",
+                "both edges of the window are off by one",
+                left=left + step,
+                right=right + step,
+            )
+    names = ("top-left", "bottom-right")[:: -1 if problem.top_left else 1]
+    yield mask(
+        "mask_alignment",
+        "the mask is aligned {}, and should be {}".format(*names),
+        shift=bottom_right - shift,
+    )
+    yield mask("mask_alignment", "the mask's diagonal is offset by Sq - Sk, not by Sk - Sq", shift=-shift)
+    yield mask("mask_ignored", "the mask is ignored", left=_OPEN, right=_OPEN)
+    if problem.window:
+        yield mask("mask_ignored", "the window's left edge is ignored", left=_OPEN)
+        yield mask("mask_ignored", f"{edge} is ignored", right=window_right if problem.causal else _OPEN)
+        yield mask("mask_alignment", "the window's two sides are swapped", left=window_right, right=left)
+    for value in (-1e3, -1e4, -5e4, -65504.0):
+        text = "the mask adds a finite value, and not -inf, so a hidden key can still win"
+        yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=1, value=value))
+    text = "hidden keys get a logit of 0, and not -inf"
+    yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=0, value=0))
+
+
+def _softly_masked(rows: Rows, factor: int, value: float) -> Rows:
+    hidden = rows.hidden
+    return rows.but(
+        hidden=hidden & False, reweigh=lambda s: (torch.where(hidden, s * factor + value, s),) * 2
+    )
+
+
+def _edge_tile(rows: Rows, tile: int, last: bool) -> Tensor:
+    """(rows, keys) flags of the first or last tile in which each row sees a key."""
+    tiles = (rows.keys // tile).expand_as(rows.hidden)
+    seen = tiles.masked_fill(rows.hidden, -1 if last else _OPEN)
+    return tiles == (seen.amax(-1, keepdim=True) if last else seen.amin(-1, keepdim=True))
+
+
+def _edge_dropped(rows: Rows, tile: int, last: bool) -> Rows:
+    return rows.but(hidden=rows.hidden | _edge_tile(rows, tile, last))
+
+
+def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
+    return rows.but(
+        hidden=rows.hidden & ~torch.stack([_edge_tile(rows, tile, last) for last in sides]).any(0)
+    )
+
+
+def _tile_unmasked(rows: Rows, tile: int, index: int) -> Rows:
+    return rows.but(hidden=rows.hidden & (rows.keys // tile != index))
+
+
+def _padded(rows: Rows, tile: int, repeat_last: bool) -> Rows:
+    gap = -len(rows.k) % tile
+    k, v = (torch.cat([x, x[-1:].expand(gap, -1) * repeat_last]) for x in (rows.k, rows.v))
+    return rows.but(k=k, v=v, hidden=torch.nn.functional.pad(rows.hidden, (0, gap)))
+
+
+def edges(evidence: Evidence) -> Iterator[Hypothesis]:
+    problem = evidence.problem
+    keys = problem.k.shape[2]
+    for tile in (*evidence.tiles, 16, 8):
+        for repeat_last in (False, True) if keys % tile else ():
+            text = (
+                f"the last tile is unmasked: its {-keys % tile} padded keys count, as "
+                f"{'copies of the last key' if repeat_last else 'zeros'} (tiles of {tile} keys)"
+            )
+            yield Hypothesis("tile_unmasked", text, partial(_padded, tile=tile, repeat_last=repeat_last))
+    if not (problem.causal or problem.window):
+        return
+    for tile in evidence.tiles[:3]:
+        for words, sides in (("last", (True,)), ("first", (False,)), ("first and last", (False, True))):
+            text = f"the {words} tile that a row sees is unmasked (tiles of {tile} keys)"
+            yield Hypothesis("tile_unmasked", text, partial(_edges_unmasked, tile=tile, sides=sides))
+            if len(sides) == 1 and tile < keys:
+                text = f"the {words} tile that a row sees is dropped (tiles of {tile} keys)"
+                yield Hypothesis("tile_dropped", text, partial(_edge_dropped, tile=tile, last=sides[0]))
+    tile, count = evidence.tile_n, -(-keys // evidence.tile_n)
+    for index in sorted({*range(min(count, 4)), count - 1}):
+        text = f"{_name(index * tile, min(keys, (index + 1) * tile), keys, tile)} is unmasked"
+        yield Hypothesis("tile_unmasked", text, partial(_tile_unmasked, tile=tile, index=index))
+
+
+def _name(start: int, stop: int, keys: int, tile: int) -> str:
+    span = f"keys {start}-{stop - 1}" if stop - start > 1 else f"key {start}"
+    if start % tile or (stop % tile and stop < keys):
+        return f"the range of {span}" if stop - start > 1 else span
+    if stop - start > tile:
+        return f"every KV tile from {start // tile} to {(stop - 1) // tile} ({span})"
+    return f"the last KV tile ({span})" if stop == keys else f"KV tile {start // tile} ({span})"
+
+
+def _counted(rows: Rows, start: int, stop: int, times: int, in_o: bool, in_sum: bool) -> Rows:
+    inside = (rows.keys >= start) & (rows.keys < stop)
+    if times == 0 and in_o and in_sum:
+        return rows.but(hidden=rows.hidden | inside)
+
+    def reweigh(s: Tensor) -> tuple[Tensor, Tensor]:
+        moved = torch.where(inside, s + (math.log(times) if times else -math.inf), s)
+        return moved if in_o else s, moved if in_sum else s
+
+    return rows.but(reweigh=reweigh)
+
+
+def _ranges(keys: int, tiles: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Starts and stops, the likeliest first: a tile, all up to or from one, and the same for keys."""
+    parts = []
+    for size in (*tiles, 16, 8, 1):
+        starts = torch.arange(0, keys, size, device=device)
+        stops = (starts + size).clamp(max=keys)
+        parts += [(starts, stops), (starts, stops * 0 + keys), (starts * 0, stops)]
+    starts, stops = (torch.cat(side) for side in zip(*parts, strict=True))
+    proper = stops - starts < keys
+    return starts[proper], stops[proper]
+
+
+def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
+    """Counting some keys n times leaves a residual that is linear in n, so prefix sums find them."""
+    if (probe := evidence.probe) is None or (keys := len(probe.k)) < 2:
+        return
+    s, lse = probe.logits.values, probe.predict("lse")
+    p = (s - (lse if evidence.normalized or evidence.of == "lse" else s.amax(-1, True))).exp().nan_to_num(0.0)
+    if evidence.of == "lse":
+        residual = (evidence.at(probe, evidence.got) - lse).expm1().nan_to_num(0.0)
+        effects = {(True, True): p[..., None]}
+    else:
+        # A few random directions stand for the columns.
+        mix = torch.randn(probe.v.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(0)).to(
+            probe.v
+        )
+        mix *= evidence.columns[:, None] / probe.v.abs().amax(0).clamp(min=1e-300)[:, None]
+        got = evidence.at(probe, evidence.got).double() @ mix
+        residual = got - evidence.at(probe, evidence.right) @ mix
+        in_o, in_sum = p[..., None] * (probe.v @ mix), -p[..., None] * got[:, None] * evidence.normalized
+        effects = {(True, True): in_o + in_sum, (True, False): in_o, (False, True): in_sum}
+    starts, stops = _ranges(keys, evidence.tiles, s.device)
+    for (o, total), effect in effects.items():
+        sums = torch.nn.functional.pad(effect.transpose(0, 1).flatten(1).cumsum(0), (0, 0, 1, 0))
+        for times, cause, words in ((0, "tile_dropped", "dropped"), (2, "tile_doubled", "counted twice")):
+            pieces = zip(starts.split(2**16), stops.split(2**16), strict=True)
+            misfit = torch.cat(
+                [((sums[b] - sums[a]) * (times - 1) - residual.flatten()).norm(dim=1) for a, b in pieces]
+            )
+            # Keys with no weight make many ranges fit alike. The likeliest of them is tried before the best.
+            near = (misfit <= 1.2 * misfit.min() + 1e-3 * residual.norm()).nonzero()[:3, 0].tolist()
+            for index in dict.fromkeys([*near, int(misfit.argmin())]):
+                start, stop = int(starts[index]), int(stops[index])
+                # With all the weight in the range, this would only be a factor on the output.
+                if (times or not o) and (p[:, start:stop].sum(-1) > 0.9 * p.sum(-1)).all():
+                    continue
+                place = (
+                    ""
+                    if o and total
+                    else " in P V, though not in the row sum"
+                    if o
+                    else " in the row sum alone"
+                )
+                text = f"{_name(start, stop, keys, evidence.tile_n)} is {words}{place}"
+                yield Hypothesis(
+                    cause, text, partial(_counted, start=start, stop=stop, times=times, in_o=o, in_sum=total)
+                )

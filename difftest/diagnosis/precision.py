@@ -1,0 +1,157 @@
+"""Lost precision. A small error proves nothing, so a suspected rounding must reproduce the kernel's bits."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..oracle.numerics import NUMERICS
+from .evidence import Evidence, Finding, Hypothesis, spread
+from .model import Rows, running_maxima
+from .softmax import LAZY
+
+Rounding = Callable[[Tensor], Tensor]
+_DECLARABLE = (
+    ("round_logits",),
+    ("round_qk",),
+    ("round_qk", "round_logits"),
+    ("prescale_q",),
+    ("prescale_q_log2e",),
+)
+_NARROW = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8 (e5m2)": torch.float8_e5m2,
+}
+_MANTISSA = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
+# fp32's own rounding moves a few values across a boundary, so not all can agree.
+_AGREEMENT = 0.9
+_NEAR = 0.3  # a larger relative error is no loss of precision
+
+
+def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.float().to(dtype).to(x.dtype)
+
+
+def _truncate(x: Tensor, bits: int, nearest: bool = False) -> Tensor:
+    unit = 1 << 23 - bits
+    return (
+        ((x.float().contiguous().view(torch.int32) + unit // 2 * nearest) & -unit)
+        .view(torch.float32)
+        .to(x.dtype)
+    )
+
+
+def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
+    return rows.but(**{name: rounding(getattr(rows, name)) for name in names})
+
+
+def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
+    """These change the right answer in a known way, so they are tested like any other hypothesis."""
+    for names in () if evidence.numerics else _DECLARABLE:
+        text = (
+            f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; "
+            f"if that is intended, declare numerics={list(names)} in @difftest.implementation"
+        )
+        yield Hypothesis("precision", text, partial(_declaring, numerics=frozenset(names)))
+    for (words, dtype), which in itertools.product(_NARROW.items(), ("qkv", "qk", "kv", "v", "k", "q")):
+        if torch.finfo(dtype).eps > torch.finfo(evidence.problem.q.dtype).eps:
+            text = f"precision is lost: it rounds {', '.join(which.upper())} to {words}"
+            yield Hypothesis(
+                "precision", text, partial(_narrowed, names=which, rounding=partial(_round, dtype=dtype))
+            )
+
+
+def _declaring(rows: Rows, numerics: frozenset[str]) -> Rows:
+    return rows.but(numerics=numerics, q=rows.q)
+
+
+def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[str, Rounding]) -> Tensor:
+    """An online softmax that rounds at the named sites."""
+
+    def site(name: str, x: Tensor) -> Tensor:
+        return at[name](x) if name in at else x
+
+    s = rows.logits.values
+    maxima = running_maxima(s, tile, backward, threshold)
+    tiles = list(zip(s.split(tile, -1), rows.v.split(tile), strict=True))[:: -1 if backward else 1]
+    acc, total, old = s.new_zeros(len(s), rows.v.shape[1]), s.new_zeros(len(s), 1), maxima[:, :1]
+    for (logits, v), new in zip(tiles, maxima.split(1, -1), strict=True):
+        base = new.nan_to_num(neginf=0.0)
+        alpha, p, old = (old - base).exp(), (logits - base).exp(), new
+        total = site("sum", total * alpha + p.sum(-1, keepdim=True))
+        acc = site("accumulator", acc * site("alpha", alpha) + site("product", site("p", p) @ v))
+    peak = s.amax(-1, keepdim=True)
+    top = (peak if rows.sink is None or not rows.normalized else peak.maximum(rows.sink)).nan_to_num(
+        neginf=0.0
+    )
+    acc, total = acc * (old - top).exp(), total * (old - top).exp()
+    total = total if rows.sink is None else total + (rows.sink - top).exp()
+    if rows.normalized:
+        acc = site("undivided", acc) * site("reciprocal", 1 / site("divisor", total.where(total > 0, 1)))
+    return site("output", acc).float().to(rows.q.dtype)
+
+
+def _suspects(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
+    own, truncate = partial(_round, dtype=dtype), partial(_truncate, bits=_MANTISSA[dtype])
+    for site, what in (
+        ("accumulator", "the accumulator is, after each tile,"),
+        ("product", "each tile's P V is"),
+        ("sum", "the row sum is, after each tile,"),
+        ("divisor", "the final row sum is"),
+        ("alpha", "the rescale's factor is"),
+        ("reciprocal", "the reciprocal of the row sum is"),
+        ("undivided", "O is, before its division,"),
+    ):
+        yield f"{what} rounded to the input dtype", {"p": own, site: own}
+    yield "P is truncated, not rounded to nearest", {"p": truncate}
+    yield "the output is truncated, not rounded to nearest", {"p": own, "output": truncate}
+    for words, narrow in _NARROW.items():
+        if torch.finfo(narrow).eps > torch.finfo(dtype).eps:
+            yield f"P is rounded to {words}", {"p": partial(_round, dtype=narrow)}
+        if narrow != dtype and narrow.itemsize == 2:
+            yield f"the output passes through {words}", {"p": own, "output": partial(_round, dtype=narrow)}
+    for floor in (1e-3, 1e-4, 2.0**-14):
+        yield (
+            "small values of P are flushed to 0",
+            {"p": partial(lambda p, f: own(p * (p > f)), f=floor)},
+        )
+
+
+def roundings(evidence: Evidence) -> Iterator[Finding]:
+    got, right, dtype = evidence.got, evidence.right, evidence.problem.q.dtype
+    if not got[evidence.wrong].isfinite().all():
+        return
+    if evidence.of == "lse":
+        for words, narrow in _NARROW.items():
+            close = (got - right).abs() <= evidence.limit + torch.finfo(narrow).eps * right.abs()
+            if got.numel() > 1 and torch.equal(got, _round(got, narrow)) and (close | (got == right)).all():
+                yield Finding("precision", f"precision is lost: the LSE is rounded to {words}")
+                return
+        return
+    if not (got - right).norm() <= _NEAR * right.norm():
+        return
+    heads = sorted(evidence.sample, key=lambda rows: -int(evidence.at(rows, evidence.wrong).sum()))
+    worst = evidence.at(heads[0], evidence.wrong).sum(-1).argsort(descending=True, stable=True)
+    probe = evidence.rows(
+        heads[0].batch, heads[0].head, heads[0].positions[torch.cat([worst[:8], spread(worst[8:], 8)])]
+    )
+
+    def agrees(rows: Rows, replayed: Tensor) -> bool:
+        kernel = evidence.at(rows, got)
+        # fp32 outputs never agree bit for bit.
+        same = (kernel == replayed) | ((kernel - replayed).abs() <= evidence.at(rows, evidence.limit) / 8)
+        telling = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
+        return bool(same.double().mean() >= _AGREEMENT and same[telling].sum() >= _AGREEMENT * telling.sum())
+
+    tiles = evidence.tiles[: 3 if len(probe.k) <= 1024 else 1]
+    for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
+        for words, sites in _suspects(dtype):
+            if all(
+                agrees(rows, _replay(rows, tile, backward, threshold, sites)) for rows in (probe, *heads[:2])
+            ):
+                yield Finding("precision", f"precision is lost: {words}")
+                return

@@ -1,0 +1,224 @@
+"""Hypotheses about the online softmax: the rescale, the division, the scale and the LSE."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..oracle.logits import LOG2E
+from .evidence import Evidence, Hypothesis
+from .model import Rows, Softmax, running_maxima
+
+LAZY = 8.0  # the threshold of CUTLASS's and FlashAttention's Blackwell kernels, in base 2
+# A fit has freedom enough to mimic an extra rounding, so it is tried only on errors beyond this ratio.
+_FIT_ABOVE = 8.0
+
+
+def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
+    """The ways to go through the keys: tile, backward, threshold, and words for them."""
+    tiles = [tile for tile in evidence.tiles if tile < evidence.problem.k.shape[2]]
+    for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
+        words = f"tiles of {tile} keys" + ", walked backward" * backward + ", lazy rescale" * bool(threshold)
+        yield tile, backward, threshold, words
+
+
+def _misrescaled(
+    rows: Rows, tile: int, backward: bool, threshold: float, *, o: bool, total: bool, late: bool = False
+) -> Rows:
+    """A tile that misses its rescales keeps too much weight. One that is rescaled late has too little."""
+
+    def reweigh(s: Tensor) -> tuple[Tensor, Tensor]:
+        m = running_maxima(s, tile, backward, threshold)
+        excess = torch.cat([m[:, :1], m[:, :-1]], -1) - m if late else m[:, -1:] - m
+        excess = excess.nan_to_num(0.0, 0.0, 0.0)
+        moved = s + (excess.flip(-1) if backward else excess).repeat_interleave(tile, -1)[:, : s.shape[-1]]
+        return moved if o else s, moved if total else s
+
+    return rows.but(reweigh=reweigh)
+
+
+def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
+    grows = "when the row maximum grows"
+    for tile, backward, threshold, words in walks(evidence):
+        wrong = partial(_misrescaled, tile=tile, backward=backward, threshold=threshold)
+        yield Hypothesis(
+            "o_not_rescaled", f"O is not rescaled {grows} ({words})", partial(wrong, o=True, total=False)
+        )
+        yield Hypothesis(
+            "sum_not_rescaled",
+            f"the row sum is not rescaled {grows} ({words})",
+            partial(wrong, o=False, total=True),
+        )
+        if tile in (evidence.tile_n, 64):
+            text = f"neither O nor the row sum is rescaled {grows} ({words})"
+            yield Hypothesis("nothing_rescaled", text, partial(wrong, o=True, total=True))
+            text = f"O is rescaled after a tile's P V is added, and not before ({words})"
+            yield Hypothesis("rescaled_late", text, partial(wrong, o=True, total=False, late=True))
+
+
+def _stale(softmax: Softmax, tile: int, backward: bool) -> Tensor:
+    return running_maxima(softmax.logits, tile, backward, LAZY)[:, -1:]
+
+
+def _setting(cause: str, text: str, **changes: object) -> Hypothesis:
+    return Hypothesis(cause, text, lambda rows: rows.but(**changes))
+
+
+def division(evidence: Evidence) -> Iterator[Hypothesis]:
+    if evidence.of != "output" or (probe := evidence.probe) is None:
+        return
+    undivided = "the output is left unnormalised, not divided by the row sum"
+    if evidence.normalized:
+        yield _setting(
+            "unnormalized", f"{undivided}; if that is intended, declare normalized=False", normalized=False
+        )
+        yield _setting(
+            "unnormalized", f"{undivided}, and no maximum is subtracted", divisor=lambda x: 0 * x.peak
+        )
+        yield _setting("row_sum", "O is divided by the row sum twice", divisor=lambda x: 2 * x.lse - x.peak)
+    else:
+        yield _setting(
+            "normalized", "the output is divided by the row sum, though declared not to be", normalized=True
+        )
+    for backward in (False, True):
+        stale = partial(_stale, tile=evidence.tile_n, backward=backward)
+        if evidence.normalized:
+            yield _setting("unnormalized", f"{undivided}, and is relative to a lazy maximum", divisor=stale)
+        else:
+            yield _setting("stale_max", "a lazy rescale never settles to the true row maximum", divisor=stale)
+    if not evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE:
+        return
+    got, right = (evidence.at(probe, x)[:, evidence.columns].double() for x in (evidence.got, evidence.right))
+    gains = (got * right).sum(-1) / right.square().sum(-1)
+    best = float(gains.median())
+    for gain in dict.fromkeys(float(f"{best:.{digits}g}") for digits in (2, 3, 4) if abs(best) > 1e-3):
+        text = f"the output is {gain:.4g} times the right one"
+        yield Hypothesis("gain", text, partial(lambda rows, by: rows.but(v=rows.v * by), by=gain))
+    sums = (probe.predict("lse") - probe.logits.values.amax(-1, keepdim=True)).exp()[:, 0]
+    if (
+        evidence.normalized
+        and len(gains) > 2
+        and 0 < (extra := float(((1 / gains - 1) * sums).median())) <= 1.1
+    ):
+        yield _setting(
+            "row_sum",
+            f"about {extra:.2g} is added to the row sum",
+            divisor=lambda x: torch.logaddexp(x.lse, x.peak + math.log(extra)),
+        )
+
+
+def _fitted_scale(evidence: Evidence, probe: Rows, guesses: list[float]) -> float:
+    """The best guess, refined by Gauss-Newton steps."""
+
+    def predict(scale: float) -> Tensor:
+        return probe.but(scale=scale).predict(evidence.of)[:, evidence.columns]
+
+    got = evidence.at(probe, evidence.got)[:, evidence.columns].double()
+    scale = min(guesses, key=lambda guess: float((predict(guess) - got).norm().nan_to_num(math.inf)))
+    for _ in range(6):
+        here = predict(scale)
+        slope = (predict(scale * (1 + 1e-6)) - here) / 1e-6
+        scale *= 1 + float(
+            ((slope * (got - here)).sum() / slope.square().sum()).nan_to_num(0.0).clamp(-0.5, 1)
+        )
+    return scale
+
+
+def scale(evidence: Evidence) -> Iterator[Hypothesis]:
+    given, (_, _, _, head_dim) = evidence.problem.scale, evidence.problem.q.shape
+    yield _setting(
+        "flat_logits", "every visible key gets one weight: the logits are lost, or saturate", scale=0.0
+    )
+    rounded = float(torch.tensor(given).to(evidence.problem.q.dtype))
+    known = {
+        "1/sqrt(D), the default": head_dim**-0.5,
+        "none at all": 1.0,
+        "1/D": 1 / head_dim,
+        "1/sqrt(Dv)": evidence.problem.v.shape[3] ** -0.5,
+        "exp2 without log2(e)": given / LOG2E,
+        "log2(e) once too often": given * LOG2E,
+        "applied twice": given**2,
+        "rounded to the input dtype": rounded,
+        "its size alone": abs(given),
+    }
+    for words, value in known.items():
+        if value != given:
+            yield _setting(
+                "wrong_scale", f"the scale is wrong: {value:.6g} ({words}), not {given:.6g}", scale=value
+            )
+    if evidence.probe and evidence.of == "output" and evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE / 2:
+        base = given or head_dim**-0.5
+        value = _fitted_scale(evidence, evidence.probe, [-base, *(base * 2.0**n for n in range(-4, 5))])
+        # Beyond these, the softmax is flat or saturated, and says nothing about a scale.
+        if 1 / 64 < abs(value / base) < 64:
+            for short in dict.fromkeys(float(f"{value:.{digits}g}") for digits in (2, 3, 4, 6)):
+                text = f"the scale is wrong: {short:g} fits the output, and {given:.6g} was given"
+                yield _setting("wrong_scale", text, scale=short)
+
+
+def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
+    problem = evidence.problem
+    if (sinks := problem.sinks) is not None:
+        sinks, tiles = sinks.double(), -(-problem.k.shape[2] // evidence.tile_n)
+        mistakes: dict[str, Callable[[Rows], Tensor | None]] = {
+            "is left out of the LSE" if evidence.of == "lse" else "is ignored": lambda rows: None,
+            "of the first head is used": lambda rows: sinks[0],
+            "is indexed by the KV head": lambda rows: sinks[rows.kv_head],
+            "is multiplied by the scale": lambda rows: sinks[rows.head] * problem.scale,
+            "enters exp2 without log2(e)": lambda rows: sinks[rows.head] / LOG2E,
+            "is counted twice": lambda rows: sinks[rows.head] + math.log(2),
+            "is counted in every tile": lambda rows: sinks[rows.head] + math.log(tiles),
+        }
+        for words, pick in mistakes.items():
+            yield Hypothesis(
+                "sink", f"the sink {words}", partial(lambda rows, f: rows.but(sink=f(rows)), f=pick)
+            )
+    if cap := problem.softcap:
+        yield _setting("softcap", "the softcap is ignored", softcap=None)
+        yield _setting("softcap", "the softcap is applied before the scale", softcap=cap * abs(problem.scale))
+        yield _setting(
+            "softcap", "the softcap is applied after the mask", reweigh=lambda s: (s.clamp(min=-cap),) * 2
+        )
+
+
+def lse(evidence: Evidence) -> Iterator[Hypothesis]:
+    if evidence.of != "lse":
+        return
+    scale = evidence.problem.scale or 1.0
+    mistakes: list[tuple[str, str, Callable[[Softmax], Tensor]]] = [
+        ("lse_base", "is in base 2; if that is intended, declare lse_base=2", lambda x: x.lse * LOG2E),
+        (
+            "lse_base",
+            "is in base 10; if that is intended, declare lse_base=10",
+            lambda x: x.lse / math.log(10),
+        ),
+        ("lse_base", "is multiplied by ln(2) once too often: check lse_base", lambda x: x.lse / LOG2E),
+        (
+            "lse_base",
+            "adds a maximum in base 2 to a natural logarithm",
+            lambda x: x.lse + x.peak * (LOG2E - 1),
+        ),
+        (
+            "lse_base",
+            "adds a natural maximum to a logarithm in base 2",
+            lambda x: x.peak + (x.lse - x.peak) * LOG2E,
+        ),
+        ("lse_formula", "lacks the row maximum", lambda x: x.lse - x.peak),
+        ("lse_formula", "is the row maximum alone", lambda x: x.peak),
+        ("lse_formula", "has a maximum that is not scaled", lambda x: x.lse + x.peak * (1 / scale - 1)),
+        ("lse_formula", "has the row sum, and not its logarithm", lambda x: x.peak + (x.lse - x.peak).exp()),
+        ("lse_formula", "has the wrong sign", lambda x: -x.lse),
+    ]
+    for cause, words, formula in mistakes:
+        yield _setting(cause, f"the LSE {words}", lse=formula)
+    for tile, backward, threshold, words in walks(evidence):
+        if threshold:
+            text = f"the LSE adds the true maximum to a row sum that never settled to it ({words})"
+            yield _setting("stale_max", text, lse=partial(_unsettled, tile=tile, backward=backward))
+
+
+def _unsettled(softmax: Softmax, tile: int, backward: bool) -> Tensor:
+    return softmax.lse + (softmax.peak - _stale(softmax, tile, backward)).nan_to_num(0.0)

@@ -1,0 +1,80 @@
+"""Zeros, NaNs and infinities. Such values say little, so a cause must predict exactly where they are."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from .evidence import Evidence, Finding
+from .model import Rows
+
+# Below the first, fp32's exp loses precision or gives 0. Above the second, it overflows.
+_UNDERFLOW, _OVERFLOW, _MARGIN = -87.3, 88.7, 17.0
+
+
+def _peak(rows: Rows) -> Tensor:
+    return rows.logits.values.amax(-1)
+
+
+def special_values(evidence: Evidence) -> Iterator[Finding]:
+    got, wrong, sample = evidence.got, evidence.wrong, evidence.sample
+    broken = torch.cat([~evidence.at(rows, got).isfinite().all(-1) for rows in sample])
+    wrong_rows = torch.cat([evidence.at(rows, evidence.wrong_rows) for rows in sample])
+    only_special, zeros = not got[wrong].isfinite().any(), not got[wrong].any()
+
+    def over(test: Callable[[Rows], Tensor]) -> Tensor:
+        return torch.cat([test(rows) for rows in sample])
+
+    def exactly(flags: Tensor) -> bool:
+        return torch.equal(flags, wrong_rows) and not wrong_rows.all()
+
+    empty, peak = over(lambda rows: rows.hidden.all(-1)), over(_peak)
+    if evidence.of == "lse" and torch.equal(empty, wrong_rows) and len(got[wrong].nan_to_num().unique()) == 1:
+        right = "-inf" if evidence.problem.sinks is None else "the sink's logit"
+        yield Finding(
+            "empty_rows", f"a row that sees no key has an LSE of {float(got[wrong][0]):g}, and not {right}"
+        )
+        return
+    if only_special and exactly(empty):
+        yield Finding("empty_rows", "a row that sees no key gives NaN, and should give 0")
+        return
+    for tile in evidence.tiles if only_special and evidence.problem.window else ():
+        # The walk may start at key 0, or at the first tile that the row's M tile needs.
+        for skips in (False, True):
+            if exactly(over(lambda rows: _starts_hidden(rows, evidence, tile, skips))):  # noqa: B023
+                yield Finding(
+                    "empty_rows", f"a row gives NaN if it sees no key in its first tile ({tile} keys)"
+                )
+                return
+    if (sinks := evidence.problem.sinks) is not None and only_special and evidence.of == "lse":
+        lead = over(lambda rows: sinks[rows.head] - _peak(rows).nan_to_num(neginf=0.0))
+        if exactly(lead > _OVERFLOW):
+            yield Finding(
+                "overflow", "the row maximum leaves the sink out, so exp overflows where it is far above"
+            )
+    if only_special and exactly(peak > _OVERFLOW):
+        yield Finding("overflow", "exp overflows: no row maximum is subtracted")
+    if (
+        evidence.of == "output"
+        and got.isinf().any()
+        and torch.equal(got.isinf(), evidence.right.abs() >= 65520)
+    ):
+        yield Finding("precision", "precision is lost: the output passes through fp16, and overflows it")
+
+    lost = broken | over(lambda rows: ~evidence.at(rows, got).any(-1))
+    deep, shallow = ~empty & (peak < _UNDERFLOW - _MARGIN), peak > _UNDERFLOW + _MARGIN / 2
+    if (
+        deep.any()
+        and (lost & wrong_rows)[deep].all()
+        and not wrong_rows[shallow].any()
+        and (zeros or shallow.any())
+    ):
+        yield Finding("underflow", "exp underflows in rows with very low logits: the row maximum starts at 0")
+    if zeros and wrong.sum() > 1:
+        yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")
+
+
+def _starts_hidden(rows: Rows, evidence: Evidence, tile: int, skips: bool) -> Tensor:
+    first_key = (~rows.hidden).int().argmax(-1)
+    start = (first_key - rows.positions % evidence.tile_m).clamp(min=0) // tile if skips else 0
+    return rows.hidden.all(-1) | (first_key // tile > start)

@@ -1,0 +1,106 @@
+"""The cause that diagnosis should name for each planted fault, and more faults that only it needs.
+
+A fault that maps to no cause is beyond every hypothesis, and must be "unexplained".
+"""
+
+import faults
+import torch
+from tiled import kernel
+
+_PLANTED = {
+    "o_not_rescaled": "o_not_rescaled lazy__o_not_rescaled lazy__first_row_of_warp_decides",
+    "stale_max": "lazy__lse__never_settles",
+    "sum_not_rescaled": "sum_not_rescaled",
+    "underflow": "max_starts_at_zero",
+    "flat_logits": "logits_clamped",
+    "row_sum": "epsilon_in_sum",
+    "tile_dropped": "last_partial_tile_dropped tiles_after_64_dropped",
+    "tile_doubled": "third_tile_doubled",
+    "tile_unmasked": "padding_scores_zero",
+    "channels_dropped": "head_dim_above_256_dropped",
+    "mask_alignment": "causal_top_left causal_shift_clamped",
+    "mask_off_by_one": "causal_sees_one_more window_left_exclusive",
+    "mask_finite": "mask_is_finite",
+    "empty_rows": "masked_tile_gives_nan empty_rows_nan",
+    "wrong_kv_head": "kv_head_modulo",
+    "wrong_batch": "batch_ignored",
+    "wrong_strides": "k_assumed_dense v_uses_k_strides",
+    "wrong_scale": "scale_ignored scale_zero_means_default scale_cached_by_shape scale_rounded",
+    "softcap": "softcap_after_mask",
+    "sink": "sink_of_first_head lse__lse_without_sink",
+    "lse_base": "lse__lse_base_2",
+    "lse_same_in_every_row": "lse__lse_of_first_row",
+    "overflow": "lse__sink_overflows",
+    "form": "output_in_fp32",
+    "unwritten": "last_partial_q_tile_unwritten",
+    "stray_write": "q_modified writes_before_k writes_past_output",
+    "race": "rare_race",
+}
+CAUSES = dict.fromkeys(faults.FAULTS, "precision") | {
+    name: cause for cause, names in _PLANTED.items() for name in names.split()
+}
+
+
+def edited(before=None, after=None, **tiles):
+    """The right kernel, with its arguments or its output changed. `after` also gets another kernel's call."""
+    right = kernel(**tiles)
+
+    def attention(q, k, v, *, scale, causal, top_left=False, window=None, sinks=None, softcap=None):
+        given = {"q": q, "k": k, "v": v, "scale": scale, "causal": causal, "top_left": top_left}
+        given |= {"window": window, "sinks": sinks, "softcap": softcap}
+        out = right(**given | (before(**given) if before else {}))
+        return after(out, lambda *switches: kernel(*switches)(**given)).to(q.dtype) if after else out
+
+    return attention
+
+
+def index(x, axis):
+    return torch.arange(x.shape[axis], device=x.device)
+
+
+def flipped(x, axis, bit):
+    return x.index_select(axis, (i := index(x, axis) ^ bit).where(i < x.shape[axis], index(x, axis)))
+
+
+def only(where, *switches):
+    return edited(after=lambda out, call: torch.where(where(out), call(*switches), out))
+
+
+def noisy(out, call):
+    return out * (
+        1 + 0.05 * torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out.device)
+    )
+
+
+MORE = {
+    "rescale_lost_in_some_columns": (
+        "o_not_rescaled",
+        only(lambda x: index(x, 3) // 32 == 1, "o_not_rescaled"),
+    ),
+    "rescale_lost_in_one_warp": (
+        "sum_not_rescaled",
+        only(lambda x: index(x, 2)[:, None] % 128 >= 96, "sum_not_rescaled"),
+    ),
+    "backward_64": ("o_not_rescaled", kernel("backward", "o_not_rescaled", tile_n=64)),
+    "nothing_rescaled": ("nothing_rescaled", kernel("o_not_rescaled", "sum_not_rescaled")),
+    "unnormalized": ("unnormalized", edited(after=lambda out, call: call("unnormalized"))),
+    "scale_fitted": ("wrong_scale", edited(lambda scale, **_: {"scale": scale * 1.07})),
+    "mask_ignored": ("mask_ignored", edited(lambda **_: {"causal": False, "window": None})),
+    "rows_swizzled": ("rows_permuted", edited(after=lambda out, _: flipped(out, 2, 8))),
+    "columns_swizzled": ("columns_permuted", edited(after=lambda out, _: flipped(out, 3, 8))),
+    "heads_swapped": ("heads_permuted", edited(after=lambda out, _: flipped(out, 1, 1))),
+    "v_swizzled": ("keys_permuted", edited(lambda v, **_: {"v": flipped(v, 2, 4)})),
+    "v_in_fp8": ("precision", edited(lambda v, **_: {"v": v.to(torch.float8_e5m2).to(v.dtype)})),
+    "halved": ("gain", edited(after=lambda out, _: out / 2)),
+    "zeroed_rows": ("unwritten", edited(after=lambda out, _: out * (index(out, 2)[:, None] < 64))),
+    "noise": (None, edited(after=noisy)),
+    "offset": (None, edited(after=lambda out, _: out + 0.02)),
+    "clipped": (None, edited(after=lambda out, _: out.clamp(-0.2, 0.2))),
+    "q_channels_swapped": (None, edited(lambda q, **_: {"q": flipped(q, 3, 2)})),
+    "v_reversed": (None, edited(lambda v, **_: {"v": v.flip(2)})),
+    "one_key_negated": (
+        None,
+        edited(lambda k, **_: {"k": k * (1 - 2 * (index(k, 2)[:, None] == 5)).to(k.dtype)}),
+    ),
+    "window_halved": (None, edited(lambda window, **_: {"window": window and (window[0] // 2, window[1])})),
+}
