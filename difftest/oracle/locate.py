@@ -26,7 +26,7 @@ def _periodic(indices: list[int], size: int, tile: int | None) -> str | None:
         low, high = min(offsets), max(offsets)
         repeats = len({index // period for index in indices})
         share = sum(low <= index % period <= high for index in range(indices[0], indices[-1] + 1))
-        regular = share == len(indices) and repeats >= size // period and len(_runs(indices)) > 1
+        regular = len(indices) > 3 and len(indices) == sum(low <= i % period <= high for i in range(size))
         if repeats > 1 and (regular or (share / (indices[-1] - indices[0] + 1)) ** len(indices) < _BY_CHANCE):
             bands.append((share, len(bands), low, high, period))
     if not bands:
