@@ -1,0 +1,176 @@
+"""The ways to make a case simpler, and the cases that lie one step from it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..case.layouts import ALIGN
+from ..case.model import Case
+from ..errors import UsageError
+
+Changes = dict[str, Any]
+# Each option, and its values from the simplest on.
+_OPTIONS: dict[str, tuple[object, ...]] = {
+    "after": (None,),
+    "layout": ("bhsd", "bshd"),
+    "sinks": (False,),
+    "softcap": (None,),
+    "window": (None,),
+    "causal": (False,),
+    "top_left": (False,),
+    "k_is_v": (False,),
+    "scale": (None,),
+    "pattern": ("randn",),
+    "dtype": ("bf16", "fp16"),
+    "seed": (0,),
+}
+_HEAD_DIMS = (8, 16, 32, 64, 96, 128, 192, 256, 512)
+_OTHER_SEEDS = range(1, 9)
+
+
+def changed(case: Case, changes: Changes) -> Case | None:
+    """None if there is no such case."""
+    try:
+        return replace(case, **changes)
+    except UsageError:
+        return None
+
+
+@dataclass
+class Moves:
+    """`offer` tries changes to the case that `current` gives, and keeps them if it still fails."""
+
+    current: Callable[[], Case]
+    offer: Callable[[Changes], bool]
+    tile_m: int
+    tile_n: int
+
+    def simplify(self) -> None:
+        """One pass over the fields, starting with those that make later runs cheaper."""
+        self._heads()
+        for changes in _simpler_options(self.current()):
+            if changes in _simpler_options(self.current()):
+                self.offer(changes)
+        self._lengths()
+        self._window()
+        self._head_dims()
+
+    def repeats(self) -> None:
+        self._least(self.current().repeats, lambda n: {"repeats": n}, (2, 4, 16), floor=2)
+
+    def reseed(self) -> bool:
+        """In few rows a fault shows by luck, so other values may show it in fewer heads or tiles."""
+        case, tile = self.current(), self.tile_n
+        smaller = [{"seqlen_k": n * tile} for n in (2, 3) if n * tile < case.seqlen_k]
+        smaller += [{"batch": 1}] * (case.batch > 1) + [{"heads_q": 1, "heads_kv": 1}] * (case.heads_q > 1)
+        return any(self.offer(changes | {"seed": seed}) for changes in smaller for seed in _OTHER_SEEDS)
+
+    def _least(
+        self, high: int, write: Callable[[int], Changes], rungs: Iterable[int], floor: int = 1
+    ) -> None:
+        """Climb the rungs to the first that fails, and then bisect below it.
+
+        From below, since small cases are quick, and a pass is cheaper than a crash or a hang.
+        """
+        low = floor - 1
+        for n in sorted({n for n in rungs if floor <= n < high}):
+            if self.offer(write(n)):
+                high = n
+                break
+            low = n
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.offer(write(middle)) else (middle, high)
+
+    def _heads(self) -> None:
+        now = self.current
+        self.offer({"batch": 1, "heads_q": 1, "heads_kv": 1})
+        self._least(now().batch, lambda n: {"batch": n}, (1, 2, 3, 4))
+        self._least(now().heads_kv, lambda n: {"heads_kv": n, "heads_q": n * now().group}, (1, 2, 3, 4))
+        self._least(now().group, lambda n: {"heads_q": n * now().heads_kv}, (2**i for i in range(11)))
+
+    def _lengths(self) -> None:
+        self._length("seqlen_k", self.tile_n)
+        self._length("seqlen_q", self.tile_m)
+        # Masks and self-attention paths depend on the difference of the lengths, so keep that too.
+        rows, keys = self.current().seqlen_q, self.current().seqlen_k
+        if self.current().masked or rows == keys:
+            least = min(rows, keys)
+            self._least(
+                least,
+                lambda n: {"seqlen_q": rows - least + n, "seqlen_k": keys - least + n},
+                _edges(least, self.tile_n),
+            )
+
+    def _length(self, key: str, tile: int) -> None:
+        # Whole tiles first, which keeps the size of a ragged last tile.
+        tiles, rest = divmod(getattr(self.current(), key) - 1, tile)
+        self._least(tiles, lambda n: {key: n * tile + rest + 1}, (0, *(2**i for i in range(24))), floor=0)
+        length = getattr(self.current(), key)
+        self._least(length, lambda n: {key: n}, _edges(length, tile))
+
+    def _window(self) -> None:
+        if window := self.current().window:
+            self._least(window[1], lambda n: {"window": (window[0], n)}, self._sides(), floor=0)
+        if narrower := self.current().window:
+            self._least(narrower[0], lambda n: {"window": (n, narrower[1])}, self._sides(), floor=0)
+
+    def _sides(self) -> tuple[int, ...]:
+        return 0, 1, max(self.current().seqlen_q, self.current().seqlen_k)
+
+    def _head_dims(self) -> None:
+        """In multiples of 8, which keeps rows aligned."""
+
+        def narrow(*keys: str) -> None:
+            units = -(-min(getattr(self.current(), key) for key in keys) // ALIGN)
+            self._least(units, lambda n: dict.fromkeys(keys, n * ALIGN), (d // ALIGN for d in _HEAD_DIMS))
+
+        both = ("head_dim", "head_dim_v")
+        self.offer(dict.fromkeys(both, min(self.current().head_dim, self.current().head_dim_v)))
+        narrow(*both)
+        for key in both:
+            if self.current().head_dim != self.current().head_dim_v:
+                narrow(key)
+
+
+def _edges(length: int, tile: int) -> list[int]:
+    tiles = {1, 2, 3, 4, length // tile, *(2**i for i in range(24))}
+    return [1, 2, *(n * tile + edge for n in tiles for edge in (0, 1))]
+
+
+def _simpler_options(case: Case) -> Iterator[Changes]:
+    for key, values in _OPTIONS.items():
+        value = getattr(case, key)
+        yield from ({key: each} for each in values[: values.index(value) if value in values else None])
+
+
+def simpler(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
+    """For each field that has simpler values, some of those, the nearest first."""
+    for key, tile in (("seqlen_k", tile_n), ("seqlen_q", tile_m)):
+        length = getattr(case, key)
+        yield [
+            {key: n}
+            for n in sorted({length - 1, (length - 1) // tile * tile, 1}, reverse=True)
+            if 0 < n < length
+        ]
+    yield [{"heads_kv": n, "heads_q": n * case.group} for n in (case.heads_kv - 1, 1)]
+    yield [{"heads_q": n * case.heads_kv} for n in (case.group - 1, case.group // 2, 1)]
+    yield [{"batch": n} for n in (case.batch - 1, 1)]
+    largest = max(case.head_dim, case.head_dim_v)
+    yield [
+        {"head_dim": d, "head_dim_v": d}
+        for d in reversed(_HEAD_DIMS)
+        if d <= min(case.head_dim, case.head_dim_v) and d < largest
+    ]
+    yield [{"repeats": n} for n in (case.repeats - 1, 2) if 2 <= n < case.repeats]
+    options = list(_simpler_options(case))
+    yield from ([changes for changes in options if key in changes] for key in _OPTIONS)
+
+
+def larger(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
+    """For a fault that the smallest cases have too."""
+    for key, tile in (("seqlen_k", tile_n), ("seqlen_q", tile_m)):
+        length = getattr(case, key)
+        yield [{key: n} for n in (length + 1, (length // tile + 1) * tile)]
+    yield [{"head_dim": d, "head_dim_v": d} for d in _HEAD_DIMS if case.head_dim < d <= 128]
+    yield [{"dtype": "fp16" if case.dtype == "bf16" else "bf16"}]
