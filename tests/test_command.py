@@ -131,7 +131,7 @@ def test_the_command_in_the_report_replays_the_failure(project):
     assert run(*THREE_CASES, f"--impl=<i>={folder.name}/unruly.py:raises").returncode == 1
     page = Path("out/report.html").read_text()
     assert "<i>" not in page
-    (command,) = re.findall(r'<pre class="command">(.*)</pre>', page)
+    (command,) = re.findall(r'<pre class="command">(difftest run .*)</pre>', page)
     assert difftest(*shlex.split(html.unescape(command))[1:], "--out", "again").returncode == 1
     assert statuses("again") == {(UNLUCKY, "<i>"): "error"}
 

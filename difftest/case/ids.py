@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import UsageError
@@ -81,6 +82,7 @@ TOKENS = (
 )
 _FOLLOWS = {"heads_kv": "heads_q", "head_dim_v": "head_dim"}
 _BY_FIELD = {token.field: token for token in TOKENS}
+_REQUIRED = [token.field for token in TOKENS if token.default is ALWAYS]
 _WORD = re.compile("|".join(f"{token.prefix}(?P<{token.field}>{token.regex})" for token in TOKENS))
 _EXAMPLE = "An id looks like bf16-h8-hkv1-sq128-sk257-d64-causal; `difftest cases --ids SUITE` lists some."
 
@@ -94,17 +96,21 @@ def encode(case: Case) -> str:
     return "-".join(words)
 
 
+@lru_cache(maxsize=2**14)  # A report reads every id of a run, and they share most of their words.
+def _read_word(word: str) -> tuple[str, Any]:
+    match = _WORD.fullmatch(word)
+    if match is None or match.lastgroup is None:
+        raise UsageError(f"{word!r} is not part of an id. {_EXAMPLE}")
+    return match.lastgroup, _BY_FIELD[match.lastgroup].read(match[match.lastgroup])
+
+
 def decode(case_id: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for word in case_id.split("-"):
-        match = _WORD.fullmatch(word)
-        if match is None or match.lastgroup is None:
-            raise UsageError(f"{word!r} is not part of an id. {_EXAMPLE}")
-        token = _BY_FIELD[match.lastgroup]
-        if token.field in fields:
-            raise UsageError(f"{token.field} is given twice. Remove one.")
-        fields[token.field] = token.read(match[token.field])
-    for token in TOKENS:
-        if token.default is ALWAYS and token.field not in fields:
-            raise UsageError(f"{token.field} is missing. {_EXAMPLE}")
+    for field, value in map(_read_word, case_id.split("-")):
+        if field in fields:
+            raise UsageError(f"{field} is given twice. Remove one.")
+        fields[field] = value
+    for field in _REQUIRED:
+        if field not in fields:
+            raise UsageError(f"{field} is missing. {_EXAMPLE}")
     return fields

@@ -1,27 +1,64 @@
-"""Rebuild the report of a stored run, and print its summary."""
+"""Rebuild the report of a stored run, or merge several runs into a new one."""
 
 import argparse
+import gc
+import os
+from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 from ..errors import UsageError
-from ..report.terminal import summary_lines
-from ..results.store import read_results, read_run
-from ..results.summary import Summary
+from ..results.merge import merge
+from ..results.store import Store, holds_run, read_folder
+from ..results.summary import PASSED, Summary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder of a run")
+    parser.add_argument("folders", type=Path, nargs="+", metavar="DIR", help="the folder of a run")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="merge into this new folder (default for several runs: a new folder in reports/)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..report.page import write_page
+    # Results hold no cycles, and looking for some among 100,000 takes longer than reading them.
+    gc.disable()
+    try:
+        if arguments.out is None and len(arguments.folders) == 1:
+            _write(Summary(*read_folder(arguments.folders[0])), arguments.folders[0])
+            return PASSED
+        default = Path("reports", f"merged-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+        return _merge(arguments.folders, arguments.out or default)
+    finally:
+        gc.freeze()
+        gc.enable()
 
-    folder = arguments.folder
-    summary = Summary(read_run(folder), read_results(folder))
-    if strangers := {result.impl for result in summary.results} - {info.name for info in summary.run.impls}:
+
+def _merge(folders: list[Path], out: Path) -> int:
+    if holds_run(out):
         raise UsageError(
-            f"{folder} has results for {', '.join(sorted(strangers))}, which its run.json does not list."
+            f"--out {out} holds a run or a report, and a merge replaces nothing. Name a new folder."
         )
-    write_page(summary, folder)
+    distinct = {folder.resolve(): folder for folder in folders}
+    summary = Summary(*merge([(path.name, *read_folder(folder)) for path, folder in distinct.items()]))
+    with closing(Store(out)) as store:
+        store.begin(summary.run, keep=False)
+        store.extend(summary.results)
+        _write(summary, out)
+    return summary.verdict[0]
+
+
+def _write(summary: Summary, folder: Path) -> None:
+    from ..report.page import write_page
+    from ..report.terminal import summary_lines
+
+    try:
+        write_page(summary, folder)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {folder}: {error.strerror}. Name another folder with --out."
+        ) from None
     print("\n".join(text for text, _ in summary_lines(summary, folder)))
-    return 0

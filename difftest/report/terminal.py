@@ -1,22 +1,16 @@
 """The short summary at the end of a run."""
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..results.store import REPORT
-from ..results.summary import PASSED, Summary, plural, replay_command
+from ..results.summary import PASSED, Summary, plural, replay_command, shrink_command
+from .text import adopted, clip, left_out, peer_lines, printable, suspicion
 
-_FAILURES_SHOWN = 3
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
 
 Line = tuple[str, str]  # text, and pytest's names for its style
-
-
-def printable(text: str) -> str:
-    """A kernel's message must not be able to move the cursor or recolour the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -26,8 +20,10 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def summary_lines(summary: Summary, folder: Path) -> list[Line]:
     code, sentence = summary.verdict
-    lines = [*_table(summary), *_remarks(summary), *_failures(summary), ("", "")]
-    if summary.missing:
+    lines = [*_table(summary), *_remarks(summary), *_groups(summary), ("", "")]
+    if summary.run.parts and (summary.missing or summary.missing_shards):
+        lines.append(("to complete it: run or resume what is missing, and merge again", ""))
+    elif summary.missing:
         lines.append(
             (f"to complete it: {shlex.join(['difftest', 'run', '--resume', f'--out={folder}'])}", "")
         )
@@ -53,6 +49,10 @@ def _remarks(summary: Summary) -> Iterator[Line]:
     for info in impls:
         if info.unavailable and info.named:
             yield f"{info.name} is unavailable: {info.unavailable}", "red"
+    if apart := [
+        info.name for info in impls if summary.run.parts and "@" in info.name and not info.unavailable
+    ]:
+        yield f"kept apart, as their source, version, mode or machine differs: {', '.join(apart)}", "yellow"
     declined = summary.reasons("unsupported").most_common()
     for info in impls:
         reasons = [f"{reason} ({count:,})" for (name, reason), count in declined if name == info.name]
@@ -63,20 +63,35 @@ def _remarks(summary: Summary) -> Iterator[Line]:
     if noted := [result for result in summary.results if result.notes]:
         example = f"{noted[0].impl} on {noted[0].case}: {noted[0].notes[0]}"
         yield (
-            f"{plural(len(noted), 'result')} needed a second try; {example}",
+            f"{plural(len(noted), 'result')} ran more than once; {example}",
             "yellow",
         )
 
 
-def _failures(summary: Summary) -> Iterator[Line]:
-    for name in summary.counts:
-        failures = sorted(
-            (r for r in summary.failures if r.impl == name), key=lambda r: (len(r.case), r.case)
+def _groups(summary: Summary) -> Iterator[Line]:
+    """The worst in full, the next in a line each."""
+    run, groups = summary.run, summary.groups
+    for rank, group in enumerate(groups[:_GROUPS_NAMED]):
+        title = (
+            f"{group.way.status.upper()} {run.impl(group.impl).label}, {plural(len(group.results), 'case')}"
         )
-        for result in failures[:_FAILURES_SHOWN]:
+        if rank <= _GROUPS_SHOWN:
             yield "", ""
-            yield f"{result.status.upper()} {summary.run.impl(name).label} {result.case}", "red"
-            yield from ((f"  {line[:400]}", "") for line in result.diagnosis.splitlines()[:6])
-            yield f"  $ {replay_command(summary.run, result)}", ""
-        if more := len(failures[_FAILURES_SHOWN:]):
-            yield f"... and {more:,} more for {name}, in the report", "red"
+        if rank >= _GROUPS_SHOWN:
+            yield f"{title}: {clip(group.headline, 120)}", "red"
+            continue
+        yield f"{title}: {clip(group.headline, 400)}", "red"
+        when = "when " if group.condition.text not in ("", "true") else ""
+        lines = [
+            *(clip(line, 400) for line in group.example.diagnosis.splitlines()[1:6]),
+            "; ".join(filter(None, [f"{when}{group.condition}", left_out(group)])),
+            adopted(group),
+            "; ".join(peer_lines(run, group)),
+        ]
+        yield from ((f"  {line}", "") for line in lines if line)
+        if group.suspect:
+            yield f"  {suspicion(group)}", "yellow"
+        commands = replay_command(run, group.example), shrink_command(run, group.example)
+        yield from ((f"  $ {command}", "") for command in commands if command)
+    if more := len(groups[_GROUPS_NAMED:]):
+        yield f"... and {plural(more, 'more group')}, in the report", "red"

@@ -3,12 +3,16 @@
 import fcntl
 import json
 import os
+from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 
 from ..errors import UsageError
 from .records import FORMAT, STATUSES, Result, Run
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
+_FIELDS = frozenset(field.name for field in fields(Result))
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 def holds_run(folder: Path) -> bool:
@@ -35,18 +39,49 @@ def read_run(folder: Path) -> Run:
 def read_results(folder: Path) -> list[Result]:
     """Every whole line. A last line that a kill cut short is left out."""
     path = folder / RESULTS
-    lines = path.read_bytes().split(b"\n") if path.exists() else []
     results = []
-    for number, line in enumerate(lines, 1):
-        try:
-            result = Result.from_json(json.loads(line))
-            if result.status not in STATUSES:
-                raise ValueError(result.status)
-            results.append(result)
-        except (ValueError, TypeError):
-            if number < len(lines) and line.strip():
-                raise UsageError(f"{path}, line {number}, is not a result. Delete that line.") from None
+    try:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    results.append(_decode(line))
+                except (ValueError, TypeError, AttributeError):
+                    if line.endswith(b"\n") and line.strip():
+                        raise UsageError(
+                            f"{path}, line {number}, is not a result. Delete that line."
+                        ) from None
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     return results
+
+
+def _decode(line: bytes) -> Result:
+    data = json.loads(line.decode())
+    result = Result(**data) if data.keys() <= _FIELDS else Result.from_json(data)
+    texts = result.case, result.impl, result.diagnosis, result.reason, result.cause
+    if result.status not in STATUSES or set(map(type, texts)) != {str}:
+        raise ValueError(line)
+    return result
+
+
+def read_folder(folder: Path) -> tuple[Run, list[Result]]:
+    """A run, and results that are known to be its own."""
+    run, results = read_run(folder), read_results(folder)
+    if strangers := {result.impl for result in results} - {info.name for info in run.impls}:
+        raise UsageError(
+            f"{folder} has results for {', '.join(sorted(strangers))}, which its run.json does not list."
+        )
+    return run, results
+
+
+def encode_result(result: Result) -> str:
+    """One line of JSON. It is several times faster than `to_json` for a result that was once stored."""
+    try:
+        return _encode({key: value for key, value in vars(result).items() if value or value == 0})
+    except ValueError:
+        return _encode(result.to_json())
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -89,6 +124,10 @@ class Store:
 
     def append(self, result: Result) -> None:
         self._file.write(json.dumps(result.to_json(), allow_nan=False).encode() + b"\n")
+
+    def extend(self, results: Iterable[Result]) -> None:
+        with open(self._file.fileno(), "a", encoding="ascii", closefd=False) as buffered:
+            buffered.writelines(encode_result(result) + "\n" for result in results)
 
     def close(self) -> None:
         self._file.close()

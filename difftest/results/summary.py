@@ -1,12 +1,19 @@
 """The verdict on a run, from its stored results alone."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice
+from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 from .records import CHECKED, FAILING, STATUSES, Result, Run
+
+if TYPE_CHECKING:
+    from .groups import Group
+    from .terms import CaseTable
 
 PASSED, FAILED, INTERRUPTED, BAD_USAGE, NOTHING_CHECKED = 0, 1, 2, 4, 5
 DEFAULT_TIMEOUT = 60.0
@@ -16,17 +23,37 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def replay_command(run: Run, result: Result) -> str:
-    info = run.impl(result.impl)
+def _quote(word: str) -> str:
+    """For a shell. What cannot be shown is spelt out, so that the command survives being copied."""
+    if word.isprintable():
+        return shlex.quote(word)
+    data = word.encode(errors="replace")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in data) + "'"
+
+
+def replay_options(run: Run, impl: str, status: str) -> str:
+    """What follows `--case ID` in the commands that replay and shrink such a result."""
+    origin = run.origin(impl)
+    info = origin.impl(impl)
     argument = info.argument
-    words = ["difftest", "run", "--case", result.case]
-    words += [f"--impl={argument}"] if argument.startswith("-") else ["--impl", argument]
-    words += ["--compile-only"] if info.mode == "compiled" else ["--device", run.device]
-    if info.mode == "emulated" and run.delay_seed:
-        words += ["--delay-seed", str(run.delay_seed)]
-    if result.status == "timeout" and run.timeout not in (None, DEFAULT_TIMEOUT):
-        words += ["--timeout", f"{run.timeout:g}"]
-    return shlex.join(words)
+    words = [f"--impl={argument}"] if argument.startswith("-") else ["--impl", argument]
+    words += ["--compile-only"] if info.mode == "compiled" else ["--device", origin.device]
+    if info.mode == "emulated" and origin.delay_seed:
+        words += ["--delay-seed", str(origin.delay_seed)]
+    if status == "timeout" and origin.timeout not in (None, DEFAULT_TIMEOUT):
+        words += ["--timeout", f"{origin.timeout:g}"]
+    return " ".join(map(_quote, words))
+
+
+def replay_command(run: Run, result: Result) -> str:
+    return f"difftest run --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
+
+
+def shrink_command(run: Run, result: Result) -> str | None:
+    """None for a kernel that was only compiled, since shrinking runs it."""
+    if run.impl(result.impl).mode == "compiled":
+        return None
+    return f"difftest shrink --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
 
 
 @dataclass
@@ -52,8 +79,55 @@ class Summary:
         return [result for result in self.results if result.status in FAILING]
 
     @cached_property
+    def table(self) -> "CaseTable":
+        from .terms import CaseTable  # It needs NumPy, which most commands don't.
+
+        return CaseTable(chain(self.run.cases, (result.case for result in self.results)))
+
+    @cached_property
+    def groups(self) -> list["Group"]:
+        from .groups import group_failures
+
+        return group_failures(self.results, self.run.impls, self.table)
+
+    @cached_property
+    def absent(self) -> dict[str, set[str]]:
+        """For each implementation, the cases that were planned for it and have no result."""
+        parts = self.run.parts
+        for_all = set(self.run.cases).difference(*(part.cases for part in parts))
+        absent = {info.name: set(for_all) for info in self.run.impls}
+        for part in parts:
+            for info in part.impls:
+                absent[info.name].update(part.cases)
+        for result in self.results:
+            absent[result.impl].discard(result.case)
+        return absent
+
+    @cached_property
     def missing(self) -> int:
-        return len(self.run.cases) * len(self.run.impls) - len({(r.case, r.impl) for r in self.results})
+        return sum(map(len, self.absent.values()))
+
+    @cached_property
+    def missing_shards(self) -> list[str]:
+        """In a merge, such as "shard 2/4 of pr". Each implementation needs every shard."""
+        seen: dict[tuple[str, int, str], set[int]] = defaultdict(set)
+        for part in self.run.parts:
+            if part.shard:
+                index, count = map(int, part.shard.split("/"))
+                for info in part.impls:
+                    if not info.unavailable:
+                        seen[_suites(part), count, info.name].add(index)
+        lacking: dict[str, list[str]] = defaultdict(list)
+        for (suites, count, name), indices in seen.items():
+            if total := count - len(indices):
+                first = islice((f"{i}/{count}" for i in range(1, count + 1) if i not in indices), 4)
+                listed = ", ".join(first) + (f" and {total - 4:,} more" if total > 4 else "")
+                lacking[f"shard{'s' * (total > 1)} {listed}{f' of {suites}' if suites else ''}"].append(name)
+        everyone = sum(not info.unavailable for info in self.run.impls)
+        return [
+            text if len(names) == everyone else f"{text} for {', '.join(names)}"
+            for text, names in lacking.items()
+        ]
 
     def checked(self, impl: str) -> int:
         return sum(self.counts[impl][status] for status in CHECKED)
@@ -70,14 +144,17 @@ class Summary:
         """The exit code, and a sentence."""
         named = [info for info in self.run.impls if info.named]
         checked = sum(map(self.checked, self.counts))
-        unfinished = f"{plural(self.missing, 'result')} missing"
+        gaps = [plural(self.missing, "result")] * bool(self.missing) + self.missing_shards
+        unfinished = f"{' and '.join(gaps)} missing"
         if self.failures:
-            tail = f", with {unfinished}" if self.missing else ""
+            tail = f", with {unfinished}" if gaps else ""
             return FAILED, f"FAILED: {len(self.failures):,} of {plural(len(self.results), 'result')}{tail}"
         if absent := [info.name for info in named if self.counts[info.name]["unavailable"]]:
             return FAILED, f"FAILED: {', '.join(absent)} cannot run here"
-        if self.missing:
+        if gaps:
             return INTERRUPTED, f"INCOMPLETE: {unfinished}"
+        if empty := self._empty_part():
+            return empty
         if self.run.compile_only:
             built = [name for name, count in self.counts.items() if count["compiled"]]
             if idle := [info.name for info in named if info.name not in built] or ["anything"] * (not built):
@@ -92,3 +169,25 @@ class Summary:
         if emulated := sum(self.checked(info.name) for info in self.run.impls if info.mode == "emulated"):
             tail += f" ({emulated:,} emulated)"
         return PASSED, f"PASSED: {plural(checked, 'result')} checked{tail}"
+
+    def _empty_part(self) -> tuple[int, str] | None:
+        """The verdict on a merged run that checked nothing, which the others must not hide."""
+        wholes: dict[object, list[Run]] = defaultdict(list)
+        for number, part in enumerate(self.run.parts):
+            names = tuple(info.name for info in part.impls)
+            wholes[(_suites(part), names) if part.shard else number].append(part)
+        for shards in wholes.values():
+            cases = {case for shard in shards for case in shard.cases}
+            run = replace(shards[0], cases=list(cases))
+            impls = {info.name for info in run.impls}
+            code, sentence = Summary(
+                run, [r for r in self.results if r.impl in impls and r.case in cases]
+            ).verdict
+            if code != PASSED:
+                return code, f"{sentence} in one of the merged runs"
+        return None
+
+
+def _suites(run: Run) -> str:
+    """Without their folders, which differ between the machines that run shards."""
+    return ", ".join(PurePath(suite).stem for suite in run.suites)

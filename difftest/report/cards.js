@@ -1,0 +1,153 @@
+// What every page has: error maps, buttons that copy, and the theme.
+// Text reaches the document only through `element`, and never as markup.
+
+// text.py has the same list.
+const HIDDEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff]/gu;
+
+function printable(text) {
+  return String(text).replace(HIDDEN, (character) => {
+    const code = character.charCodeAt(0).toString(16);
+    return code.length > 2 ? `\\u${code.padStart(4, "0")}` : `\\x${code.padStart(2, "0")}`;
+  });
+}
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  for (const child of children.flat(2)) {
+    if (child || child === 0) node.append(child instanceof Node ? child : printable(child));
+  }
+  return node;
+}
+
+const element = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const shape = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+// Copying
+
+function addCopyButton(box) {
+  const source = box.firstElementChild;
+  const button = element("button", { type: "button" }, "Copy");
+  button.addEventListener("click", async () => {
+    try {
+      await navigator.clipboard.writeText(source.textContent);
+      button.textContent = "Copied";
+    } catch {
+      // A page served over plain HTTP has no clipboard.
+      getSelection().selectAllChildren(source);
+      button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+    }
+    document.getElementById("announcer").textContent = button.textContent;
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
+  box.append(button);
+  return box;
+}
+
+// Error maps. The format is that of diagnosis/maps.py.
+
+const MAP = { left: 40, top: 14, width: 224, height: 128, strip: 10 };
+
+function levelWords(level) {
+  if (level === "0") return "within the limit";
+  if (level === "9") return "NaN, infinite or unwritten";
+  return level === "8" ? "over 16,384 times the limit" : `up to ${(4 ** level).toLocaleString("en")} times the limit`;
+}
+
+function span(noun, first, end) {
+  return end - first > 1 ? `${noun} ${first}-${end - 1}` : `${noun} ${first}`;
+}
+
+/** A rectangle for each run of equal digits, where a digit stands for `step` of `size` items. */
+function digitRow(digits, step, size, y, height, describe) {
+  return [...digits.matchAll(/(\d)\1*/g)].map(({ 0: run, 1: level, index }) => {
+    const [first, end] = [index * step, Math.min((index + run.length) * step, size)];
+    const [x, width] = [MAP.left + (MAP.width * first) / size, (MAP.width * (end - first)) / size];
+    const title = shape("title", {}, `${describe(first, end)}: ${levelWords(level)}`);
+    return shape("rect", { class: `level${level}`, x, y, width, height }, title);
+  });
+}
+
+/** The multiples of `tile` within `size`, thinned by powers of two to at most `most`. */
+function edges(size, tile, most) {
+  while (size / tile > most) tile *= 2;
+  return Array.from({ length: Math.ceil(size / tile) - 1 }, (_, i) => (i + 1) * tile);
+}
+
+function drawMap(figure, map, [tileRows]) {
+  const [batch, heads, rows, columns] = map.shape;
+  const { left, top, width, strip } = MAP;
+  const height = Math.min(MAP.height, Math.max(24, rows * 12));
+  const label = (x, y, anchor, text) => shape("text", { x, y, "text-anchor": anchor }, text);
+  const frame = (y, tall) => shape("rect", { class: "frame", x: left, y, width, height: tall });
+  const rowAt = (row) => top + (height * row) / rows;
+
+  const parts = map.grid.flatMap((digits, i) => {
+    const [first, end] = [i * map.row_step, Math.min((i + 1) * map.row_step, rows)];
+    const describe = (a, b) => span("rows", first, end) + (columns > 1 ? `, ${span("columns", a, b)}` : "");
+    return digitRow(digits, map.column_step, columns, rowAt(first), rowAt(end) - rowAt(first), describe);
+  });
+  const rowEdges = edges(rows, tileRows || 128, 10);
+  for (const row of rowEdges) {
+    parts.push(shape("path", { class: "edge", d: `M${left - 3} ${rowAt(row)}h${width + 3}` }));
+    parts.push(label(left - 5, rowAt(row) + 3, "end", row));
+  }
+  for (const column of edges(columns, 32, 8)) {
+    const x = left + (width * column) / columns;
+    parts.push(shape("path", { class: "edge minor", d: `M${x} ${top - 2}v${height + 2}` }));
+    if (x > left + 40) parts.push(label(x, top - 4, "middle", column));
+  }
+  parts.push(frame(top, height), label(left - 5, top + 7, "end", "row 0"));
+  if (columns > 1) parts.push(label(left, top - 4, "start", "col 0"));
+
+  let y = top + height + 6;
+  for (const [noun, digits, step, size] of [
+    ["head", map.heads, map.head_step, heads],
+    ["batch", map.batch, map.batch_step, batch],
+  ]) {
+    if (size < 2 && noun === "batch") continue;
+    parts.push(...digitRow(digits, step, size, y, strip, (a, b) => span(noun, a, b)));
+    const gaps = edges(size, 1, 32).map((i) => `M${left + (width * i) / size} ${y}v${strip}`);
+    parts.push(shape("path", { class: "gap", d: gaps.join("") }), frame(y, strip));
+    parts.push(label(left - 5, y + 8, "end", noun), label(left + width + 4, y + 8, "start", size));
+    y += strip + 4;
+  }
+  y += 4;
+  for (let level = 0; level < 10; level++) {
+    const x = left + level * 22 + (level === 9 ? 4 : 0);
+    const title = shape("title", {}, levelWords(String(level)));
+    parts.push(shape("rect", { class: `level${level} key`, x, y, width: 22, height: 6 }, title));
+    const name = { 0: "ok", 1: "4×", 3: "64×", 5: "1k×", 7: "16k×", 9: "NaN" }[level];
+    if (name) parts.push(label(x + 11, y + 16, "middle", name));
+  }
+  const what = map.of === "lse" ? `LSE error, ${rows} × 1` : `Output error, ${rows} × ${columns}`;
+  const spacing = rowEdges.length ? `; lines every ${rowEdges[0]} rows` : "";
+  figure.replaceChildren(
+    shape("svg", { viewBox: `0 0 ${left + width + 26} ${y + 20}`, role: "img", "aria-label": what }, parts),
+    element("figcaption", {}, `${what}, over its limit${spacing}`),
+  );
+  return figure;
+}
+
+// The theme follows the system until this button is pressed.
+
+function addThemeButton() {
+  const root = document.documentElement;
+  const dark = () => (root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
+  const button = element("button", { id: "theme", type: "button" }, "Light / dark");
+  button.addEventListener("click", () => (root.dataset.theme = dark() ? "light" : "dark"));
+  document.querySelector("nav")?.append(button);
+}
+
+function drawStoredMaps(within) {
+  for (const figure of within.querySelectorAll("figure[data-map]:empty")) {
+    if (!figure.closest("details:not([open])")) {
+      drawMap(figure, JSON.parse(figure.dataset.map), JSON.parse(figure.dataset.tiles));
+    }
+  }
+}
+
+addThemeButton();
+document.querySelectorAll(".copyable").forEach(addCopyButton);
+document.addEventListener("toggle", (event) => drawStoredMaps(event.target), true);
+queueMicrotask(() => drawStoredMaps(document));

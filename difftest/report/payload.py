@@ -1,0 +1,113 @@
+"""The matrix's data, as JSON that is deflated and in base64. That is small, and no text can break out.
+
+The index has every result's status, ratio and group. The rest of each result is in chunks, which the
+page opens one at a time.
+"""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
+
+from ..results.merge import worst_results
+from ..results.records import STATUSES, Result
+from ..results.store import encode_result
+from ..results.summary import Summary, replay_options
+from .text import clip
+
+_CHUNK = 100  # results
+_MOST_PACKED = 6_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB
+_MOST_JSON = 16_000_000  # bytes of details before deflating, which bounds the time to build
+_MOST_TEXT = 8_000  # characters of one diagnosis
+_STATES = (*STATUSES, "missing", "not planned")
+_LETTERS = {state: chr(ord("a") + number) for number, state in enumerate(_STATES)}
+
+
+class Payload(NamedTuple):
+    cells: str
+    chunks: list[str]
+    left_out: int  # results that are only in the index
+
+
+def pack(summary: Summary) -> Payload:
+    results = worst_results(summary.results)
+    shown = [info for info in summary.run.impls if not info.unavailable]
+    index: dict[str, Any] = {"cases": list(summary.table.rows), "states": _STATES, "chunk": _CHUNK}
+    index["groups"] = [clip(group.headline, 200) for group in summary.groups]
+    groups = {(r.case, r.impl): n for n, group in enumerate(summary.groups, 1) for r in group.results}
+    index["impls"] = []
+    for info in shown:
+        column = [results.get((case, info.name)) for case in summary.table.rows]
+        absent = summary.absent[info.name]
+        states = (
+            result.status if result else "missing" if case in absent else "not planned"
+            for case, result in zip(summary.table.rows, column, strict=True)
+        )
+        index["impls"].append(
+            {
+                "name": info.name,
+                "label": info.label,
+                "tiles": [info.tile_m, info.tile_n],
+                "options": replay_options(summary.run, info.name, "fail"),
+                "timeoutOptions": replay_options(summary.run, info.name, "timeout"),
+                "shrinks": info.mode != "compiled",
+                "states": "".join(map(_LETTERS.__getitem__, states)),
+                "ratios": " ".join(map(_ratio, column)),
+                "groups": [groups.get((case, info.name), 0) for case in summary.table.rows],
+            }
+        )
+    cells = _deflate(json.dumps(index, separators=(",", ":")))
+
+    columns = {info.name: number for number, info in enumerate(shown)}
+    ordered = [results[key] for key in dict.fromkeys(_by_interest(summary)) if key[1] in columns]
+    chunks = list(_chunks(ordered, _MOST_PACKED - len(cells)))
+    kept = ordered[: len(chunks) * _CHUNK]
+    places = [summary.table.rows[result.case] * len(shown) + columns[result.impl] for result in kept]
+    return Payload(cells, [_deflate(json.dumps(places)), *chunks], len(ordered) - len(kept))
+
+
+def _ratio(result: Result | None) -> str:
+    """The worst error over its limit, on its own side of 1. None if a check without one failed."""
+    if result is None or not result.ratios:
+        return ""
+    ratios = [math.inf if ratio is None else ratio for ratio in result.ratios.values()]
+    worst = max(ratios)
+    if worst > 1:
+        return f"{max(worst, 1.01):.3g}"
+    return "" if result.failed_checks else f"{worst:.2f}"
+
+
+def _by_interest(summary: Summary) -> Iterator[tuple[str, str]]:
+    """Each group's examples, then its smallest cases in turn with the others', then the rest."""
+    groups = summary.groups
+    ordered = chain(
+        (result for group in groups for result in (group.example, *group.unexplained[:1])),
+        filter(None, chain.from_iterable(zip_longest(*(group.results for group in groups)))),
+        (result for result in summary.results if result.status != "pass"),
+        summary.results,
+    )
+    return ((result.case, result.impl) for result in ordered)
+
+
+def _chunks(results: Sequence[Result], room: int) -> Iterator[str]:
+    json_room = _MOST_JSON
+    for start in range(0, len(results), _CHUNK):
+        text = f"[{','.join(map(_detail, results[start : start + _CHUNK]))}]"
+        packed = _deflate(text)
+        room, json_room = room - len(packed), json_room - len(text)
+        if room < 0 or json_room < 0:
+            return
+        yield packed
+
+
+def _detail(result: Result) -> str:
+    long = len(result.diagnosis) > _MOST_TEXT
+    return encode_result(replace(result, diagnosis=clip(result.diagnosis, _MOST_TEXT)) if long else result)
+
+
+def _deflate(text: str) -> str:
+    return base64.b64encode(zlib.compress(text.encode(), 4)).decode()

@@ -1,0 +1,50 @@
+"""Templates to HTML: one file, in which only our own script and style can run, and text stays text."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from ..results.summary import plural, replay_command, shrink_command
+from . import text
+
+_HERE = Path(__file__).parent
+
+
+def render(template: str, *, scripts: Sequence[str] = (), **context: Any) -> str:
+    """`template` extends base.html. `scripts` are the files that it needs besides cards.js."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        finalize=_inert,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(text=text, plural=plural, replay=replay_command, shrink=shrink_command)
+    environment.filters.update(count="{:,}".format, log10=math.log10)
+    style, script = _read(["page.css"]), _read(["cards.js", *scripts])
+    policy = (
+        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return environment.get_template(template).render(
+        policy=Markup(policy), style=Markup(style), script=Markup(script), **context
+    )
+
+
+def _inert(value: object) -> object:
+    return text.printable(value, lines=True) if type(value) is str else value
+
+
+def _read(names: Sequence[str]) -> str:
+    return "\n".join((_HERE / name).read_text(encoding="utf-8") for name in names)
+
+
+def _hash(source: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
