@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from cuda.bindings.driver import CUstream
+from cutlass import cute
 from difftest.impls.dsv4_claims import Claims, read_claims
 from difftest.impls.fmha import FmhaKernel, attention, entries, tensors
 from difftest.impls.fmha.config import HEAD_DIMS, Config
@@ -15,7 +17,7 @@ from hypothesis import strategies as st
 from support import copy_fmha_as_dsv4, difftest, python, results, statuses, suite
 
 from difftest.adapter.registry import resolve
-from difftest.cute import build
+from difftest.cute import build, export
 from difftest.cute.absent_gpu import absent_gpu
 from difftest.cute.session import Session
 from difftest.errors import UsageError
@@ -43,6 +45,14 @@ def test_each_head_dim_and_p_path_compiles_for_sm_100a(session, head_dim, smem_p
     assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session._ptx)) != smem_p
     assert "cp.async.bulk.tensor.4d.global" in session._ptx
     assert build.hopper_cubin(session._ptx).startswith(b"\x7fELF")
+
+
+def test_both_call_forms_survive_the_export_that_emulation_needs(session):
+    attention(*empty(3, 1, 1, 8, 64))
+    matrices = [cute.runtime.from_dlpack(empty(128, 64, 1)) for _ in range(4)]
+    for kernel in (*entries._compiled.values(), cute.compile(FmhaKernel(64), *matrices, CUstream(0))):
+        function, _ = export.load_plain(kernel._compiled)
+        assert function.execution_args is kernel.execution_args
 
 
 def test_every_configuration_fits():

@@ -1,10 +1,12 @@
 """Makes a cross-compiled function callable with another cubin, through the DSL's export and load."""
 
 import ctypes
+import inspect
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from cutlass import cute
 from cutlass._mlir import ir
@@ -48,8 +50,13 @@ def _load(compiled: Any, tvm_ffi: bool) -> Any:
 
 def load_plain(compiled: Any) -> tuple[Callable[..., Any], Callable[[list[Any]], Any]]:
     """Two ways to call it: with the user's arguments, and with those that the DSL has prepared."""
-    function = _load(compiled, tvm_ffi=False)
-    # The exported signature has lost the annotations that are the user's own types.
+    # The DSL pickles the signature, and refuses most annotations and defaults on the way back.
+    signature = compiled.execution_args.signature
+    names = [inspect.Parameter(name, kind=p.kind) for name, p in signature.parameters.items()]
+    returned = signature.return_annotation
+    bare = inspect.Signature(names, return_annotation=returned if isinstance(returned, type) else None)
+    with patch.object(compiled.execution_args, "signature", bare):
+        function = _load(compiled, tvm_ffi=False)
     function.execution_args = compiled.execution_args
     return function, function.run_compiled_program
 
