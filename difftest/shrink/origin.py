@@ -85,8 +85,9 @@ def reproduce(
         failures = [result for result in seen[steps] if result.status in FAILING]
         return Failure(steps, (failures or seen[steps])[-1]), Rate(len(failures), len(seen[steps]))
 
-    if any(attempt(alone) for _ in range(_RUNS_BEFORE_HISTORY)) or not seen[alone][-1].seconds:
-        return found(alone)
+    for _ in range(_RUNS_BEFORE_HISTORY):
+        if attempt(alone) or seen[alone][-1].status in ("unsupported", "unavailable", "compiled"):
+            return found(alone)
     if stored and stored.earlier:
         calls = plural(len(stored.earlier), "earlier call")
         say(f"It does not fail that way in a fresh process. Replaying the {calls} of its worker.")
