@@ -78,7 +78,7 @@ def test_the_assertion_gives_the_diagnosis():
         ((..., slice(32, 64)), "columns 32-63"),
         ((slice(None), slice(1, None)), "heads after the first"),
         ((1, 2, slice(256, None)), "batch entry 1; head 2; rows 256-299 (the last, partial tile)"),
-        ((..., slice(1, None, 2), slice(None)), "rows 1 of each 2"),
+        ((..., slice(1, None, 2), slice(None)), "odd rows"),
         ((..., slice(128, None), slice(None)), "rows 128-299 (every tile after the first)"),
         ((...,), ""),
     ],

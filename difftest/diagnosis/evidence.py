@@ -63,7 +63,7 @@ class Evidence:
     @cached_property
     def tiles(self) -> list[int]:
         """The sizes of KV tile to try, the declared one first."""
-        others = (128, 64, 256, 32, 192, 96) if self.problem.k.shape[2] <= 8192 else ()
+        others = (128, 64, 256, 32, *range(16, 241, 16)) if self.problem.k.shape[2] <= 8192 else ()
         return list(dict.fromkeys((self.tile_n, *others)))
 
     def rows(self, batch: int, head: int, positions: Tensor) -> Rows:

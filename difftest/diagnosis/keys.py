@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..oracle.logits import hidden_keys
 from .evidence import Evidence, Hypothesis
 from .model import Rows
 
@@ -49,15 +50,14 @@ def masks(evidence: Evidence) -> Iterator[Hypothesis]:
                 f"the window's left edge is off by one: a row sees {words}",
                 left=left + step,
             )
-            yield mask(
-                "mask_off_by_one", f"the whole mask is off by one, by {step:+} keys", shift=shift + step
-            )
-            yield mask(
-                "mask_off_by_one",
-                "both edges of the window are off by one",
-                left=left + step,
-                right=right + step,
-            )
+    for step in (1, -1) if problem.window else ():
+        yield mask("mask_off_by_one", f"the whole mask is off by one, by {step:+} keys", shift=shift + step)
+        yield mask(
+            "mask_off_by_one",
+            "both edges of the window are off by one",
+            left=left + step,
+            right=right + step,
+        )
     names = ("top-left", "bottom-right")[:: -1 if problem.top_left else 1]
     yield mask(
         "mask_alignment",
@@ -101,6 +101,21 @@ def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
     )
 
 
+def _visited_unmasked(rows: Rows, tile_m: int, tile: int) -> Rows:
+    top = rows.positions // tile_m * tile_m
+    bottom = (top + tile_m).clamp(max=rows.problem.q.shape[2]) - 1
+    start, stop = (_seen(rows, positions) for positions in (top, bottom))
+    first = start.int().argmax(-1, keepdim=True) // tile
+    last = torch.where(stop.any(-1), len(rows.k) - 1 - stop.flip(-1).int().argmax(-1), -1)[:, None] // tile
+    return rows.but(hidden=rows.hidden & ((rows.keys // tile < first) | (rows.keys // tile > last)))
+
+
+def _seen(rows: Rows, positions: Tensor) -> Tensor:
+    hidden = hidden_keys(rows.problem, positions)
+    assert hidden is not None
+    return ~hidden
+
+
 def _tile_unmasked(rows: Rows, tile: int, index: int) -> Rows:
     return rows.but(hidden=rows.hidden & (rows.keys // tile != index))
 
@@ -114,21 +129,24 @@ def _padded(rows: Rows, tile: int, repeat_last: bool) -> Rows:
 def edges(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
     keys = problem.k.shape[2]
-    for tile in (*evidence.tiles, 16, 8):
+    for tile in (*evidence.tiles, 8):
         for repeat_last in (False, True) if keys % tile else ():
             text = (
-                f"the last tile is unmasked: its {-keys % tile} padded keys count, as "
-                f"{'copies of the last key' if repeat_last else 'zeros'} (tiles of {tile} keys)"
+                f"the last tile is unmasked: its padded keys count, as "
+                f"{'copies of the last key' if repeat_last else 'zeros'} (assuming tiles of {tile} keys)"
             )
             yield Hypothesis("tile_unmasked", text, partial(_padded, tile=tile, repeat_last=repeat_last))
     if not (problem.causal or problem.window):
         return
-    for tile in evidence.tiles[:3]:
+    for tile in (tile for tile in evidence.tiles if tile <= evidence.tile_n):
+        for tile_m in dict.fromkeys((evidence.tile_m, 64, tile)):
+            text = f"every tile that an M tile visits is unmasked (assuming tiles of {tile_m} x {tile})"
+            yield Hypothesis("tile_unmasked", text, partial(_visited_unmasked, tile_m=tile_m, tile=tile))
         for words, sides in (("last", (True,)), ("first", (False,)), ("first and last", (False, True))):
-            text = f"the {words} tile that a row sees is unmasked (tiles of {tile} keys)"
+            text = f"the {words} tile that a row sees is unmasked (assuming tiles of {tile} keys)"
             yield Hypothesis("tile_unmasked", text, partial(_edges_unmasked, tile=tile, sides=sides))
             if len(sides) == 1 and tile < keys:
-                text = f"the {words} tile that a row sees is dropped (tiles of {tile} keys)"
+                text = f"the {words} tile that a row sees is dropped (assuming tiles of {tile} keys)"
                 yield Hypothesis("tile_dropped", text, partial(_edge_dropped, tile=tile, last=sides[0]))
     tile, count = evidence.tile_n, -(-keys // evidence.tile_n)
     for index in sorted({*range(min(count, 4)), count - 1}):

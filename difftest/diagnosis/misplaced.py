@@ -58,8 +58,8 @@ def rows(evidence: Evidence) -> Iterator[Finding]:
         if (origins := _origins(got[places], right, limit)) is None:
             return
         here, there = torch.unravel_index(places, shape), torch.unravel_index(origins, shape)
-        moved = [axis for axis in range(3) if not torch.equal(here[axis], there[axis])]
-        if len(moved) > 1:
+        moved = [axis for axis in range(3) if (here[axis] != there[axis]).sum() > len(places) // 4]
+        if len(moved) != 1:
             first, origin = ([int(index[0]) for index in side] for side in (here, there))
             text = (
                 f"rows are permuted across heads or batch entries: {first} holds {origin}; check the layout"

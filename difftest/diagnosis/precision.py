@@ -147,8 +147,10 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         telling = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
         return bool(same.double().mean() >= _AGREEMENT and same[telling].sum() >= _AGREEMENT * telling.sum())
 
-    tiles = evidence.tiles[: 3 if len(probe.k) <= 1024 else 1]
-    for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
+    walks = list(itertools.product(evidence.tiles[:1], (0.0, LAZY), (False, True)))
+    others = evidence.tiles[1 : None if len(probe.k) <= 1024 else 2]
+    walks += [(tile, 0.0, False) for tile in others if tile < len(probe.k)]
+    for tile, threshold, backward in walks:
         for words, sites in _suspects(dtype):
             if all(
                 agrees(rows, _replay(rows, tile, backward, threshold, sites)) for rows in (probe, *heads[:2])

@@ -21,7 +21,13 @@ def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
     """The ways to go through the keys: tile, backward, threshold, and words for them."""
     tiles = [tile for tile in evidence.tiles if tile < evidence.problem.k.shape[2]]
     for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
-        words = f"tiles of {tile} keys" + ", walked backward" * backward + ", lazy rescale" * bool(threshold)
+        if threshold and tile not in evidence.tiles[:4]:
+            continue
+        words = (
+            f"assuming tiles of {tile} keys"
+            + ", walked backward" * backward
+            + ", lazy rescale" * bool(threshold)
+        )
         yield tile, backward, threshold, words
 
 
@@ -34,10 +40,24 @@ def _misrescaled(
         m = running_maxima(s, tile, backward, threshold)
         excess = torch.cat([m[:, :1], m[:, :-1]], -1) - m if late else m[:, -1:] - m
         excess = excess.nan_to_num(0.0, 0.0, 0.0)
-        moved = s + (excess.flip(-1) if backward else excess).repeat_interleave(tile, -1)[:, : s.shape[-1]]
+        moved = s + _for_each_key(excess, tile, backward, s)
         return moved if o else s, moved if total else s
 
     return rows.but(reweigh=reweigh)
+
+
+def _skipped_once(rows: Rows, tile: int, backward: bool, threshold: float, step: int) -> Rows:
+    def reweigh(s: Tensor) -> tuple[Tensor, Tensor]:
+        m = running_maxima(s, tile, backward, threshold)
+        before = torch.arange(m.shape[1], device=s.device) < step % m.shape[1]
+        excess = (m[:, step] - m[:, step - 1]).nan_to_num(0.0, 0.0, 0.0)[:, None] * before
+        return s + _for_each_key(excess, tile, backward, s), s
+
+    return rows.but(reweigh=reweigh)
+
+
+def _for_each_key(x: Tensor, tile: int, backward: bool, s: Tensor) -> Tensor:
+    return (x.flip(-1) if backward else x).repeat_interleave(tile, -1)[:, : s.shape[-1]]
 
 
 def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -52,11 +72,16 @@ def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
             f"the row sum is not rescaled {grows} ({words})",
             partial(wrong, o=False, total=True),
         )
-        if tile in (evidence.tile_n, 64):
+        if tile in (evidence.tile_n, 64) or not (backward or threshold):
             text = f"neither O nor the row sum is rescaled {grows} ({words})"
             yield Hypothesis("nothing_rescaled", text, partial(wrong, o=True, total=True))
             text = f"O is rescaled after a tile's P V is added, and not before ({words})"
             yield Hypothesis("rescaled_late", text, partial(wrong, o=True, total=False, late=True))
+
+    for tile, backward, threshold, words in walks(evidence):
+        for step, which in ((-1, "last"), (1, "second")) if tile in (evidence.tile_n, 64) else ():
+            skip = partial(_skipped_once, tile=tile, backward=backward, threshold=threshold, step=step)
+            yield Hypothesis("o_not_rescaled", f"O is not rescaled at the {which} tile ({words})", skip)
 
 
 def _stale(softmax: Softmax, tile: int, backward: bool) -> Tensor:

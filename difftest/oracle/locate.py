@@ -40,9 +40,9 @@ def _describe(name: str, indices: list[int], size: int, tile: int | None) -> str
     if name in _AXES[:2] and size > 2 and indices == list(range(1, size)):
         return f"{name} after the first"
     if band := len(runs) > 1 and _periodic(indices, size, tile):
-        return f"{name} {band}"
+        return {"0 of each 2": f"even {name}", "1 of each 2": f"odd {name}"}.get(band, f"{name} {band}")
     if len(runs) > 2 and indices[-1] - indices[0] > 0.9 * size:
-        return f"{len(indices):,} of the {size:,} {name}"
+        return "" if len(indices) > 0.9 * size else f"{len(indices):,} of the {size:,} {name}"
     text = ",".join(runs) if len(runs) <= 4 else f"{indices[0]}-{indices[-1]} ({len(indices):,} of them)"
     if tile and size > tile and indices[0] // tile == (size - 1) // tile:
         text += " (the last, partial tile)" if size % tile else " (the last tile)"
@@ -59,7 +59,7 @@ def place(bad: Tensor, tile_m: int = TILE) -> str:
         if not hit.all():
             indices = hit.nonzero().flatten().tolist()
             parts.append(_describe(name, indices, len(hit), tile_m if name == "rows" else None))
-    return "; ".join(parts)
+    return "; ".join(filter(None, parts))
 
 
 def count(bad: Tensor) -> str:
