@@ -46,7 +46,7 @@ def visit(browser):
         page, address = contexts[-1].new_page(), Path(folder, "report.html").resolve().as_uri()
         page.on("pageerror", trouble.append)
         page.on("console", lambda message: trouble.append(message.text))
-        page.on("request", lambda r: r.url.startswith((address, "blob:")) or trouble.append(r.url))
+        page.on("request", lambda r: r.url.startswith(address) or trouble.append(r.url))
         page.goto(address + fragment)
         if options.get("java_script_enabled", True):
             page.wait_for_selector("#browser")
@@ -100,7 +100,9 @@ def test_a_command_is_copied(visit, report):
 
 def test_the_map_shows_where_the_error_is(visit, report):
     figure = visit(report).locator("#g2 .map")
-    assert figure.locator(".level3:not(.key) title").all_text_contents() == [
+    for wrong_part in figure.locator("g .level3").all():
+        wrong_part.hover(position={"x": 8, "y": 4})
+    assert figure.locator("g title").all_text_contents() == [
         "rows 128-199, columns 32-63: up to 64 times the limit",
         "head 1: up to 64 times the limit",
     ]
@@ -233,12 +235,12 @@ def test_the_policy_stops_a_script_that_is_not_ours(browser, report, tmp_path):
         assert page.evaluate("window.hit") is None
 
 
-def test_a_compiled_kernel_is_labelled_and_not_offered_for_shrinking(visit, tmp_path):
+def test_a_compiled_kernel_is_labelled_everywhere(visit, tmp_path):
     results = sweep("k", lambda case: {"status": "error" if case.causal else "compiled"})
     page = visit(build(tmp_path, results, [info("k", mode="compiled")], compile_only=True), f"#{LAST}")
     for part in ("#g1", "#implementations", "#matrix", "#skipped", "#detail"):
         expect(page.locator(part)).to_contain_text("k (compiled only)")
-    assert "shrink" not in "".join(page.locator(".command").all_text_contents())
+    expect(page.locator("#detail .command").first).to_contain_text("--compile-only")
 
 
 def test_a_hundred_thousand_failures_fit_in_10_mb_and_the_page_says_what_it_left_out(visit, tmp_path):

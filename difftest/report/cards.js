@@ -58,14 +58,27 @@ function span(noun, first, end) {
   return end - first > 1 ? `${noun} ${first}-${end - 1}` : `${noun} ${first}`;
 }
 
-/** A rectangle for each run of equal digits, where a digit stands for `step` of `size` items. */
-function digitRow(digits, step, size, y, height, describe) {
-  return [...digits.matchAll(/(\d)\1*/g)].map(({ 0: run, 1: level, index }) => {
-    const [first, end] = [index * step, Math.min((index + run.length) * step, size)];
-    const [x, width] = [MAP.left + (MAP.width * first) / size, (MAP.width * (end - first)) / size];
-    const title = shape("title", {}, `${describe(first, end)}: ${levelWords(level)}`);
-    return shape("rect", { class: `level${level}`, x, y, width, height }, title);
+/**
+ * Lines of digits as blocks, where a digit stands for `step` of `size` items. One path holds all the blocks
+ * of a level, since an element for each block would take seconds. So the tooltip follows the pointer.
+ */
+function blocks(lines, step, size, top, height, describe) {
+  const [unit, tall] = [(MAP.width * step) / size, height / lines.length];
+  const paths = {};
+  for (const [i, digits] of lines.entries()) {
+    for (const { 0: run, 1: level, index } of digits.matchAll(/(\d)\1*/g)) {
+      const wide = Math.min(run.length * unit, MAP.width - index * unit);
+      paths[level] = `${paths[level] ?? ""}M${MAP.left + index * unit} ${top + i * tall}h${wide}v${tall}h${-wide}z`;
+    }
+  }
+  const title = shape("title", {});
+  const group = shape("g", {}, title, Object.entries(paths).map(([level, d]) => shape("path", { class: `level${level}`, d })));
+  group.addEventListener("pointermove", ({ clientX, clientY }) => {
+    const { x, y } = new DOMPoint(clientX, clientY).matrixTransform(group.getScreenCTM().inverse());
+    const [i, j] = [Math.floor((y - top) / tall), Math.floor((x - MAP.left) / unit)];
+    if (lines[i]?.[j]) title.textContent = `${describe(j * step, Math.min((j + 1) * step, size), i)}: ${levelWords(lines[i][j])}`;
   });
+  return group;
 }
 
 /** The multiples of `tile` within `size`, thinned by powers of two to at most `most`. */
@@ -80,15 +93,14 @@ function drawMap(figure, map, [tileRows]) {
   const height = Math.min(MAP.height, Math.max(24, rows * 12));
   const label = (x, y, anchor, text) => shape("text", { x, y, "text-anchor": anchor }, text);
   const frame = (y, tall) => shape("rect", { class: "frame", x: left, y, width, height: tall });
-  const rowAt = (row) => top + (height * row) / rows;
+  // The last block is drawn whole, or a single wrong row past a tile's edge would hide under the line.
+  const rowAt = (row) => top + (height * row) / (map.grid.length * map.row_step);
 
-  const parts = map.grid.flatMap((digits, i) => {
-    const [first, end] = [i * map.row_step, Math.min((i + 1) * map.row_step, rows)];
-    const describe = (a, b) => span("rows", first, end) + (columns > 1 ? `, ${span("columns", a, b)}` : "");
-    return digitRow(digits, map.column_step, columns, rowAt(first), rowAt(end) - rowAt(first), describe);
-  });
-  const rowEdges = edges(rows, tileRows || 128, 10);
-  for (const row of rowEdges) {
+  const describe = (first, end, i) =>
+    span("rows", i * map.row_step, Math.min((i + 1) * map.row_step, rows)) +
+    (columns > 1 ? `, ${span("columns", first, end)}` : "");
+  const parts = [blocks(map.grid, map.column_step, columns, top, height, describe)];
+  for (const row of edges(rows, tileRows || 128, 10)) {
     parts.push(shape("path", { class: "edge", d: `M${left - 3} ${rowAt(row)}h${width + 3}` }));
     parts.push(label(left - 5, rowAt(row) + 3, "end", row));
   }
@@ -106,7 +118,7 @@ function drawMap(figure, map, [tileRows]) {
     ["batch", map.batch, map.batch_step, batch],
   ]) {
     if (size < 2 && noun === "batch") continue;
-    parts.push(...digitRow(digits, step, size, y, strip, (a, b) => span(noun, a, b)));
+    parts.push(blocks([digits], step, size, y, strip, (a, b) => span(noun, a, b)));
     const gaps = edges(size, 1, 32).map((i) => `M${left + (width * i) / size} ${y}v${strip}`);
     parts.push(shape("path", { class: "gap", d: gaps.join("") }), frame(y, strip));
     parts.push(label(left - 5, y + 8, "end", noun), label(left + width + 4, y + 8, "start", size));
@@ -120,11 +132,10 @@ function drawMap(figure, map, [tileRows]) {
     const name = { 0: "ok", 1: "4×", 3: "64×", 5: "1k×", 7: "16k×", 9: "NaN" }[level];
     if (name) parts.push(label(x + 11, y + 16, "middle", name));
   }
-  const what = map.of === "lse" ? `LSE error, ${rows} × 1` : `Output error, ${rows} × ${columns}`;
-  const spacing = rowEdges.length ? `; lines every ${rowEdges[0]} rows` : "";
+  const what = map.of === "lse" ? `Error over limit: LSE, ${rows} × 1` : `Error over limit: output, ${rows} × ${columns}`;
   figure.replaceChildren(
     shape("svg", { viewBox: `0 0 ${left + width + 26} ${y + 20}`, role: "img", "aria-label": what }, parts),
-    element("figcaption", {}, `${what}, over its limit${spacing}`),
+    element("figcaption", {}, what),
   );
   return figure;
 }

@@ -10,8 +10,11 @@ const [filters, matrix, dialog] = ["filters", "matrix", "detail"].map(byId);
 const count = (number) => number.toLocaleString("en");
 
 async function inflate(packed) {
-  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+  const binary = atob(packed);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i); // Uint8Array.from is far slower.
+  const source = new ReadableStream({ start: (stream) => (stream.enqueue(bytes), stream.close()) });
+  return new Response(source.pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
 const data = await inflate(byId("cells").textContent);
@@ -45,7 +48,7 @@ function offerChoices() {
   if (present.some((state) => FAILING.includes(state))) offer("status", "failing", "any failure");
   for (const state of present) offer("status", state, state);
   for (const impl of data.impls) offer("column", impl.column + 1, impl.label);
-  for (const [i, headline] of data.groups.entries()) offer("group", i + 1, `${i + 1}. ${headline.slice(0, 60)}`);
+  for (const [i, headline] of data.groups.entries()) offer("group", i + 1, `${i + 1}. ${headline.slice(0, 90)}`);
 }
 
 function applyFilters() {
@@ -143,7 +146,7 @@ function commands(impl, row, state) {
   const id = data.cases[row];
   if (!/^\w[\w.+-]*$/.test(id) || state === "not planned") return [];
   const options = state === "timeout" ? impl.timeoutOptions : impl.options;
-  return ["run", ...(FAILING.includes(state) && impl.shrinks ? ["shrink"] : [])].map((verb) => {
+  return ["run", ...(FAILING.includes(state) ? ["shrink"] : [])].map((verb) => {
     const line = element("pre", { class: "command" }, `difftest ${verb} --case ${id} ${options}`);
     return addCopyButton(element("div", { class: "copyable" }, line));
   });

@@ -20,8 +20,8 @@ from ..results.summary import Summary, replay_options
 from .text import clip
 
 _CHUNK = 100  # results
-_MOST_PACKED = 6_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB
-_MOST_JSON = 16_000_000  # bytes of details before deflating, which bounds the time to build
+_MOST_PACKED = 4_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB
+_MOST_JSON = 11_000_000  # bytes of details before deflating, which bounds the time to build
 _MOST_TEXT = 8_000  # characters of one diagnosis
 _STATES = (*STATUSES, "missing", "not planned")
 _LETTERS = {state: chr(ord("a") + number) for number, state in enumerate(_STATES)}
@@ -37,7 +37,7 @@ def pack(summary: Summary) -> Payload:
     results = worst_results(summary.results)
     shown = [info for info in summary.run.impls if not info.unavailable]
     index: dict[str, Any] = {"cases": list(summary.table.rows), "states": _STATES, "chunk": _CHUNK}
-    index["groups"] = [clip(group.headline, 200) for group in summary.groups]
+    index["groups"] = [f"{summary.run.impl(g.impl).label}: {clip(g.headline, 200)}" for g in summary.groups]
     groups = {(r.case, r.impl): n for n, group in enumerate(summary.groups, 1) for r in group.results}
     index["impls"] = []
     for info in shown:
@@ -54,7 +54,6 @@ def pack(summary: Summary) -> Payload:
                 "tiles": [info.tile_m, info.tile_n],
                 "options": replay_options(summary.run, info.name, "fail"),
                 "timeoutOptions": replay_options(summary.run, info.name, "timeout"),
-                "shrinks": info.mode != "compiled",
                 "states": "".join(map(_LETTERS.__getitem__, states)),
                 "ratios": " ".join(map(_ratio, column)),
                 "groups": [groups.get((case, info.name), 0) for case in summary.table.rows],

@@ -1,6 +1,7 @@
 """The short summary at the end of a run."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -49,9 +50,8 @@ def _remarks(summary: Summary) -> Iterator[Line]:
     for info in impls:
         if info.unavailable and info.named:
             yield f"{info.name} is unavailable: {info.unavailable}", "red"
-    if apart := [
-        info.name for info in impls if summary.run.parts and "@" in info.name and not info.unavailable
-    ]:
+    stems = Counter(info.name.partition("@")[0] for info in impls if summary.run.parts)
+    if apart := [info.name for info in impls if stems[info.name.partition("@")[0]] > 1]:
         yield f"kept apart, as their source, version, mode or machine differs: {', '.join(apart)}", "yellow"
     declined = summary.reasons("unsupported").most_common()
     for info in impls:
@@ -92,6 +92,6 @@ def _groups(summary: Summary) -> Iterator[Line]:
         if group.suspect:
             yield f"  {suspicion(group)}", "yellow"
         commands = replay_command(run, group.example), shrink_command(run, group.example)
-        yield from ((f"  $ {command}", "") for command in commands if command)
+        yield from ((f"  $ {command}", "") for command in commands)
     if more := len(groups[_GROUPS_NAMED:]):
         yield f"... and {plural(more, 'more group')}, in the report", "red"

@@ -49,10 +49,7 @@ def replay_command(run: Run, result: Result) -> str:
     return f"difftest run --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
 
 
-def shrink_command(run: Run, result: Result) -> str | None:
-    """None for a kernel that was only compiled, since shrinking runs it."""
-    if run.impl(result.impl).mode == "compiled":
-        return None
+def shrink_command(run: Run, result: Result) -> str:
     return f"difftest shrink --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
 
 
