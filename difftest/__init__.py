@@ -6,12 +6,20 @@ The names in `__all__` are the public API. Importing this package imports no tor
 from pathlib import Path
 
 from .adapter.declaration import implementation
-from .adapter.facts import compiling, report_backend
+from .adapter.facts import compiling, report_backend, timed
 from .assertion import assert_attention_close
 from .case.model import Case
 from .errors import Unavailable
 
-__all__ = ["Case", "Unavailable", "assert_attention_close", "compiling", "implementation", "report_backend"]
+__all__ = [
+    "Case",
+    "Unavailable",
+    "assert_attention_close",
+    "compiling",
+    "implementation",
+    "report_backend",
+    "timed",
+]
 
 # In a checkout, `impls` and `cases` lie beside this package. An install moves them inside it.
 _package = Path(__file__).parent

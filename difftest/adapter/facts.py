@@ -1,7 +1,7 @@
 """What an implementation can tell the framework while it runs. Outside a sweep, nobody listens."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Facts:
     backend: str | None = None
     compiling: int = 0
+    span: Callable[[], AbstractContextManager[None]] | None = None  # set while a call is timed
 
 
 current = Facts()
@@ -30,3 +31,8 @@ def compiling() -> Iterator[None]:
         yield
     finally:
         current.compiling -= 1
+
+
+def timed() -> AbstractContextManager[None]:
+    """Make `difftest bench` time this block alone, and not the conversions around it. Blocks add up."""
+    return current.span() if current.span else nullcontext()

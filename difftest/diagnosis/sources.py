@@ -52,7 +52,7 @@ def heads_and_batch(evidence: Evidence) -> Iterator[Hypothesis]:
     ):
         for names in groups:
             for words, choose in choices.items():
-                text = f"the wrong {what} is read for {' and '.join(names.upper())} (one rule that fits: {words})"
+                text = f"the wrong {what} is read for {' and '.join(names.upper())} (it fits: {words})"
                 yield Hypothesis(cause, text, partial(_read, names=names, choose=choose))
 
 

@@ -1,10 +1,8 @@
 """The role that collects and runs cases. A pytest item is a case, with a result for each implementation."""
 
 import os
-import tempfile
 from collections.abc import Generator, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -48,8 +46,7 @@ class Executor:
         lock = None
         if slots := gpu_slots(self.plan.gpu_free):
             gpu = environment["CUDA_VISIBLE_DEVICES"] = visible_device(slots[index % len(slots)])
-            name = f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock"
-            lock = DeviceLock(Path(tempfile.gettempdir(), name)) if count > 1 else None
+            lock = DeviceLock.of(gpu)
         supervisor = Supervisor(
             self.plan.run.device, self.plan.limits, environment, lock, self.plan.run.delay_seed
         )

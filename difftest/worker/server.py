@@ -1,5 +1,6 @@
 """The worker's loop: it answers one request at a time, and keeps its implementations loaded."""
 
+import hashlib
 import json
 import platform
 import sys
@@ -11,18 +12,20 @@ from typing import Any, BinaryIO
 import torch
 
 from ..adapter import facts
-from ..adapter.function import Implementation
+from ..adapter.function import Call, Implementation
 from ..adapter.load import describe, load_function
 from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint, source_files
 from ..case.model import Case
 from ..cute.modes import COMPILED, NATIVE, NEEDS_A_GPU
 from ..errors import Unavailable, UsageError
+from ..inputs.problem import generate
 from ..lowering.faults import KernelFault
 from ..results.records import ImplInfo, Result
 from .bench import Bench, too_big
 from .monitor import Monitor
 from .recipe import recipe
+from .stopwatch import Stopwatch
 
 # Cached GPU memory above this goes back after a case, for the other workers.
 _KEPT_BYTES = 2**29
@@ -45,6 +48,7 @@ class Server:
         self._monitor = monitor
         self._loaded: dict[str, Implementation] = {}
         self._bench: Bench | None = None
+        self._stopwatches: dict[tuple[str, str], Stopwatch] = {}
 
     def machine(self, device: str | None) -> dict[str, Any]:
         """The device to use, the free bytes of each GPU, and what a reader of results wants to know."""
@@ -109,6 +113,27 @@ class Server:
         result.backend = facts.current.backend
         return {"result": result.to_json()}
 
+    def time(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
+        """A round of timings, and which GPU gave them."""
+        self._monitor.enter("prepare")
+        place, parsed = torch.device(device), Case.parse(case)
+        try:
+            if (case, name) not in self._stopwatches:
+                call = Call(
+                    self._loaded.get(name) or self._load(name, place, **source),
+                    parsed,
+                    generate(parsed, place),
+                )
+                self._stopwatches[case, name] = Stopwatch(call, place, self._monitor)
+            milliseconds = self._stopwatches[case, name].round()
+        except BaseException as error:
+            return self._raised(error, case, name, device)
+        gpu = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
+        return {
+            "milliseconds": milliseconds,
+            "gpu": hashlib.sha256(gpu.encode()).hexdigest()[:8] if gpu else "",
+        }
+
     def recipe(self, spec: dict[str, Any], cases: list[str], device: str) -> dict[str, Any]:
         """How the implementation is called for these cases."""
         impl = Implementation(load_function(Spec(**spec)))
@@ -117,6 +142,7 @@ class Server:
 
     def rest(self) -> dict[str, Any]:
         """The case is over."""
+        self._stopwatches.clear()
         bench, self._bench = self._bench, None
         if bench:
             bench.close()
@@ -166,7 +192,13 @@ class Server:
             }
         if isinstance(error, KernelFault):
             result = Result(
-                case, name, "fail", str(error), failed_checks=["contract"], backend=facts.current.backend
+                case,
+                name,
+                "fail",
+                str(error),
+                failed_checks=["contract"],
+                cause="protocol",
+                backend=facts.current.backend,
             )
             return {"result": result.to_json(), "restart": lost, "stage": "kernel"}
         traceback.print_exception(error)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,10 @@ class DeviceLock:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+
+    @classmethod
+    def of(cls, gpu: str) -> "DeviceLock":
+        return cls(Path(tempfile.gettempdir(), f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock"))
 
     @contextmanager
     def hold(self, *, alone: bool) -> Iterator[None]:

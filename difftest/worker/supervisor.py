@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict
+from typing import Any
 
 from ..case.model import Case
 from ..results.records import FAILING, Result
@@ -39,13 +40,22 @@ class Supervisor:
                     doubted.append((subject, result))
                 else:
                     emit(result)
-            self._rest()
+            self.rest()
         for subject, first in doubted:
             with self._hold(alone=True):
                 result, _ = self._attempt(case, subject)
-                self._rest()
+                self.rest()
             result.notes.append(f"rerun with the GPU to itself, after: {first.diagnosis.splitlines()[0]}")
             emit(result)
+
+    def time(self, case: Case, subject: Subject) -> dict[str, Any] | Result:
+        """One round of timings, or the failure that ended it. `rest` frees the inputs."""
+        reply = self._ask("time", case, subject)
+        if isinstance(reply, WorkerLost):
+            return Result(case.id, subject.info.name, reply.status, str(reply), output=reply.output)
+        if reply.get("restart"):
+            self._workers[subject.spec.process].close()
+        return Result.from_json(reply["result"]) if "result" in reply else reply
 
     @property
     def longest_call(self) -> float:
@@ -59,25 +69,22 @@ class Supervisor:
     def _hold(self, *, alone: bool) -> AbstractContextManager[None]:
         return self._lock.hold(alone=alone) if self._lock else nullcontext()
 
-    def _rest(self) -> None:
+    def rest(self) -> None:
         for worker in self._workers.values():
             if not worker.closed:
                 with suppress(WorkerLost):
                     worker.ask("rest")
 
-    def _attempt(self, case: Case, subject: Subject, retry: bool = True) -> tuple[Result, bool]:
-        """The result, and whether a crowded GPU could explain it."""
+    def _ask(self, method: str, case: Case, subject: Subject) -> dict[str, Any] | WorkerLost:
         info, process = subject.info, subject.spec.process
-        if info.unavailable:
-            return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
         if process not in self._workers or self._workers[process].closed:
             self._workers[process] = Worker(self.limits, self._environment, self._nursery)
-        worker, started = self._workers[process], time.monotonic()
+        worker = self._workers[process]
         worker.limits = self.limits
         source = {"spec": asdict(subject.spec), "files": subject.files, "expected": info.fingerprint}
         try:
-            reply = worker.ask(
-                "run",
+            return worker.ask(
+                method,
                 case=case.id,
                 name=info.name,
                 device=self._device,
@@ -85,6 +92,17 @@ class Supervisor:
                 **source,
             )
         except WorkerLost as lost:
+            return lost
+
+    def _attempt(self, case: Case, subject: Subject, retry: bool = True) -> tuple[Result, bool]:
+        """The result, and whether a crowded GPU could explain it."""
+        info = subject.info
+        if info.unavailable:
+            return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
+        started = time.monotonic()
+        reply, worker = self._ask("run", case, subject), self._workers[subject.spec.process]
+        if isinstance(reply, WorkerLost):
+            lost = reply
             innocent = lost.stage == "prepare"
             if innocent and retry and lost.status == "crash":
                 return self._start_afresh(case, subject, str(lost))

@@ -1,0 +1,80 @@
+"""Check kernels, and then time them."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+
+from ..case.model import Case
+from ..errors import UsageError
+from ..flags import OPTIONS
+from ..results.records import Result
+from ..results.summary import NOTHING_CHECKED, Summary
+
+_SHARED = ("impl", "case", "out", "device", "timeout", "compile-timeout", "overwrite")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help="a shipped suite or FILE.toml (default: perf)"
+    )
+    for name in _SHARED:
+        parser.add_argument(f"--{name}", **OPTIONS[name])
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from ..plugin.options import Request
+    from ..plugin.planning import prepare
+    from ..report.page import write_page
+    from ..report.terminal import summary_lines
+    from ..results.store import Store
+    from ..timing.alone import gpu_to_ourselves
+    from ..timing.session import Entrant, time_case
+    from ..worker.supervisor import Supervisor
+
+    if not arguments.impl:
+        raise UsageError("name what to time with --impl. `difftest impls` lists the choices.")
+    given = {key: value for key, value in vars(arguments).items() if value is not None}
+    given["suites"] = arguments.suites or ([] if arguments.case else ["perf"])
+    plan, folder, _ = prepare(Request(**{"case": [], "ledger": []} | given))
+    subjects = plan.subjects
+    for info in (subject.info for subject in subjects):
+        if info.mode or info.unavailable:
+            why = (
+                info.unavailable or f"it is {'emulated' if info.mode == 'emulated' else 'only compiled'} here"
+            )
+            raise UsageError(f"{info.name} cannot be timed: {why}.")
+    results: list[Result] = []
+    run, summary = plan.run, Summary(plan.run, results)
+    with ExitStack() as stack:
+        stack.enter_context(gpu_to_ourselves(run.device))
+        store = stack.enter_context(closing(Store(folder)))
+        supervisor = stack.enter_context(closing(Supervisor(run.device, plan.limits, {})))
+        store.begin(run, keep=False)
+        stack.callback(write_page, summary, folder)
+        for case in map(Case.parse, run.cases):
+            found = time_case(case, [Entrant(subject, supervisor) for subject in subjects])
+            for result in found:
+                store.append(result)
+                results.append(result)
+            print(case.id, *_lines(found), sep="\n  ", flush=True)
+    print("", *(text for text, _ in summary_lines(summary, folder)), sep="\n")
+    timed = {result.impl for result in results if result.timing}
+    return summary.verdict[0] or (NOTHING_CHECKED if len(timed) < len(subjects) else 0)
+
+
+def _lines(results: Sequence[Result]) -> Iterator[str]:
+    from ..report.terminal import printable
+
+    best = min((result.timing["median_ms"] for result in results if result.timing), default=0)
+    width = max(len(result.impl) for result in results)
+    for result in results:
+        if timing := result.timing:
+            text = (
+                "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s".format_map(
+                    timing
+                )
+                + f"  {best / timing['median_ms']:.2f}x the fastest"
+            )
+        else:
+            text = f"not timed: {result.status}, {(result.diagnosis or result.reason).partition(chr(10))[0]}"
+        yield printable(f"{result.impl:<{width}}  {text}")

@@ -1,0 +1,1 @@
+"""Timing kernels, and telling whether one is slower than another."""
