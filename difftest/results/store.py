@@ -3,14 +3,17 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from ..errors import UsageError
 from .records import FORMAT, STATUSES, Result, Run
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
+_BATCH = 2**18  # bytes
+_DAMAGE = (ValueError, TypeError, AttributeError)
 _FIELDS = frozenset(field.name for field in fields(Result))
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -39,17 +42,13 @@ def read_run(folder: Path) -> Run:
 def read_results(folder: Path) -> list[Result]:
     """Every whole line. A last line that a kill cut short is left out."""
     path = folder / RESULTS
-    results = []
+    results: list[Result] = []
     try:
-        with path.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    results.append(_decode(line))
-                except (ValueError, TypeError, AttributeError):
-                    if line.endswith(b"\n") and line.strip():
-                        raise UsageError(
-                            f"{path}, line {number}, is not a result. Delete that line."
-                        ) from None
+        with path.open("rb") as file:
+            first = 1
+            while lines := file.readlines(_BATCH):
+                results += _read_batch(lines) or _read_singly(lines, first, path)
+                first += len(lines)
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -57,12 +56,29 @@ def read_results(folder: Path) -> list[Result]:
     return results
 
 
-def _decode(line: bytes) -> Result:
-    data = json.loads(line.decode())
+def _read_batch(lines: list[bytes]) -> list[Result]:
+    """Empty unless every line is sound. Lines that are parsed together share their keys' memory."""
+    try:
+        results = list(map(_result, json.loads(b"[%b]" % b",".join(lines))))
+    except _DAMAGE:
+        return []
+    return results if len(results) == len(lines) else []
+
+
+def _read_singly(lines: list[bytes], first: int, path: Path) -> Iterator[Result]:
+    for number, line in enumerate(lines, first):
+        try:
+            yield _result(json.loads(line))
+        except _DAMAGE:
+            if line.endswith(b"\n") and line.strip():
+                raise UsageError(f"{path}, line {number}, is not a result. Delete that line.") from None
+
+
+def _result(data: dict[str, Any]) -> Result:
     result = Result(**data) if data.keys() <= _FIELDS else Result.from_json(data)
     texts = result.case, result.impl, result.diagnosis, result.reason, result.cause
     if result.status not in STATUSES or set(map(type, texts)) != {str}:
-        raise ValueError(line)
+        raise ValueError(data)
     return result
 
 
