@@ -43,16 +43,17 @@ def fa2(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     difftest.report_backend("flash_attn.flash_attn_func")
-    out, lse, _ = import_module("flash_attn.flash_attn_interface").flash_attn_func(
-        q,
-        k,
-        v,
-        softmax_scale=scale,
-        causal=causal,
-        window_size=window or (-1, -1),
-        softcap=softcap or 0.0,
-        return_attn_probs=True,
-    )
+    with difftest.timed():
+        out, lse, _ = import_module("flash_attn.flash_attn_interface").flash_attn_func(
+            q,
+            k,
+            v,
+            softmax_scale=scale,
+            causal=causal,
+            window_size=window or (-1, -1),
+            softcap=softcap or 0.0,
+            return_attn_probs=True,
+        )
     return out, _to_convention(lse, k, causal, window)
 
 
@@ -87,16 +88,17 @@ def fa3(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     difftest.report_backend("flash_attn_interface.flash_attn_func")
-    out, lse = import_module("flash_attn_interface").flash_attn_func(
-        q,
-        k,
-        v,
-        softmax_scale=scale,
-        causal=causal,
-        window_size=window or (-1, -1),
-        softcap=softcap or 0.0,
-        return_attn_probs=True,
-    )
+    with difftest.timed():
+        out, lse = import_module("flash_attn_interface").flash_attn_func(
+            q,
+            k,
+            v,
+            softmax_scale=scale,
+            causal=causal,
+            window_size=window or (-1, -1),
+            softcap=softcap or 0.0,
+            return_attn_probs=True,
+        )
     return out, _to_convention(lse, k, causal, window)
 
 
@@ -141,7 +143,8 @@ def _fa4(
     window: masks.Window,
     sinks: Tensor | None,
     softcap: float | None,
-) -> tuple[Tensor, Tensor]:
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
     interface = import_module("flash_attn.cute.interface")
     difftest.report_backend(
         f"flash_attn.cute.flash_attn_func for sm_{interface._get_device_arch()}"
@@ -156,10 +159,10 @@ def _fa4(
         window_size=window or (None, None),
         learnable_sink=sinks,
         softcap=softcap or 0.0,
-        return_lse=True,
+        return_lse=return_lse,
     )
     # At head dim 512 it runs its MLA kernel, whose LSE is (B, Sq, H).
-    return out, lse.mT if v.shape[3] == 512 else lse
+    return out, lse.mT if return_lse and v.shape[3] == 512 else lse
 
 
 def choose_blackwell_kernel(device: str) -> None:

@@ -64,7 +64,10 @@ def flex(
 
     attend = _compiled()
     difftest.report_backend("flex_attention, compiled by Inductor")
-    with torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+    with (
+        torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20),
+        difftest.timed(),
+    ):
         out, aux = attend(
             q, k, v, score_mod, block_mask, scale, q.shape[1] != k.shape[1], return_aux=AuxRequest(lse=True)
         )

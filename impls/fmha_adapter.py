@@ -21,7 +21,7 @@ def _declines(case: difftest.Case) -> str | None:
 
 def variant(
     smem_p: bool = False, unnormalized: bool = False, unpacked: bool = False
-) -> Callable[..., tuple[Tensor, Tensor]]:
+) -> Callable[..., tuple[Tensor, Tensor | None]]:
     @difftest.implementation(
         cute_arch="sm_100a",
         head_dims=(64, 128, 256, 512),
@@ -39,7 +39,8 @@ def variant(
         top_left: bool,
         window: masks.Window,
         sinks: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
+        return_lse: bool = True,
+    ) -> tuple[Tensor, Tensor | None]:
         from .fmha import attention
 
         difftest.report_backend(f"FmhaKernel, P through {'shared memory' if smem_p else 'TMEM'}")
@@ -55,6 +56,7 @@ def variant(
             use_smem_p=smem_p,
             normalize=not unnormalized,
             pack_heads=not unpacked,
+            return_lse=return_lse,
         )
 
     return fmha

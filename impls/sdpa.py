@@ -59,7 +59,7 @@ def math(
 ) -> Tensor:
     bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
     _announce("_scaled_dot_product_attention_math", bias)
-    with sdpa_kernel(SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH), difftest.timed():
         return scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=True)
 
 
@@ -74,9 +74,10 @@ def flash(
     if not q.is_cuda:
         bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
         _announce("_scaled_dot_product_flash_attention_for_cpu", bias)
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale
-        )
+        with difftest.timed():
+            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+                q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale
+            )
         return out, masks.empty_rows_to_minus_inf(lse, 0, seqlen_k, *band)
 
     # This operator is FlashAttention 2: (B, S, H, D), masks aligned bottom-right, and no additive mask.
@@ -85,26 +86,38 @@ def flash(
     _require(cuda.can_use_flash_attention, q, k, v, None, False)
     _announce("_flash_attention_forward", None)
     left, right = window or (None, None)
-    out, lse, *_ = aten._flash_attention_forward(
-        *(x.transpose(1, 2) for x in (q, k, v)),
-        *(None, None, seqlen_q, seqlen_k, 0.0, causal, False),
-        scale=scale,
-        window_size_left=left,
-        window_size_right=right,
-    )
+    with difftest.timed():
+        out, lse, *_ = aten._flash_attention_forward(
+            *(x.transpose(1, 2) for x in (q, k, v)),
+            *(None, None, seqlen_q, seqlen_k, 0.0, causal, False),
+            scale=scale,
+            window_size_left=left,
+            window_size_right=right,
+        )
     return out.transpose(1, 2), masks.empty_rows_to_minus_inf(lse, torch.inf, seqlen_k, *band)
 
 
 @difftest.implementation(dtypes=ALL_DTYPES, devices="cuda", probe=needs.torch_version)
 def efficient(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
-) -> tuple[Tensor, Tensor]:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
     bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
     _require(cuda.can_use_efficient_attention, q, k, v, bias, is_causal)
     _announce("_scaled_dot_product_efficient_attention", bias)
-    out, lse, *_ = aten._scaled_dot_product_efficient_attention(
-        q, k, v, bias, True, 0.0, is_causal, scale=scale
-    )
+    with difftest.timed():
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            q, k, v, bias, return_lse, 0.0, is_causal, scale=scale
+        )
+    if not return_lse:
+        return out, None
     band = masks.band(q.shape[2], k.shape[2], causal, window, top_left)
     # Its LSE is padded to a multiple of 32 rows.
     return out, masks.empty_rows_to_minus_inf(lse[..., : q.shape[2]], 0, k.shape[2], *band)
@@ -118,5 +131,8 @@ def cudnn(
     bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
     _require(cuda.can_use_cudnn_attention, q, k, v, bias, is_causal)
     _announce(f"_scaled_dot_product_cudnn_attention (cuDNN {torch.backends.cudnn.version()})", bias)
-    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, bias, True, 0.0, is_causal, scale=scale)
+    with difftest.timed():
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+            q, k, v, bias, True, 0.0, is_causal, scale=scale
+        )
     return out, lse.view(q.shape[:3])

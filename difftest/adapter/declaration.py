@@ -33,6 +33,8 @@ class Declaration:
     tile_m: int = TILE
     probe: Callable[[str], str | None] | None = None
     cute_arch: str | None = None
+    batch_invariant: bool = False
+    lse_invariant: bool = False
 
 
 def implementation(
@@ -54,6 +56,8 @@ def implementation(
     tile_n: int = TILE,
     probe: Callable[[str], str | None] | None = None,
     cute_arch: str | None = None,
+    batch_invariant: bool = False,
+    lse_invariant: bool = False,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
@@ -74,11 +78,15 @@ def implementation(
         probe: Given "cpu" or "cuda", returns the kernel's version, or raises `Unavailable`.
         cute_arch: For a CuTe DSL kernel that the function compiles: "sm_100a", "sm_90a" or "native".
             Its compiles are cached, and "sm_100a" is emulated on Hopper; see docs/emulation.md.
+        batch_invariant: Check on every case that a batch entry has the same bits alone.
+        lse_invariant: Check on every case that `return_lse=False` gives the same bits.
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
     if lse_base not in (math.e, 2, 10):
         raise UsageError(f"lse_base = {lse_base!r} is not valid. Use math.e, 2 or 10.")
+    if (batch_invariant or lse_invariant) and not deterministic:
+        raise UsageError("an invariance needs the same bits in every call. Leave deterministic=False out.")
     for key, tile in (("tile_m", tile_m), ("tile_n", tile_n)):
         if type(tile) is not int or tile < 1:
             raise UsageError(f"{key} = {tile!r} is not valid. Use a whole number of 1 or more.")
@@ -98,6 +106,8 @@ def implementation(
         tile_n=tile_n,
         probe=probe,
         cute_arch=cute_arch and _chosen("cute_arch", [cute_arch], ARCHS)[0],
+        batch_invariant=batch_invariant,
+        lse_invariant=lse_invariant,
     )
 
     def decorate(function: F) -> F:

@@ -29,6 +29,7 @@ FEATURES: dict[str, Callable[[Case], bool]] = {
     "window": lambda case: case.window is not None,
     "sinks": lambda case: case.sinks,
     "softcap": lambda case: case.softcap is not None,
+    "return_lse": lambda case: case.lse_invariant,
 }
 # Defaults that mean "off". A function that has one keeps it, since it may not expect None.
 _OFF = (0, (-1, -1), (None, None))
@@ -39,6 +40,8 @@ class Implementation:
         self.function = function
         self.declared: Declaration = getattr(function, ATTRIBUTE, Declaration())
         self.parameters = _feature_parameters(function)
+        if self.declared.lse_invariant and "return_lse" not in self.parameters:
+            raise UsageError("it declares lse_invariant, so it needs a `return_lse` parameter. Add one.")
         self.mode = NATIVE
         self._session: Session | None = None
 
@@ -78,6 +81,8 @@ class Implementation:
         for feature, needed in FEATURES.items():
             if needed(case) and feature not in self.parameters:
                 return f"has no `{feature}` parameter"
+        if (case.batch_invariant or case.lse_invariant) and not declared.deterministic:
+            return "is not deterministic, so no invariance can hold"
         for dim in (case.head_dim, case.head_dim_v):
             if declared.head_dims is not None and dim not in declared.head_dims:
                 return f"does not take head dim {dim}"
@@ -92,7 +97,7 @@ class Implementation:
 class Call:
     """One implementation with its own guarded copy of one problem."""
 
-    def __init__(self, impl: Implementation, case: Case, problem: Problem) -> None:
+    def __init__(self, impl: Implementation, case: Case, problem: Problem, return_lse: bool = True) -> None:
         self._impl = impl
         declared = impl.declared
 
@@ -109,7 +114,9 @@ class Call:
             self.inputs.append(place("v", problem.v))
         q, k, *v = (self._swap(guarded.tensor) for guarded in self.inputs)
         self._arguments = (q, k, v[0] if v else k)
-        options = {feature: getattr(problem, feature) for feature in impl.parameters}
+        options = {
+            feature: (vars(problem) | {"return_lse": return_lse})[feature] for feature in impl.parameters
+        }
         if problem.sinks is not None:
             self.inputs.append(
                 Guarded("sinks", problem.sinks.view(1, 1, 1, -1), LAYOUTS["bhsd"]("", (1, 1, 1, 1)))

@@ -66,7 +66,7 @@ def _positive(value: Any) -> int:
 
 READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(RANGES, _integer),
-    **dict.fromkeys(("causal", "top_left", "sinks", "k_is_v"), _flag),
+    **dict.fromkeys(("causal", "top_left", "sinks", "k_is_v", "batch_invariant", "lse_invariant"), _flag),
     **dict.fromkeys(("q_tiles", "kv_tiles", "tile_m", "tile_n"), _positive),
     **dict.fromkeys(("q_edges", "kv_edges"), _integer),
     "dtype": _dtype,

@@ -77,6 +77,8 @@ TOKENS = (
     Token("layout", "", "|".join(LAYOUTS), str, str, "bhsd"),
     Token("pattern", "", "|".join(PATTERNS), str, str, "randn"),
     Token("after", "after_", "[a-z]+", str, str, None),
+    _flag("batch_invariant", "batchinv"),
+    _flag("lse_invariant", "lseinv"),
     _integer("repeats", "rep", 2),
     _integer("seed", "seed", 0),
 )

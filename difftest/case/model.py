@@ -58,6 +58,8 @@ class Case:
     after: str | None = None
     repeats: int = 2
     seed: int = 0
+    batch_invariant: bool = False
+    lse_invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.heads_kv is None:

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from typing import Any
 
 from ..case.model import Case
 from ..errors import UsageError
@@ -11,6 +12,7 @@ from ..results.records import Result
 from ..results.summary import NOTHING_CHECKED, Summary
 
 _SHARED = ("impl", "case", "out", "device", "timeout", "compile-timeout", "overwrite")
+_FIGURES = "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +35,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
     if not arguments.impl:
         raise UsageError("name what to time with --impl. `difftest impls` lists the choices.")
-    given = {key: value for key, value in vars(arguments).items() if value is not None}
+    given: dict[str, Any] = {"case": [], "ledger": []}
+    given |= {key: value for key, value in vars(arguments).items() if value is not None}
     given["suites"] = arguments.suites or ([] if arguments.case else ["perf"])
-    plan, folder, _ = prepare(Request(**{"case": [], "ledger": []} | given))
+    plan, folder, _ = prepare(Request(**given))
     subjects = plan.subjects
     for info in (subject.info for subject in subjects):
         if info.mode or info.unavailable:
@@ -69,12 +72,7 @@ def _lines(results: Sequence[Result]) -> Iterator[str]:
     width = max(len(result.impl) for result in results)
     for result in results:
         if timing := result.timing:
-            text = (
-                "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s".format_map(
-                    timing
-                )
-                + f"  {best / timing['median_ms']:.2f}x the fastest"
-            )
+            text = _FIGURES.format_map(timing) + f"  {best / timing['median_ms']:.2f}x the fastest"
         else:
             text = f"not timed: {result.status}, {(result.diagnosis or result.reason).partition(chr(10))[0]}"
         yield printable(f"{result.impl:<{width}}  {text}")

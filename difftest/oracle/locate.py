@@ -20,7 +20,7 @@ def _runs(indices: list[int]) -> list[str]:
 
 def _periodic(indices: list[int], size: int, tile: int | None) -> str | None:
     """The narrowest band that recurs, unless scattered errors could form it by chance."""
-    bands = []
+    bands: list[tuple[int, int, int, int, int]] = []
     for period in dict.fromkeys((tile or 128, 256, 128, 64, 32, 16, 8, 4, 2)):
         offsets = [index % period for index in indices]
         low, high = min(offsets), max(offsets)

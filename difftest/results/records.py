@@ -57,6 +57,7 @@ class Result(Record):
     cause: str = ""  # of a `fail`: one of the names in docs/triage.md, or "unexplained"
     error_map: dict[str, Any] = field(default_factory=dict)  # of a `fail`; see diagnosis/maps.py
     process: str = ""  # names the worker process; its results are stored in the order of its calls
+    digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel
     timing: dict[str, Any] = field(default_factory=dict)  # from `difftest bench`; see timing/session.py
 
 

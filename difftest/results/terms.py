@@ -17,7 +17,18 @@ from ..errors import UsageError
 
 Column = NDArray[Any]
 
-_FLAGS = ("causal", "window", "masked", "sinks", "softcap", "top_left", "k_is_v", "has_empty_rows")
+_FLAGS = (
+    "causal",
+    "window",
+    "masked",
+    "sinks",
+    "softcap",
+    "top_left",
+    "k_is_v",
+    "has_empty_rows",
+    "batch_invariant",
+    "lse_invariant",
+)
 _WORDS = ("dtype", "layout", "pattern", "after")
 # With the price of a term on each. Of two terms that hold for the same cases, the cheaper is shown.
 _NUMBERS = {

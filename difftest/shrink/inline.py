@@ -17,6 +17,7 @@ _STAND_INS = {
     "Case": ("object", None),
     "Unavailable": ("RuntimeError", None),
     "compiling": ("contextlib.nullcontext", "import contextlib"),
+    "timed": ("contextlib.nullcontext", "import contextlib"),
     "report_backend": ("say_once", None),
 }
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)

@@ -10,6 +10,7 @@ UNEXPLAINED = "unexplained"
 # The words by which each breach of the contract and each fault of form is told from the others.
 _BREACH = re.compile(
     "changed its input|wrote outside|left unwritten|wrote past the end|changed between|of another form"
+    "|has other bits"
 )
 _FORM = re.compile("NaN or infinity|must be exactly 0|has shape|has dtype|has device|not a tensor")
 _PLACE = re.compile(r" \([^()]+, line \d+\)$")

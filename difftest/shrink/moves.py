@@ -12,6 +12,8 @@ Changes = dict[str, Any]
 # Each option, and its values from the simplest on.
 _OPTIONS: dict[str, tuple[object, ...]] = {
     "after": (None,),
+    "batch_invariant": (False,),
+    "lse_invariant": (False,),
     "layout": ("bhsd", "bshd"),
     "sinks": (False,),
     "softcap": (None,),

@@ -128,7 +128,11 @@ def _plain(pattern: str) -> str:
 
 def _keywords(call: dict[str, Any]) -> str:
     case = call["case"]
-    special = {"scale": repr(case.softmax_scale), "sinks": "sinks" if case.sinks else "None"}
+    special = {
+        "scale": repr(case.softmax_scale),
+        "sinks": "sinks" if case.sinks else "None",
+        "return_lse": "True",
+    }
     return ", ".join(f'"{key}": {special.get(key) or repr(getattr(case, key))}' for key in call["keywords"])
 
 

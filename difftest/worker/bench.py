@@ -1,5 +1,7 @@
 """One case in a worker: its inputs and references, shared by the implementations that run it."""
 
+import hashlib
+
 import psutil
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from ..inputs.problem import generate
 from ..oracle.checks import Judge, Verdict, as_bits, distance
 from ..oracle.reference import compute_reference
 from ..results.records import Result
+from .invariance import invariances
 from .monitor import Monitor
 from .poison import poison
 from .trial import Outputs, Trial, run_trial, synchronize
@@ -33,6 +36,13 @@ def too_big(case: Case, device: torch.device) -> str | None:
         if need > have
         else None
     )
+
+
+def _digest(outputs: Outputs) -> str:
+    state = hashlib.sha256()
+    for x in outputs:
+        state.update(as_bits(x).contiguous().cpu().numpy().data)
+    return state.hexdigest()[:16]
 
 
 class Bench:
@@ -65,7 +75,12 @@ class Bench:
                 return self.check(name, impl, second_try=True)
             verdict = judged(trial.outputs)
 
+        if not (verdict.failures or trial.breaches):
+            trial.breaches += invariances(impl, self.case, self._problem, trial.outputs, self._monitor)
+
         result = Result(self.case.id, name, "pass", ratios=dict(verdict.ratios))
+        if trial.outputs and declared.deterministic:
+            result.digest = _digest(trial.outputs)
         judge = self._judge(declared)
         if trial.breaches or verdict.failures:
             self._explain(result, trial, verdict, call, declared)

@@ -9,7 +9,15 @@ from ..adapter.function import Call, Implementation
 from ..case.model import Case
 from ..inputs.problem import Problem
 
-_DECLARED = ("layout", "lse_base", "normalized", "deterministic", "cute_arch")
+_DECLARED = (
+    "layout",
+    "lse_base",
+    "normalized",
+    "deterministic",
+    "cute_arch",
+    "batch_invariant",
+    "lse_invariant",
+)
 
 
 def recipe(impl: Implementation, cases: Sequence[Case]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from .monitor import Monitor
 from .poison import Allocations, poison, unwritten
 
 Outputs = list[Tensor]  # the output, then the LSE if there is one
-_NAMES = ("the output", "the LSE")
+NAMES = ("the output", "the LSE")
 
 
 @dataclass
@@ -50,7 +50,7 @@ def run_trial(
         trial.breaches.append(("stray_write", damage))
     if trial.form:
         return trial
-    for name, x in zip(_NAMES, returned, strict=False):
+    for name, x in zip(NAMES, returned, strict=False):
         if (blank := unwritten(x)).any():
             trial.breaches.append(
                 ("unwritten", f"{name} was left unwritten, or made from unwritten memory: {locate(blank)}")
@@ -99,7 +99,7 @@ def _repeat(
     monitor.enter("judge")
     if damage := call.damage():
         trial.breaches.append(("stray_write", damage))
-    for name, flags, gap in zip(_NAMES, differing, gaps, strict=False):
+    for name, flags, gap in zip(NAMES, differing, gaps, strict=False):
         if flags.any():
             text = (
                 f"{name} changed between {count + 1} identical calls: {locate(flags)}, "
@@ -116,7 +116,7 @@ def _returned(out: Tensor, lse: Tensor | None) -> Outputs:
 def _form(returned: Outputs, problem: Problem) -> str | None:
     q = problem.q
     forms = ((torch.Size((*q.shape[:3], problem.v.shape[3])), q.dtype), (q.shape[:3], torch.float32))
-    faults = (form_fault(name, x, *form, q) for name, x, form in zip(_NAMES, returned, forms, strict=False))
+    faults = (form_fault(name, x, *form, q) for name, x, form in zip(NAMES, returned, forms, strict=False))
     return next(filter(None, faults), None)
 
 

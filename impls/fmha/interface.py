@@ -173,7 +173,8 @@ def attention(
     use_smem_p: bool = False,
     normalize: bool = True,
     pack_heads: bool = True,
-) -> tuple[Tensor, Tensor]:
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
     """The output and the LSE, for q of (B, H, T, D), and k and v of (B, Sk, D) or (B, Hkv, Sk, D)."""
     tensors.check_query(q)
     batch, heads, tokens, head_dim = q.shape
@@ -193,6 +194,6 @@ def attention(
         out = q.new_empty(batch, tokens, heads, kernel.head_dim_v).transpose(1, 2)
     else:
         out = q.new_empty(batch, heads, tokens, kernel.head_dim_v)
-    lse = q.new_empty(batch, heads, tokens, dtype=torch.float32)
+    lse = q.new_empty(batch, heads, tokens, dtype=torch.float32) if return_lse else None
     kernel(q, k, v, out, lse=lse, sinks=sinks)
     return out, lse
