@@ -50,7 +50,7 @@ def execute(arguments: argparse.Namespace) -> int:
     budget = _seconds("--budget", arguments.budget, _BUDGET)
     stored = choose(folder, case, impl) if folder else None
     if stored:
-        case, spec, run = Case.parse(stored.result.case), stored.spec, stored.run
+        case, spec, run = Case.parse(stored.result.case), stored.spec, stored.run.origin(stored.result.impl)
         arguments.compile_only |= run.compile_only and not arguments.device
         arguments.device = arguments.device or run.device
         arguments.timeout = run.timeout if arguments.timeout is None else arguments.timeout
