@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from .records import FORMAT, STATUSES, Result, Run
+from .records import FORMAT, Result, Run
+from .schema import Damaged, check_results, check_run
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
 _BATCH = 2**18  # bytes
-_DAMAGE = (ValueError, TypeError, AttributeError)
+_DAMAGE = (ValueError, RecursionError)
 _FIELDS = frozenset(field.name for field in fields(Result))
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -28,15 +29,21 @@ def read_run(folder: Path) -> Run:
     path = folder / RUN
     try:
         data = json.loads(path.read_bytes())
-        if data["format"] > FORMAT:
-            raise UsageError(f"{path} has format {data['format']}, and this release reads {FORMAT}. Upgrade.")
-        return Run.from_json(data)
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is not int or version < 1:
+            raise Damaged("format must be a whole number from 1")
+        # A newer format may have any shape.
+        if version <= FORMAT:
+            check_run(data)
+            return Run.from_json(data)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Name the folder of a run.") from None
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({error!r}). Restore it, or start a new run.") from None
+    except _DAMAGE as error:
+        raise UsageError(f"{path} is damaged: {error}. Restore it, or start a new run.") from None
+    raise UsageError(
+        f"{path} has format {version}, from a newer difftest. This one reads up to format {FORMAT}. "
+        "Upgrade attention-difftest."
+    )
 
 
 def read_results(folder: Path) -> list[Result]:
@@ -59,7 +66,7 @@ def read_results(folder: Path) -> list[Result]:
 def _read_batch(lines: list[bytes]) -> list[Result]:
     """Empty unless every line is sound. Lines that are parsed together share their keys' memory."""
     try:
-        results = list(map(_result, json.loads(b"[%b]" % b",".join(lines))))
+        results = _results(json.loads(b"[%b]" % b",".join(lines)))
     except _DAMAGE:
         return []
     return results if len(results) == len(lines) else []
@@ -68,18 +75,17 @@ def _read_batch(lines: list[bytes]) -> list[Result]:
 def _read_singly(lines: list[bytes], first: int, path: Path) -> Iterator[Result]:
     for number, line in enumerate(lines, first):
         try:
-            yield _result(json.loads(line))
+            yield from _results([json.loads(line)])
+        except Damaged as error:
+            raise UsageError(f"{path}, line {number}, is not a result: {error}. Delete that line.") from None
         except _DAMAGE:
             if line.endswith(b"\n") and line.strip():
-                raise UsageError(f"{path}, line {number}, is not a result. Delete that line.") from None
+                raise UsageError(f"{path}, line {number}, is not valid JSON. Delete that line.") from None
 
 
-def _result(data: dict[str, Any]) -> Result:
-    result = Result(**data) if data.keys() <= _FIELDS else Result.from_json(data)
-    texts = result.case, result.impl, result.diagnosis, result.reason, result.cause
-    if result.status not in STATUSES or set(map(type, texts)) != {str}:
-        raise ValueError(data)
-    return result
+def _results(rows: list[Any]) -> list[Result]:
+    check_results(rows)
+    return [Result(**row) if row.keys() <= _FIELDS else Result.from_json(row) for row in rows]
 
 
 def read_folder(folder: Path) -> tuple[Run, list[Result]]:
