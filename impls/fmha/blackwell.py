@@ -18,7 +18,7 @@ from cutlass.utils import blackwell_helpers
 
 from . import softmax, tmem
 from .config import STAGE, TILE_M, TILE_N, Config
-from .rows import Rows
+from .rows import Rows, remainder
 
 MMA_WARP, LOAD_WARP, THREADS = 4, 5, 6 * 32
 _ALLOCATED_BARRIER, _STAGED_BARRIER = 1, 2
@@ -117,7 +117,12 @@ class Blackwell:
         pv_tiles = cute.ceil_div(tensors.o.shape[1], self.config.pv_n_tile)
         kv_head = matrix // (tensors.q.shape[2] // tensors.k.shape[2])
         return Place(
-            tile // pv_tiles, tile % pv_tiles, matrix, kv_head, batch, *rows.kv_tiles(tile // pv_tiles)
+            tile // pv_tiles,
+            remainder(tile, pv_tiles),
+            matrix,
+            kv_head,
+            batch,
+            *rows.kv_tiles(tile // pv_tiles),
         )
 
     def _shared(self, smem: memory.SmemAllocator) -> list[cute.Tensor]:

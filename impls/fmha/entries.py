@@ -10,7 +10,7 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 from .blackwell import Blackwell, Operands, Options
 from .config import Config
-from .rows import Rows
+from .rows import Rows, remainder
 
 ALIGN = 8  # elements: TMA needs every address and stride to be a multiple of 16 bytes
 Raw = tuple[cute.Pointer, tuple[Int32, ...], tuple[Int64, ...]]
@@ -32,7 +32,7 @@ def _tensor(start: cute.Pointer, shape: tuple[Int32, ...], strides: tuple[Int64,
 def _matrices(start: cute.Pointer, shape: tuple[Int32, ...], strides: tuple[Int64, ...]) -> cute.Tensor:
     """The second mode has a stride of 1, and `strides` holds the other three."""
     row, *outer = (cute.assume(Int64(stride), divby=ALIGN) for stride in strides)
-    aligned = cute.make_ptr(start.dtype, start.toint(), cute.AddressSpace.gmem, assumed_align=2 * ALIGN)
+    aligned = cute.make_ptr(start.dtype, start.toint(), cutlass.AddressSpace.gmem, assumed_align=2 * ALIGN)
     return _tensor(aligned, tuple(map(Int32, shape)), (row, 1, *outer))
 
 
@@ -68,7 +68,7 @@ def run_on_pointers(config: Config, device: int, operands: tuple[Raw, ...], *arg
 
 
 def _optional(x: cute.Tensor | None) -> cute.Pointer:
-    return cute.make_ptr(Float32, 0 if x is None else x.iterator.toint(), cute.AddressSpace.gmem)
+    return cute.make_ptr(Float32, 0 if x is None else x.iterator.toint(), cutlass.AddressSpace.gmem)
 
 
 def _strides(x: cute.Tensor) -> list[Int64]:
@@ -87,11 +87,11 @@ def _problems(config: Config, tensors: list[cute.Tensor], heads: int, lse: Any, 
         "q, k, v and o must have one size in their last mode": (q[2] != k[2])
         | (q[2] != v[2])
         | (q[2] != o[2]),
-        f"the rows of q must be a multiple of num_query_heads = {heads}": q[0] % heads != 0,
+        f"the rows of q must be a multiple of num_query_heads = {heads}": remainder(q[0], heads) != 0,
     }
     for name, x in zip("qkvo", tensors, strict=True):
         rows, batch = _strides(x)
-        stray = (x.iterator.toint() // 2 | rows | batch) % ALIGN != 0
+        stray = ((x.iterator.toint() // 2 | rows | batch) & (ALIGN - 1)) != 0
         found[f"{name} must have a column stride of 1, and be aligned to 16 bytes"] = stray | (
             x.stride[1] != 1
         )

@@ -8,6 +8,11 @@ from cutlass import Int32
 from .config import TILE_M, TILE_N
 
 
+def remainder(a: Int32, b: Int32 | int) -> Int32:
+    """Of numbers that are not negative. The DSL warns of a signed `%`, whose meaning is to change."""
+    return Int32(cutlass.Uint32(a) % cutlass.Uint32(b))
+
+
 class Rows(NamedTuple):
     """One matrix of Q holds `tokens` rows of each of `heads` heads, in either order."""
 
@@ -20,10 +25,10 @@ class Rows(NamedTuple):
     last: Int32
 
     def token(self, row: Int32) -> Int32:
-        return row // self.token_step % self.tokens
+        return remainder(row // self.token_step, self.tokens)
 
     def head(self, row: Int32) -> Int32:
-        return row // self.head_step % self.heads
+        return remainder(row // self.head_step, self.heads)
 
     def visible(self, token: Int32) -> tuple[Int32, Int32]:
         """The first key, and one past the last."""

@@ -89,7 +89,7 @@ def packing(group: int, *tensors: Tensor) -> tuple[int, int] | None:
 
 def _raw(x: Tensor | None, shape: tuple[int, ...], strides: list[int]) -> Raw:
     dtype, address = (torch.float32, 0) if x is None else (x.dtype, x.data_ptr())
-    start = cute.runtime.make_ptr(_DTYPES[dtype], address, cute.AddressSpace.gmem)
+    start = cute.runtime.make_ptr(_DTYPES[dtype], address, cutlass.AddressSpace.gmem)
     return start, tuple(map(Int32, shape)), tuple(map(Int64, strides))
 
 
