@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UsageError, suggest
+from . import pin
 from .registry import Spec, import_root
 
 _FRAMEWORK = Path(__file__).resolve().parents[1]
@@ -20,6 +21,7 @@ _FRAMEWORK = Path(__file__).resolve().parents[1]
 
 def load_function(spec: Spec) -> Callable[..., Any]:
     source, _, attribute = spec.target.rpartition(":")
+    pin.attend(spec)
     try:
         module = _import_file(spec.file.resolve()) if spec.file else _import_module(source)
     except (Exception, SystemExit) as error:

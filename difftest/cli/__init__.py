@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from ..errors import UsageError
 from ..results.summary import BAD_USAGE, INTERRUPTED
-from . import bench, cases, exec, impls, report, run, shrink
+from . import bench, bisect, cases, exec, gate, impls, report, run, shrink
 
-_COMMANDS = (run, impls, cases, report, shrink, bench, exec)
+_COMMANDS = (run, impls, cases, report, shrink, gate, bisect, bench, exec)
 
 
 class _Parser(argparse.ArgumentParser):

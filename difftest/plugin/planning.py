@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..adapter import variants
+from ..adapter import pin, variants
 from ..adapter.registry import BUILT_IN, resolve
 from ..case.files import at, shipped
 from ..case.model import Case
@@ -40,16 +40,19 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
     cases = _select(loaded, request.case, request.shard)
     specs = resolve(request.impl, _swept(loaded, earlier))
     own_ledger = [entry for path in request.ledger for entry in read_ledger(Path(path))]
-    limits = Limits(
-        _seconds("--timeout", request.timeout, Limits.run),
-        _seconds("--compile-timeout", request.compile_timeout, Limits.compile),
-    )
+    limits = read_limits(request.timeout, request.compile_timeout)
 
     if request.compile_only and request.device == "cuda":
         raise UsageError("--compile-only uses no GPU. Leave --device out.")
 
-    found = survey(specs, "cpu" if request.compile_only else request.device, limits, request.compile_only)
-    if request.delay_seed and not any(subject.info.mode == "emulated" for subject in found.subjects):
+    # In one side of a gate, a kernel that does not load is a finding, not bad usage.
+    if pinned := pin.VARIABLE in os.environ:
+        specs = pin.keep_apart(specs)
+    device = "cpu" if request.compile_only else request.device
+    found = survey(specs, device, limits, request.compile_only, lenient=pinned)
+    emulated = any(subject.info.mode == "emulated" for subject in found.subjects)
+    unloaded = pinned and any(subject.info.unavailable for subject in found.subjects)
+    if request.delay_seed and not (emulated or unloaded):
         raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
     run = Run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -161,6 +164,13 @@ def _select(suites: list[Suite], case_ids: list[str], shard: str | None) -> list
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
     cases.sort(key=lambda c: (c.dtype, c.head_dim, c.head_dim_v, bool(c.window), c.causal, c.sinks, c.group))
     return [case.id for case in cases]
+
+
+def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:
+    return Limits(
+        _seconds("--timeout", timeout, Limits.run),
+        _seconds("--compile-timeout", compile_timeout, Limits.compile),
+    )
 
 
 def _seconds(flag: str, value: float | None, default: float) -> float:

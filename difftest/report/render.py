@@ -16,10 +16,10 @@ from . import text
 _HERE = Path(__file__).parent
 
 
-def render(template: str, *, scripts: Sequence[str] = (), **context: Any) -> str:
-    """`template` extends base.html. `scripts` are the files that it needs besides cards.js."""
+def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, **context: Any) -> str:
+    """`template` is in `folder`, and extends base.html. It needs `scripts` besides cards.js."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE),
+        loader=jinja2.FileSystemLoader([folder, _HERE]),
         autoescape=True,
         finalize=_inert,
         undefined=jinja2.StrictUndefined,

@@ -74,6 +74,7 @@ class ImplInfo(Record):
     tile_m: int | None = None
     tile_n: int | None = None
     mode: str = ""  # as in its results
+    sources: list[str] = field(default_factory=list)  # in a gate: the revision's files that it loaded
 
     @property
     def label(self) -> str:
@@ -95,6 +96,8 @@ class Run(Record):
     delay_seed: int = 0
     format: int = FORMAT
     parts: list["Run"] = field(default_factory=list)  # of a merge: the runs that went into it
+    revision: str = ""  # in a gate: the commit that ran
+    doubts: list[str] = field(default_factory=list)  # why it may have tested something else; gates refuse it
 
     def origin(self, impl: str) -> "Run":
         """The run whose device and options apply to this implementation."""

@@ -29,10 +29,12 @@ def work(requests: int, replies: int, lifeline: int) -> None:
         watch(lifeline)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(all_threads=False)
+        from difftest.adapter import pin
         from difftest.worker.server import serve
 
         # Cached bytecode misses an edit that keeps a file's size and second, so leave none for kernels.
         sys.dont_write_bytecode = True
+        pin.install()
         serve(request_pipe, reply_pipe)
 
 

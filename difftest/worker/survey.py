@@ -1,6 +1,6 @@
 """Before a sweep: ask a worker what the machine has, and what each implementation is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -41,8 +41,13 @@ def survey(
     limits: Limits,
     compile_only: bool = False,
     nursery: Nursery | None = None,
+    *,
+    environment: Mapping[str, str] | None = None,
+    lenient: bool = False,
 ) -> Survey:
-    workers = {"": Worker(limits, {}, nursery)}
+    """If `lenient`, an implementation that does not load is unavailable, even though it was named."""
+    environment = environment or {}
+    workers = {"": Worker(limits, environment, nursery)}
     try:
         machine = _ask(workers[""], "machine", device=device)
         if "usage" in machine:
@@ -50,8 +55,8 @@ def survey(
         subjects = []
         for spec in specs:
             if spec.process not in workers or workers[spec.process].closed:
-                workers[spec.process] = Worker(limits, {}, nursery)
-            subjects.append(_inspect(workers[spec.process], spec, machine["device"], compile_only))
+                workers[spec.process] = Worker(limits, environment, nursery)
+            subjects.append(_inspect(workers[spec.process], spec, machine["device"], compile_only, lenient))
     finally:
         for worker in workers.values():
             worker.close()
@@ -67,14 +72,15 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
         return {"usage": f"while loading, {lost}. {last}".strip()}
 
 
-def _inspect(worker: Worker, spec: Spec, device: str, compile_only: bool) -> Subject:
+def _inspect(worker: Worker, spec: Spec, device: str, compile_only: bool, lenient: bool) -> Subject:
     reply = _ask(worker, "inspect", spec=asdict(spec), device=device, compile_only=compile_only)
     if "usage" not in reply:
         return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"])
-    if spec.named:
+    if spec.named and not lenient:
         raise UsageError(f"--impl {spec.argument}: {reply['usage']}")
     # Someone else's broken package must not stop a sweep that did not ask for it.
-    return Subject(spec, ImplInfo(spec.argument, spec.argument, False, unavailable=reply["usage"]), [])
+    info = ImplInfo(spec.name or spec.argument, spec.argument, spec.named, unavailable=reply["usage"])
+    return Subject(spec, info, [])
 
 
 def _check_names(subjects: list[Subject]) -> None:

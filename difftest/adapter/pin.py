@@ -1,0 +1,245 @@
+"""Pins a worker to one revision's worktree, and logs what it loads.
+
+An import that would reach the user's checkout, or an installed copy of what the repository holds, is sent
+to the worktree. Whatever cannot be sent there is logged as a stray, for the gate to refuse.
+"""
+
+import json
+import os
+import site
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .registry import Spec
+
+VARIABLE = "DIFFTEST_PIN"  # names a file that holds a Pin
+LOADED, STRAY, OUTSIDE = "loaded", "stray", "outside"
+CODE = (".py", ".pyc", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".fatbin")
+_FRAMEWORK = str(Path(__file__).resolve().parents[1])
+_STAMPS = ("_version", "version", "__version__")  # A build writes these, and they hold no kernel.
+_CACHES = ("CACHE", "TORCH_EXTENSIONS_DIR", "TMPDIR")
+_guard: "_Guard | None" = None
+
+
+@dataclass(frozen=True)
+class Pin:
+    checkout: str  # these four paths are absolute, and free of links
+    tree: str
+    cwd: str
+    log: str
+    tracked: list[str]  # in the checkout
+    held: dict[str, list[str]]  # module -> the files of this revision that may be it, likeliest first
+    held_elsewhere: dict[str, list[str]]  # the same for the other revision
+    roots: list[str]  # the folders whose modules are taken to be the repository's, whatever they hold
+
+
+def keep_apart(specs: Sequence[Spec]) -> list[Spec]:
+    """A process for each target that is not a file of the worktree, so that the log shows what it loads."""
+    return [
+        spec if spec.file and not spec.file.is_absolute() else replace(spec, process=spec.target)
+        for spec in specs
+    ]
+
+
+def install() -> None:
+    global _guard
+    if path := os.environ.get(VARIABLE):
+        _guard = _Guard(Pin(**json.loads(Path(path).read_text())))
+        _guard.install()
+
+
+def attend(spec: Spec) -> None:
+    """What is loaded from now on is this implementation's."""
+    if _guard:
+        _guard.argument = spec.argument
+        if spec.file:
+            _guard.touched(spec.file)
+
+
+def _under(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class _Guard:
+    def __init__(self, pin: Pin) -> None:
+        self._pin, self._tracked, self.argument = pin, frozenset(pin.tracked), ""
+        self._log = os.open(pin.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._logged: set[tuple[str, ...]] = set()
+        self._originals: dict[str, str] = {}  # a package's folder in the worktree -> the one it stands for
+        places = [sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages()]
+        places += [tempfile.gettempdir(), os.path.expanduser("~/.cache"), os.path.expanduser("~/.triton")]
+        places += [value for key, value in os.environ.items() if any(word in key for word in _CACHES)]
+        inside = (os.path.realpath(place) for place in places if os.path.isabs(place))
+        self._exempt = [_FRAMEWORK, *(p for p in inside if _under(p, pin.checkout) and p != pin.checkout)]
+
+    def install(self) -> None:
+        sys.path[:] = [self._moved(os.path.abspath(entry)) for entry in sys.path]
+        for key, value in list(os.environ.items()):
+            if key != VARIABLE and key != "PATH" and self._pin.checkout in value:
+                os.environ[key] = os.pathsep.join(map(self._moved, value.split(os.pathsep)))
+        os.chdir(self._pin.cwd)
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            if (
+                file
+                and "." not in name
+                and name != "__main__"
+                and self._is_copy(name, os.path.realpath(file))
+            ):
+                self._note(STRAY, file, "was imported before the worktree could take its place")
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._audit)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is None:
+            return self._missing(name, path)
+        if not spec.has_location:
+            return self._namespace(spec)
+        origin = os.path.realpath(spec.origin or "")
+        if _under(origin, self._pin.tree):
+            self._note(LOADED, os.path.relpath(origin, self._pin.tree))
+        elif self._is_copy(name, origin):
+            return self._redirect(name, spec, origin)
+        elif "." not in name and name not in sys.stdlib_module_names:
+            self._note(OUTSIDE, origin, name)
+        return spec
+
+    def touched(self, path: Any) -> None:
+        """A file is being read, or handed to a compiler, outside the import system."""
+        if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
+            return
+        real = os.path.realpath(name)
+        own = self._in_checkout(real)
+        if not os.path.isfile(real) or os.path.basename(real).partition(".")[0] in _STAMPS:
+            return
+        if _under(real, self._pin.tree) and real.endswith(CODE):
+            self._note(LOADED, os.path.relpath(real, self._pin.tree))
+        elif own and (own in self._tracked or real.endswith(CODE)):
+            self._note(STRAY, real, "was read from your checkout. Name it relative to the kernel's file")
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "ctypes.dlopen"):
+            self.touched(arguments[0])
+        elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
+            for word in arguments[1]:
+                self.touched(word)
+
+    def _in_checkout(self, real: str) -> str:
+        """Its path there, or nothing."""
+        if not _under(real, self._pin.checkout) or any(
+            _under(real, p) for p in (self._pin.tree, *self._exempt)
+        ):
+            return ""
+        return os.path.relpath(real, self._pin.checkout)
+
+    def _moved(self, path: str) -> str:
+        own = self._in_checkout(os.path.realpath(path)) if os.path.isabs(path) else ""
+        twin = os.path.normpath(os.path.join(self._pin.tree, own))
+        return twin if own and os.path.exists(twin) else path
+
+    def _is_copy(self, name: str, origin: str) -> bool:
+        if _under(origin, _FRAMEWORK) or _under(origin, self._pin.tree):
+            return False
+        if self._in_checkout(origin):
+            return True
+        if name.partition(".")[0] in sys.stdlib_module_names and _under(origin, sysconfig.get_path("stdlib")):
+            return False
+        return any(self._twins(name, origin, held) for held in (self._pin.held, self._pin.held_elsewhere))
+
+    def _twins(self, name: str, origin: str, held: dict[str, list[str]]) -> list[str]:
+        """A folder of tests may share a package's name. It does not share the names of its files."""
+        package = os.path.basename(origin).startswith("__init__.")
+        twins = []
+        for file in held.get(name, ()):
+            folder = Path(file).parents[name.count(".") + file.endswith("/__init__.py")]
+            if str(folder) in self._pin.roots:
+                return [file]
+            if package and file.endswith("/__init__.py"):
+                theirs = {path.stem for path in Path(origin).parent.glob("*.py")} - {"__init__"}
+                if 2 * sum(f"{name}.{stem}" in held for stem in theirs) >= len(theirs):
+                    twins.append(file)
+            elif not package and not file.endswith("/__init__.py"):
+                twins.append(file)
+        return twins
+
+    def _redirect(self, name: str, spec: ModuleSpec, origin: str) -> ModuleSpec:
+        own = self._in_checkout(origin)
+        files = [os.path.join(self._pin.tree, file) for file in self._candidates(name, origin, own)]
+        if not files:
+            if own and own not in self._tracked:
+                if name.rpartition(".")[2] in _STAMPS:
+                    return spec
+                self._note(STRAY, origin, _why_untracked(origin))
+            raise ModuleNotFoundError(f"this revision has no module named {name!r}", name=name)
+        if files[1:]:
+            self._note(STRAY, origin, "may be a copy of any of several files here. Put one on PYTHONPATH")
+        found = spec_from_file_location(name, files[0])
+        assert found is not None
+        for folder in found.submodule_search_locations or ():
+            self._originals[folder] = os.path.dirname(origin)
+        self._note(LOADED, os.path.relpath(files[0], self._pin.tree))
+        return found
+
+    def _candidates(self, name: str, origin: str, own: str) -> list[str]:
+        """The module may have become a package, or moved."""
+        stem = own.removesuffix(".py").removesuffix("/__init__")
+        for file in (f"{stem}/__init__.py", f"{stem}.py", own) if own else ():
+            real = os.path.realpath(os.path.join(self._pin.tree, file))
+            if _under(real, self._pin.tree) and os.path.isfile(real):
+                return [file]
+        return self._twins(name, origin, self._pin.held)
+
+    def _namespace(self, spec: ModuleSpec) -> ModuleSpec:
+        if spec.submodule_search_locations is not None:
+            folders = list(spec.submodule_search_locations)
+            if (moved := list(map(self._moved, folders))) != folders:
+                spec.submodule_search_locations = moved
+        return spec
+
+    def _missing(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """A kernel may fall back quietly when its built part is absent, and the fallback would be tested."""
+        found = PathFinder.find_spec(name, list(self._originals_of(sys.path if path is None else path)))
+        if found is None or not found.has_location:
+            return None
+        origin = os.path.realpath(found.origin or "")
+        own = self._in_checkout(origin)
+        if own in self._tracked or name in self._pin.held_elsewhere:
+            return None
+        if name.rpartition(".")[2] in _STAMPS:
+            return found
+        if own or origin.endswith(tuple(EXTENSION_SUFFIXES)):
+            self._note(STRAY, origin, _why_untracked(origin))
+        return None
+
+    def _originals_of(self, folders: Sequence[str]) -> Iterator[str]:
+        for folder in folders:
+            for ours, theirs in (*self._originals.items(), (self._pin.tree, self._pin.checkout)):
+                if isinstance(folder, str) and _under(folder, ours):
+                    yield theirs + folder.removeprefix(ours)
+
+    def _note(self, kind: str, path: str, detail: str = "") -> None:
+        """Written at once, since the process may die in the next call."""
+        if (entry := (kind, self.argument, path, detail)) not in self._logged:
+            self._logged.add(entry)
+            os.write(self._log, json.dumps(entry).encode() + b"\n")
+
+
+def _why_untracked(path: str) -> str:
+    if path.endswith(tuple(EXTENSION_SUFFIXES)):
+        return (
+            "is a compiled extension that was not built from this revision. Build it when it is imported, "
+            "or build and run each revision yourself and give the gate the two folders"
+        )
+    return "is needed, and is not committed. Commit it"

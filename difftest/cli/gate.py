@@ -1,0 +1,140 @@
+"""Say whether a change broke a kernel, made it less accurate, or slowed it."""
+
+import argparse
+import math
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import UsageError
+from ..flags import OPTIONS
+from ..results import store
+
+if TYPE_CHECKING:
+    from ..gate.findings import Comparison, Policy
+
+_PASSED_ON = ("device", "timeout", "compile-timeout", "delay-seed")
+_FOR_REVISIONS = ("suite", "case", "bench", "ledger", "n", *_PASSED_ON)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("base", metavar="BASE", help="the folder of a run, or a git revision")
+    add("head", metavar="HEAD", help="the same, with the change")
+    add("--impl", action="append", help="what to test in two revisions; may be repeated")
+    add("--suite", action="append", help="a shipped suite or FILE.toml; may be repeated (default: pr)")
+    add("--bench", action="append", metavar="SUITE", help="also time this suite; may be repeated")
+    for name in ("case", "ledger", "out", "overwrite", *_PASSED_ON):
+        add(f"--{name}", **OPTIONS[name])
+    add("-n", metavar="N|auto", help="workers (default: auto)")
+    add("--same-bits", action="store_true", help="block unless the outputs are identical, bit for bit")
+    add("--max-error-growth", default="10", metavar="PERCENT", help="of RMS error (default: 10)")
+    add("--max-slowdown", default="3", metavar="PERCENT", help="of any timed case (default: 3)")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from ..gate.findings import Comparison
+    from ..gate.outputs import PAGE, terminal_lines, write_outputs
+    from ..report.text import printable
+
+    out = _claim(arguments)
+    notes: list[str] = []
+    try:
+        comparison = _compare(arguments, out, notes)
+    except UsageError as error:
+        comparison = Comparison(refusals=[str(error)])
+    comparison.notes[:0] = notes
+    write_outputs(comparison, out)
+    print(
+        *terminal_lines(comparison),
+        printable(f"report: {out / PAGE}"),
+        comparison.sentence,
+        sep="\n",
+        flush=True,
+    )
+    if comparison.refusals:
+        raise UsageError(printable("\n  ".join(comparison.refusals[:10]), lines=True))
+    return comparison.code
+
+
+def _claim(arguments: argparse.Namespace) -> Path:
+    """The folder for the outputs, with no verdict left in it that could be taken for this one."""
+    from ..gate.outputs import FILES
+
+    out = Path(arguments.out or f"reports/gate-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+    files = [out / name for name in FILES]
+    if arguments.impl and not any(map(_is_run, (arguments.base, arguments.head))):
+        names = (store.RUN, store.RESULTS, store.REPORT)
+        files += [out / side / name for side in ("base", "head") for name in names]
+    try:
+        if not arguments.overwrite and any(file.exists() for file in files):
+            raise UsageError(f"--out {out} holds an earlier gate. Name another folder, or add --overwrite.")
+        out.mkdir(parents=True, exist_ok=True)
+        if not os.access(out, os.W_OK):
+            raise UsageError(f"--out {out} cannot be written. Name a folder that you can write to.")
+        for file in files:
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"--out {out}: {error.strerror}. Name a folder that you can write to.") from None
+    return out
+
+
+def _is_run(argument: str) -> bool:
+    return os.path.isfile(os.path.join(argument, store.RUN))
+
+
+def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Comparison":
+    from ..gate.compare import compare
+    from ..gate.revisions import Order, run_revisions
+    from ..plugin.planning import read_limits
+
+    policy, sides = _policy(arguments), (arguments.base, arguments.head)
+    given = {name: getattr(arguments, name.replace("-", "_")) for name in ("impl", *_FOR_REVISIONS)}
+    flags = {name: "-n" if name == "n" else f"--{name}" for name, value in given.items() if value is not None}
+    if any(map(_is_run, sides)) or (not arguments.impl and any(map(os.path.isdir, sides))):
+        base, head = (store.read_folder(Path(side)) for side in sides)
+        if flags:
+            raise UsageError(
+                f"two stored runs are compared as they are. Leave out {', '.join(flags.values())}."
+            )
+        if os.path.samefile(*sides):
+            notes.append("The base and the head are the same run.")
+        return compare(base, head, policy)
+    if not arguments.impl:
+        raise UsageError(
+            f"{sides[0]} and {sides[1]} are not folders of runs. If they are revisions, name the kernel "
+            "with --impl."
+        )
+    order = Order(
+        impls=arguments.impl,
+        suites=arguments.suite or ([] if arguments.case else ["pr"]),
+        cases=arguments.case or [],
+        benches=arguments.bench or [],
+        ledgers=arguments.ledger or [],
+        device=arguments.device,
+        limits=read_limits(arguments.timeout, arguments.compile_timeout),
+        options=[f"{flags[name]}={given[name]}" for name in ("n", *_PASSED_ON) if name in flags],
+    )
+    return compare(*run_revisions(sides, order, out.resolve(), notes), policy)
+
+
+def _policy(arguments: argparse.Namespace) -> "Policy":
+    from ..gate.findings import Policy
+
+    return Policy(
+        same_bits=arguments.same_bits,
+        max_error_growth=_fraction("--max-error-growth", arguments.max_error_growth),
+        max_slowdown=_fraction("--max-slowdown", arguments.max_slowdown),
+        timed=bool(arguments.bench),
+    )
+
+
+def _fraction(flag: str, text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 < percent < math.inf:
+        raise UsageError(f"{flag} {text}: use a positive number of percent.")
+    return percent / 100

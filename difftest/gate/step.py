@@ -1,0 +1,103 @@
+"""Judges one commit on one case. `git bisect run` runs it as: python -m difftest.gate.step JOB."""
+
+import json
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..report.text import clip, printable
+from ..results.records import FAILING
+from .git import Repository, git
+from .side import Side
+
+GOOD, BAD, SKIP, ABORT = "good", "bad", "skip", "abort"
+_EXIT_CODES = {GOOD: 0, BAD: 1, SKIP: 125, ABORT: 128}  # as `git bisect run` reads them
+
+
+class Outcome(NamedTuple):
+    status: str  # a result's, or "doubted" if the commit's own source may not be what ran
+    text: str
+
+
+@dataclass
+class Job:
+    root: str
+    cwd: str
+    scratch: str
+    impl: str
+    words: list[str]  # for `difftest run`
+    symptom: str = ""  # BAD's status
+
+    @property
+    def repository(self) -> Repository:
+        return Repository(Path(self.root), Path(self.cwd))
+
+    def save(self) -> Path:
+        path = Path(self.scratch, "job.json")
+        path.write_text(json.dumps(asdict(self)))
+        return path
+
+    def outcome(self, commit: str) -> Outcome:
+        """Each commit runs once, in a new worktree, so that nothing built for another is in its way."""
+        kept = Path(self.scratch, f"{commit}.json")
+        if not kept.exists():
+            kept.write_text(json.dumps(self._run(commit)))
+        return Outcome(*json.loads(kept.read_text()))
+
+    def verdict(self, outcome: Outcome) -> str:
+        """A wrong result is always bad. So is BAD's own way to fail; other ways hide the answer."""
+        if outcome.status == "doubted":
+            return ABORT
+        if outcome.status == "pass":
+            return GOOD
+        return BAD if outcome.status in FAILING and outcome.status in ("fail", self.symptom) else SKIP
+
+    def announce(self, commit: str, verdict: str, outcome: Outcome) -> str:
+        why = (
+            "" if verdict == GOOD else f" ({outcome.status}: {clip(outcome.text.partition(chr(10))[0], 160)})"
+        )
+        return printable(f"{verdict:<5} {clip(self.repository.describe(commit), 80)}{why}")
+
+    def _run(self, commit: str) -> Outcome:
+        repository = self.repository
+        with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as home:
+            tree = repository.check_out(commit, Path(home, "side", repository.root.name))
+            side = Side("commit", repository, tree, None)
+            if (impl := side.impl(self.impl)) is None:
+                return Outcome("unavailable", "it does not have the kernel's file")
+            run, results = side.run([*self.words, f"--impl={impl}", "-n=0"], Path(home, "run"), quiet=True)
+            side.attest(run)
+        if run.doubts:
+            return Outcome("doubted", " ".join(run.doubts))
+        if len(run.impls) > 1:
+            raise UsageError(f"--impl {self.impl} names {len(run.impls)} implementations. Name one.")
+        if not results:
+            raise UsageError(f"the run of {commit[:12]} did not finish.")
+        (result,) = results
+        # The shipped ledger must not hide the failure that is being looked for.
+        status = result.status if result.status != "known" else "fail" if result.failed_checks else "error"
+        return Outcome(status, (result.diagnosis or result.reason).replace(f"{tree.root}/", ""))
+
+
+def main() -> int:
+    """Anything unforeseen stops the search, since git would read Python's exit code 1 as "bad"."""
+    try:
+        job = Job(**json.loads(Path(sys.argv[1]).read_text()))
+        commit = git(Path.cwd(), "rev-parse", "BISECT_HEAD")
+        outcome = job.outcome(commit)
+        verdict = job.verdict(outcome)
+        with Path(job.scratch, "progress").open("a", encoding="utf-8") as progress:
+            print(job.announce(commit, verdict, outcome), file=progress)
+        if verdict == ABORT:
+            raise UsageError(outcome.text)
+        return _EXIT_CODES[verdict]
+    except BaseException as error:
+        print(error if isinstance(error, UsageError) else repr(error), file=sys.stderr)
+        return _EXIT_CODES[ABORT]
+
+
+if __name__ == "__main__":
+    sys.exit(main())
