@@ -1,0 +1,93 @@
+# Copy this to .github/workflows/. Replace OWNER/REPOSITORY@REF with your copy of difftest and one of its
+# commits, and make `verdict` a required check. difftest's docs/pull-requests.md has the steps.
+name: difftest
+
+on:
+  pull_request:
+    types: [opened, reopened, synchronize, labeled]
+
+permissions: {}
+
+concurrency:
+  group: difftest-${{ github.event.pull_request.number }}
+  cancel-in-progress: true
+
+env:
+  KERNEL: kernel.py:attention
+
+jobs:
+  gpu:
+    # A fork runs only at the moment when it gets the label, so a later push is not covered.
+    # A fork can edit this line: the repository's approval setting is what protects the runner.
+    if: >-
+      github.event.pull_request.head.repo.full_name == github.repository ||
+      (github.event.action == 'labeled' && github.event.label.name == 'run-on-gpu')
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          fetch-depth: 2 # the merge commit, and the base that is its first parent
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install the kernel's dependencies, but not the kernel
+        run: |
+          python -P -m venv "$RUNNER_TEMP/venv"
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+          "$RUNNER_TEMP/venv/bin/pip" install torch
+      - id: gate
+        uses: OWNER/REPOSITORY@REF
+        with:
+          impl: ${{ env.KERNEL }}
+          suite: pr
+          bench: perf
+          device: cuda # so that a lost GPU is an error, and not a run on the CPU
+          extras: cute
+          # Forks start with an empty cache, and their kernels stay out of the shared one.
+          cache: ${{ github.event.pull_request.head.repo.full_name == github.repository && format('{0}/difftest', runner.tool_cache) || '' }}
+      - if: ${{ !cancelled() && steps.gate.outputs.folder }}
+        uses: actions/upload-artifact@v6
+        with:
+          name: difftest-gate
+          path: ${{ steps.gate.outputs.folder }}
+
+  # GitHub counts a skipped job as a pass. This one is never skipped.
+  verdict:
+    needs: gpu
+    if: always()
+    runs-on: ubuntu-latest
+    timeout-minutes: 5
+    steps:
+      - env:
+          RESULT: ${{ needs.gpu.result }}
+        run: |
+          if [ "$RESULT" = skipped ]; then
+            echo "::error::The gate did not run. A maintainer can read this commit, and add the label run-on-gpu."
+          fi
+          [ "$RESULT" = success ]
+
+  # Builds every variant with no GPU, for forks too. Delete this job unless the kernel is in CuTe DSL.
+  compile:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install the kernel's dependencies
+        run: pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - uses: OWNER/REPOSITORY@REF
+        with:
+          impl: ${{ env.KERNEL }}
+          suite: pr
+          compile-only: true
+          extras: cute
