@@ -1,0 +1,70 @@
+"""Show which planted faults a suite would miss, under difftest's rule and the usual ones."""
+
+import argparse
+import sys
+import textwrap
+from dataclasses import replace
+
+from ..case.suite import load_suite
+from ..errors import UsageError
+from ..results.summary import FAILED, PASSED, plural
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help="a shipped suite or FILE.toml (default: pr)"
+    )
+    parser.add_argument("-n", default="auto", metavar="N|auto", help="workers (default: auto)")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
+        raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
+    listed = [case for name in arguments.suites or ["pr"] for case in load_suite(name).cases]
+    # torch's CPU matmul is not batch invariant, and no planted fault is about that.
+    cases = list(dict.fromkeys(replace(case, batch_invariant=False, lse_invariant=False) for case in listed))
+
+    import psutil
+    import torch
+
+    from ..audit.planted import CORRECT, FAULTS
+    from ..audit.sweep import OURS, RULES, audit
+    from ..report.terminal import columns
+    from ..worker.bench import too_big
+    from ..worker.sharing import usable_cores, worker_count
+
+    for case in cases:
+        if reason := too_big(case, torch.device("cpu")):
+            raise UsageError(f"{case.id} cannot be audited: {reason}. Leave it out.")
+    auto = worker_count(usable_cores(), psutil.virtual_memory().available, [])
+    workers = max(1, min(len(cases), auto if arguments.n == "auto" else int(arguments.n)))
+
+    def progress(done: int) -> None:
+        if sys.stderr.isatty():
+            print(f"{done:,} of {len(cases):,}", end="\r", file=sys.stderr)
+
+    print(
+        f"{len(FAULTS)} planted faults and {len(CORRECT)} correct kernels, on {plural(len(cases), 'case')}\n",
+        flush=True,
+    )
+    failed = audit(cases, workers, progress)
+    kinds = {kind: [name for name in FAULTS if FAULTS[name] == kind] for kind in FAULTS.values()}
+    groups = {**kinds, "all faults": list(FAULTS), "correct kernels (false alarms)": list(CORRECT)}
+    rows = [
+        [label, f"{len(names)}", *(f"{sum(rule in failed[name] for name in names)}" for rule in RULES)]
+        for label, names in groups.items()
+    ]
+    print("\n".join(columns([["failed by", "of", *RULES], *rows])), end="\n\n")
+    missed = {kind: [name for name in names if OURS not in failed[name]] for kind, names in kinds.items()}
+    alarms = [name for name in CORRECT if OURS in failed[name]]
+    for label, names in {
+        **{f"missed, {kind}": names for kind, names in missed.items()},
+        "false alarms": alarms,
+    }.items():
+        if names:
+            print(textwrap.fill(f"{label}: {', '.join(names)}", 110, subsequent_indent="  "))
+    count = sum(map(len, missed.values()))
+    print(
+        f"With difftest's rule, these cases miss {plural(count, 'fault')} and raise {plural(len(alarms), 'false alarm')}."
+    )
+    return FAILED if count or alarms else PASSED
