@@ -26,6 +26,10 @@ CODE = (".py", ".pyc", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", 
 _FRAMEWORK = str(Path(__file__).resolve().parents[1])
 _STAMPS = ("_version", "version", "__version__")  # A build writes these, and they hold no kernel.
 _CACHES = ("CACHE", "TORCH_EXTENSIONS_DIR", "TMPDIR")
+_NOT_BUILT_HERE = (
+    "is compiled code that was not built from this revision. Build it when it is imported, "
+    "or build and run each revision yourself and give the gate the two folders"
+)
 _guard: "_Guard | None" = None
 
 
@@ -64,6 +68,12 @@ def attend(spec: Spec) -> None:
             _guard.touched(spec.file)
 
 
+def check_libraries() -> None:
+    """The dynamic linker loads what no hook of Python's sees."""
+    if _guard:
+        _guard.check_libraries()
+
+
 def _under(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
@@ -81,19 +91,20 @@ class _Guard:
         self._exempt = [_FRAMEWORK, *(p for p in inside if _under(p, pin.checkout) and p != pin.checkout)]
 
     def install(self) -> None:
-        sys.path[:] = [self._moved(os.path.abspath(entry)) for entry in sys.path]
+        # An entry that is no path may be an editable install's name for its own finder.
+        entries = (os.path.abspath(entry) if os.path.exists(entry or ".") else entry for entry in sys.path)
+        sys.path[:] = map(self._moved, list(entries))
         for key, value in list(os.environ.items()):
             if key != VARIABLE and key != "PATH" and self._pin.checkout in value:
                 os.environ[key] = os.pathsep.join(map(self._moved, value.split(os.pathsep)))
         os.chdir(self._pin.cwd)
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if (
-                file
-                and "." not in name
-                and name != "__main__"
-                and self._is_copy(name, os.path.realpath(file))
-            ):
+            if not file or "." in name or name == "__main__":
+                continue
+            real = os.path.realpath(file)
+            plain = any(self._at_a_root(name, each) for each in self._pin.held.get(name, ()))
+            if (plain or self._in_checkout(real)) and self._is_copy(name, real):
                 self._note(STRAY, file, "was imported before the worktree could take its place")
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
@@ -101,7 +112,9 @@ class _Guard:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        finders = (
+            each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")
+        )
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is None:
             return self._missing(name, path)
@@ -129,9 +142,18 @@ class _Guard:
         elif own and (own in self._tracked or real.endswith(CODE)):
             self._note(STRAY, real, "was read from your checkout. Name it relative to the kernel's file")
 
+    def check_libraries(self) -> None:
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            paths = {line.split(maxsplit=5)[-1].rstrip("\n") for line in maps if self._pin.checkout in line}
+        for path in paths:
+            if ".so" in os.path.basename(path) and self._in_checkout(path):
+                self._note(STRAY, path, _NOT_BUILT_HERE)
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("open", "ctypes.dlopen"):
             self.touched(arguments[0])
+        elif event == "import":
+            self.touched(arguments[1])
         elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
             for word in arguments[1]:
                 self.touched(word)
@@ -158,13 +180,15 @@ class _Guard:
             return False
         return any(self._twins(name, origin, held) for held in (self._pin.held, self._pin.held_elsewhere))
 
+    def _at_a_root(self, name: str, file: str) -> bool:
+        return str(Path(file).parents[name.count(".") + file.endswith("/__init__.py")]) in self._pin.roots
+
     def _twins(self, name: str, origin: str, held: dict[str, list[str]]) -> list[str]:
         """A folder of tests may share a package's name. It does not share the names of its files."""
         package = os.path.basename(origin).startswith("__init__.")
         twins = []
         for file in held.get(name, ()):
-            folder = Path(file).parents[name.count(".") + file.endswith("/__init__.py")]
-            if str(folder) in self._pin.roots:
+            if self._at_a_root(name, file):
                 return [file]
             if package and file.endswith("/__init__.py"):
                 theirs = {path.stem for path in Path(origin).parent.glob("*.py")} - {"__init__"}
@@ -237,9 +261,4 @@ class _Guard:
 
 
 def _why_untracked(path: str) -> str:
-    if path.endswith(tuple(EXTENSION_SUFFIXES)):
-        return (
-            "is a compiled extension that was not built from this revision. Build it when it is imported, "
-            "or build and run each revision yourself and give the gate the two folders"
-        )
-    return "is needed, and is not committed. Commit it"
+    return _NOT_BUILT_HERE if path.endswith(".so") else "is needed, and is not committed. Commit it"

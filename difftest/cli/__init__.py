@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from ..errors import UsageError
 from ..results.summary import BAD_USAGE, INTERRUPTED
-from . import bench, bisect, cases, exec, gate, impls, report, run, shrink
+from . import audit, bench, bisect, cases, exec, gate, impls, report, run, shrink
 
-_COMMANDS = (run, impls, cases, report, shrink, gate, bisect, bench, exec)
+_COMMANDS = (run, impls, cases, report, shrink, gate, bisect, bench, audit, exec)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not words or words[0] not in commands:
             parser.parse_args(words)
         command, subparser = commands[words[0]]
-        parse = subparser.parse_args if command is exec else subparser.parse_intermixed_args
+        # The intermixed parser ignores `--`, which a revision with a leading dash needs.
+        parse = subparser.parse_args if command in (exec, gate, bisect) else subparser.parse_intermixed_args
         return int(command.execute(parse(words[1:])))
     except UsageError as error:
         print(f"ERROR: {error}", file=sys.stderr)

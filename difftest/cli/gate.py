@@ -44,6 +44,8 @@ def execute(arguments: argparse.Namespace) -> int:
         comparison = _compare(arguments, out, notes)
     except UsageError as error:
         comparison = Comparison(refusals=[str(error)])
+    except OSError as error:
+        comparison = Comparison(refusals=[f"{error.filename or 'the system'}: {error.strerror}."])
     comparison.notes[:0] = notes
     write_outputs(comparison, out)
     print(
@@ -61,14 +63,13 @@ def execute(arguments: argparse.Namespace) -> int:
 def _claim(arguments: argparse.Namespace) -> Path:
     """The folder for the outputs, with no verdict left in it that could be taken for this one."""
     from ..gate.outputs import FILES
+    from ..gate.revisions import RUN_FILES, SIDES
 
     out = Path(arguments.out or f"reports/gate-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     files = [out / name for name in FILES]
-    if arguments.impl and not any(map(_is_run, (arguments.base, arguments.head))):
-        names = (store.RUN, store.RESULTS, store.REPORT)
-        files += [out / side / name for side in ("base", "head") for name in names]
+    runs = [out / side / name for side in SIDES for name in RUN_FILES] if arguments.impl else []
     try:
-        if not arguments.overwrite and any(file.exists() for file in files):
+        if not arguments.overwrite and any(file.exists() for file in (*files, *runs)):
             raise UsageError(f"--out {out} holds an earlier gate. Name another folder, or add --overwrite.")
         out.mkdir(parents=True, exist_ok=True)
         if not os.access(out, os.W_OK):

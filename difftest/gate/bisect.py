@@ -54,7 +54,7 @@ def _check_ends(job: Job, good: str, bad: str) -> None:
             wanted = "fail" if verdict == BAD else "pass"
             found = ": ".join(filter(None, outcome))
             raise UsageError(f"{name} must {wanted} the case, and at {commit[:12]} the result is {found}")
-        job.symptom = job.symptom or outcome.status
+        job.symptom = job.symptom or outcome.symptom
         print(job.announce(commit, verdict, outcome), flush=True)
 
 

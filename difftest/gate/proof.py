@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -18,11 +18,13 @@ from ..results.records import Run
 from .git import Repository, Worktree
 
 _ROOTS = (".", "src", "python", "lib")
+_COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cu", ".pyx")
 # Kernel repositories vendor these, and use the installed ones.
 _TOOLCHAIN = ("torch", "triton", "cutlass", "cuda", "numpy")
 
 
-def make_pin(repository: Repository, tree: Worktree, other: Worktree | None, log: Path) -> Pin:
+def make_pin(repository: Repository, tree: Worktree, elsewhere: Sequence[str], log: Path) -> Pin:
+    """`elsewhere` lists the files of the revision that this one is compared with."""
     inside = repository.cwd.relative_to(repository.root)
     roots = list(dict.fromkeys(str(folder / root) for folder in (inside, PurePath()) for root in _ROOTS))
     return Pin(
@@ -31,17 +33,17 @@ def make_pin(repository: Repository, tree: Worktree, other: Worktree | None, log
         cwd=str(tree.root / inside),
         log=str(log),
         tracked=repository.tracked,
-        held=_modules(tree, roots),
-        held_elsewhere=_modules(other, roots) if other else {},
+        held=_modules(tree.files, roots),
+        held_elsewhere=_modules(elsewhere, roots),
         roots=roots,
     )
 
 
-def _modules(tree: Worktree, roots: list[str]) -> dict[str, list[str]]:
-    """Every name under which one of its files could be imported."""
-    packages = {str(PurePath(file).parent) for file in tree.files if PurePath(file).name == "__init__.py"}
+def _modules(files: Sequence[str], roots: list[str]) -> dict[str, list[str]]:
+    """Every name under which one of these files could be imported."""
+    packages = {str(PurePath(file).parent) for file in files if PurePath(file).name == "__init__.py"}
     found: dict[str, list[tuple[int, str]]] = defaultdict(list)
-    for file in tree.files:
+    for file in files:
         if not file.endswith(".py"):
             continue
         parts = file.removesuffix(".py").removesuffix("/__init__").split("/")
@@ -51,7 +53,7 @@ def _modules(tree: Worktree, roots: list[str]) -> dict[str, list[str]]:
                 found[".".join(parts[start:])].append((roots.index(folder), file))
             elif folder not in packages and parts[start] not in _TOOLCHAIN:
                 found[".".join(parts[start:])].append((len(roots), file))
-    return {name: [file for _, file in sorted(files)] for name, files in found.items()}
+    return {name: [file for _, file in sorted(ranked)] for name, ranked in found.items()}
 
 
 def attest(run: Run, pin: Pin, side: str) -> None:
@@ -85,21 +87,17 @@ def _target(argument: str) -> str:
 
 def _installed_builds(pin: Pin, modules: set[tuple[str, str]]) -> Iterator[str]:
     """Those of these modules that were installed from this repository, and have no source to stand in."""
-    sources = {
-        PurePath(file).name.partition(".")[0]
-        for file in pin.tracked
-        if file.endswith((".c", ".cc", ".cpp", ".cu", ".pyx"))
+    sources = {PurePath(file).stem for file in pin.tracked if file.endswith(_COMPILED_SOURCES)}
+    packages = {
+        name
+        for name in pin.held
+        for root in pin.roots
+        if str(PurePath(root, name, "__init__.py")) in pin.held[name]
     }
     for name, path in modules:
-        compiled = path.endswith(tuple(EXTENSION_SUFFIXES))
-        siblings = _siblings(name) if compiled else set()
-        ours = any(
-            str(PurePath(file).parents[1]) in pin.roots
-            for each in siblings
-            for file in pin.held.get(each, ())
-            if file.endswith("/__init__.py")
-        )
-        if name in _own_names(pin.checkout, pin.tree) or (compiled and (ours or name in sources)):
+        extension = path.endswith(tuple(EXTENSION_SUFFIXES))
+        ours = extension and (name in sources or not packages.isdisjoint(_siblings(name)))
+        if ours or name in _own_names(pin.checkout, pin.tree):
             yield (
                 f"{path} is an installed build of this repository. Uninstall it, or build and run each "
                 "revision yourself and give the gate the two folders"

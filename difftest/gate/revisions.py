@@ -13,6 +13,7 @@ from ..errors import UsageError
 from ..report.text import printable
 from ..results.ledger import read_ledger
 from ..results.records import Result, Run
+from ..results.store import REPORT, RESULTS, RUN
 from ..results.summary import plural
 from ..worker.process import Limits
 from .git import Repository
@@ -20,7 +21,7 @@ from .race import Race
 from .side import Side, store
 
 SIDES = ("base", "head")
-_ADDED = "added-cases.toml"
+RUN_FILES = (RUN, RESULTS, REPORT)
 
 Sweep = tuple[Run, list[Result]]
 
@@ -63,10 +64,10 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
         notes.append("The base and the head are the same commit.")
     with repository.scratch() as scratch:
         old, new = (
-            repository.check_out(commit, scratch / name / repository.root.name)
+            repository.check_out(commit, scratch / name / "tree" / repository.root.name)
             for name, commit in zip(SIDES, commits, strict=True)
         )
-        base, head = Side("base", repository, old, new), Side("head", repository, new, old)
+        base, head = Side("base", repository, old, new.files), Side("head", repository, new, old.files)
         notes += _absent_submodules(base, head)
         _check_committed(order, base, head)
         shares = {side: _share(side, order, notes) for side in (base, head)}
@@ -77,25 +78,35 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
             if order.benches
             else None
         )
-        sweeps = {}
-        for side in (head, base):
-            if shares[side].impls:
-                print(printable(f"{side.name}: {repository.describe(side.tree.commit)}"), flush=True)
-                words = _words(shares[side], shares[head].cases, order, out / side.name)
-                sweeps[side] = side.run(words, out / side.name, quiet=True)
-        for side, other in ((base, head), (head, base)):
-            if side not in sweeps:
-                sweeps[side] = replace(sweeps[other][0], impls=[]), []
-        try:
-            if race:
-                race.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
-        finally:
+        sweeps = _sweep(shares, shares[head].cases, order, out)
+        if race:
+            race.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
             for side, (run, results) in sweeps.items():
                 side.attest(run)
                 store(run, results, out / side.name)
         if added := set(shares[head].cases) - set(shares[base].cases):
             notes.append(f"The head's suites add {plural(len(added), 'case')}, which the base ran too.")
     return sweeps[base], sweeps[head]
+
+
+def _sweep(shares: dict[Side, _Share], wanted: Sequence[str], order: Order, out: Path) -> dict[Side, Sweep]:
+    """The head goes first, since it is the likelier to be refused. Until it has run, `out` is left alone."""
+    sweeps: dict[Side, Sweep] = {}
+    for side, share in reversed(shares.items()):
+        if not share.impls:
+            continue
+        print(printable(f"running the {side.name}: {side.title}"), flush=True)
+        run, results = side.run(_words(share, wanted, order, side.home / "added.toml"))
+        if not sweeps:
+            for path in (out / name / file for name in SIDES for file in RUN_FILES):
+                path.unlink(missing_ok=True)
+        sweeps[side] = replace(run, suites=share.suites), results
+        store(*sweeps[side], out / side.name)
+    for side in shares.keys() - sweeps.keys():
+        ((run, _),) = sweeps.values()
+        sweeps[side] = replace(run, impls=[], revision=side.tree.commit, doubts=[]), []
+        store(*sweeps[side], out / side.name)
+    return sweeps
 
 
 def _absent_submodules(base: Side, head: Side) -> Iterator[str]:
@@ -155,13 +166,12 @@ def _share(side: Side, order: Order, notes: list[str]) -> _Share:
     return share
 
 
-def _words(share: _Share, wanted: Sequence[str], order: Order, folder: Path) -> list[str]:
+def _words(share: _Share, wanted: Sequence[str], order: Order, spare: Path) -> list[str]:
     """The base also runs the cases that the head adds: if it fails them too, that is nothing new."""
     suites = list(share.suites)
     if added := sorted(set(wanted) - set(share.cases)):
-        folder.mkdir(exist_ok=True)
-        (folder / _ADDED).write_text(f"cases = {json.dumps(added, indent=4)}\n")
-        suites.append(str(folder / _ADDED))
+        spare.write_text(f"cases = {json.dumps(added)}\n")
+        suites.append(str(spare))
     words = [*suites, *order.options]
     for flag, values in (("impl", share.impls), ("case", order.cases), ("ledger", share.ledgers)):
         words += [f"--{flag}={value}" for value in values]

@@ -29,12 +29,13 @@ def python_path() -> dict[str, str]:
 
 
 class Side:
-    """`tree` is alone in its parent folder, where the side keeps its own files."""
+    """The side keeps its own files two folders above `tree`, where the repository's name cannot clash."""
 
-    def __init__(self, name: str, repository: Repository, tree: Worktree, other: Worktree | None) -> None:
-        self.name, self.tree, self._repository, home = name, tree, repository, tree.root.parent
-        self._pin = make_pin(repository, tree, other, home / "loaded.jsonl")
-        self.cwd = Path(self._pin.cwd)
+    def __init__(self, name: str, repository: Repository, tree: Worktree, elsewhere: Sequence[str]) -> None:
+        self.name, self.tree, self._repository = name, tree, repository
+        self.home = home = tree.root.parents[1]
+        self._pin = make_pin(repository, tree, elsewhere, home / "loaded.jsonl")
+        self.cwd, self.title = Path(self._pin.cwd), repository.describe(tree.commit)
         try:
             self.cwd.mkdir(parents=True, exist_ok=True)
         except OSError:
@@ -65,18 +66,18 @@ class Side:
             return None
         return f"{prefix}{'./' if '=' in file and file[0] != '/' else ''}{file}:{function}"
 
-    def run(self, words: Sequence[str], folder: Path, *, quiet: bool = False) -> tuple[Run, list[Result]]:
+    def run(self, words: Sequence[str]) -> tuple[Run, list[Result]]:
         """`difftest run` with these words."""
+        folder, log = self.home / "run", self.home / "output.txt"
         command = [sys.executable, "-P", "-m", "difftest", "run", f"--out={folder}", *words]
-        log = self.tree.root.parent / "errors.txt"
-        with log.open("wb") as errors:
+        with log.open("wb") as output:
             child = subprocess.Popen(
                 command,
                 cwd=self.cwd,
                 env={**environment(), **python_path(), **self.variables},
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL if quiet else None,
-                stderr=errors,
+                stdout=output,
+                stderr=output,
             )
         try:
             child.wait()
@@ -86,7 +87,9 @@ class Side:
         if not (folder / RUN).is_file():
             said = log.read_text(errors="replace").strip()[-2000:].removeprefix("ERROR: ")
             raise UsageError(f"the {self.name} did not run: {said or f'it ended with {child.returncode}'}")
-        return read_folder(folder)
+        run, results = read_folder(folder)
+        self.attest(run)
+        return run, results
 
     def attest(self, run: Run) -> None:
         run.revision = self.tree.commit

@@ -9,17 +9,23 @@ from typing import NamedTuple
 
 from ..errors import UsageError
 from ..report.text import clip, printable
-from ..results.records import FAILING
 from .git import Repository, git
 from .side import Side
 
-GOOD, BAD, SKIP, ABORT = "good", "bad", "skip", "abort"
-_EXIT_CODES = {GOOD: 0, BAD: 1, SKIP: 125, ABORT: 128}  # as `git bisect run` reads them
+GOOD, BAD, SKIP = "good", "bad", "skip"
+_EXIT_CODES, _ABORT = {GOOD: 0, BAD: 1, SKIP: 125}, 128  # as `git bisect run` reads them
 
 
 class Outcome(NamedTuple):
     status: str  # a result's, or "doubted" if the commit's own source may not be what ran
     text: str
+
+    @property
+    def symptom(self) -> str:
+        """An error's type tells a failed build from a kernel's fault."""
+        if self.status == "error":
+            return f"error {self.text.partition(':')[0].partition(' (')[0]}"
+        return "slow build" if self.status == "timeout" and "still compiling" in self.text else self.status
 
 
 @dataclass
@@ -29,7 +35,7 @@ class Job:
     scratch: str
     impl: str
     words: list[str]  # for `difftest run`
-    symptom: str = ""  # BAD's status
+    symptom: str = ""  # BAD's
 
     @property
     def repository(self) -> Repository:
@@ -49,11 +55,9 @@ class Job:
 
     def verdict(self, outcome: Outcome) -> str:
         """A wrong result is always bad. So is BAD's own way to fail; other ways hide the answer."""
-        if outcome.status == "doubted":
-            return ABORT
         if outcome.status == "pass":
             return GOOD
-        return BAD if outcome.status in FAILING and outcome.status in ("fail", self.symptom) else SKIP
+        return BAD if outcome.symptom in ("fail", self.symptom) else SKIP
 
     def announce(self, commit: str, verdict: str, outcome: Outcome) -> str:
         why = (
@@ -64,12 +68,11 @@ class Job:
     def _run(self, commit: str) -> Outcome:
         repository = self.repository
         with tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True) as home:
-            tree = repository.check_out(commit, Path(home, "side", repository.root.name))
-            side = Side("commit", repository, tree, None)
+            tree = repository.check_out(commit, Path(home, "tree", repository.root.name))
+            side = Side("commit", repository, tree, repository.tracked)
             if (impl := side.impl(self.impl)) is None:
                 return Outcome("unavailable", "it does not have the kernel's file")
-            run, results = side.run([*self.words, f"--impl={impl}", "-n=0"], Path(home, "run"), quiet=True)
-            side.attest(run)
+            run, results = side.run([*self.words, f"--impl={impl}", "-n=0"])
         if run.doubts:
             return Outcome("doubted", " ".join(run.doubts))
         if len(run.impls) > 1:
@@ -91,12 +94,10 @@ def main() -> int:
         verdict = job.verdict(outcome)
         with Path(job.scratch, "progress").open("a", encoding="utf-8") as progress:
             print(job.announce(commit, verdict, outcome), file=progress)
-        if verdict == ABORT:
-            raise UsageError(outcome.text)
         return _EXIT_CODES[verdict]
     except BaseException as error:
         print(error if isinstance(error, UsageError) else repr(error), file=sys.stderr)
-        return _EXIT_CODES[ABORT]
+        return _ABORT
 
 
 if __name__ == "__main__":

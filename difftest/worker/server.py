@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ..adapter import facts
+from ..adapter import facts, pin
 from ..adapter.function import Call, Implementation
 from ..adapter.load import describe, load_function
 from ..adapter.registry import Spec
@@ -142,6 +142,7 @@ class Server:
 
     def rest(self) -> dict[str, Any]:
         """The case is over."""
+        pin.check_libraries()
         self._stopwatches.clear()
         bench, self._bench = self._bench, None
         if bench:
