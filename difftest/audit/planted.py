@@ -22,7 +22,7 @@ _KINDS = {
         "causal_top_left causal_sees_one_more causal_shift_clamped mask_is_finite masked_tile_gives_nan "
         "empty_rows_nan window_left_exclusive"
     ),
-    "heads": (
+    "heads, strides and options": (
         "kv_head_modulo batch_ignored k_assumed_dense v_uses_k_strides scale_ignored "
         "scale_zero_means_default scale_cached_by_shape softcap_after_mask sink_of_first_head"
     ),

@@ -33,10 +33,10 @@ class _Unwatched(Monitor):
 class _Verdicts(Bench):
     """Only the status matters here, and no planted fault writes beyond the guard bands."""
 
-    def _explain(self, result: Result, *unused: Any) -> None:  # type: ignore[override]
+    def _explain(self, result: Result, *unused: Any) -> None:
         result.status = "fail"
 
-    def _measure(self, *unused: Any) -> None:  # type: ignore[override]
+    def _measure(self, *unused: Any) -> None:
         pass
 
     def _renew(self) -> bool:
@@ -49,7 +49,7 @@ class _Verdicts(Bench):
 
     def output(self, impl: Implementation) -> Tensor:
         self._call_predecessor(impl)
-        return Call(impl, self.case, self._problem)()[0]  # type: ignore[no-any-return]
+        return Call(impl, self.case, self._problem)()[0]
 
 
 def audit_case(case: Case, failed: Failed) -> Failed:

@@ -64,7 +64,5 @@ def execute(arguments: argparse.Namespace) -> int:
         if names:
             print(textwrap.fill(f"{label}: {', '.join(names)}", 110, subsequent_indent="  "))
     count = sum(map(len, missed.values()))
-    print(
-        f"With difftest's rule, these cases miss {plural(count, 'fault')} and raise {plural(len(alarms), 'false alarm')}."
-    )
+    print(f"With difftest's rule: {plural(count, 'fault')} missed, {plural(len(alarms), 'false alarm')}.")
     return FAILED if count or alarms else PASSED
