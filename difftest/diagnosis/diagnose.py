@@ -1,6 +1,6 @@
 """From a failed verdict to a cause, a place and a map."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,11 @@ from ..inputs.problem import Problem
 from ..oracle.checks import Judge, Verdict
 from ..oracle.locate import place
 from . import keys, misplaced, precision, softmax, sources, special
-from .evidence import Evidence, Finding
+from .evidence import Evidence, Finding, Hypothesis
 from .maps import error_map
 
+Family = Callable[[Evidence], Iterator[Hypothesis]]
+Finder = Callable[[Evidence], Iterator[Finding]]
 UNEXPLAINED = "unexplained"
 _HYPOTHESES = (
     *(softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch, softmax.sinks_and_softcap),
@@ -28,6 +30,8 @@ _HYPOTHESES = (
         precision.inputs,
     ),
 )
+_BY_TILE = (softmax.rescale, keys.ranges, keys.edges)
+_GROSS = 32
 _FINDERS = (precision.roundings, misplaced.columns, misplaced.rows, special.special_values)
 _DESCRIPTIONS = ("rows_permuted", "heads_permuted", "lse_same_in_every_row")
 # Where both fit, the first is true either way.
@@ -79,7 +83,10 @@ def diagnose(
     if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
-        findings = _findings(evidence)
+        findings = _findings(evidence, _HYPOTHESES, _FINDERS)
+        if not findings:
+            evidence.odd_tiles = True
+            findings = _findings(evidence, _BY_TILE, (precision.roundings, special.special_values))
     except (MemoryError, torch.OutOfMemoryError):
         return Diagnosis(UNEXPLAINED, ["unexplained: there was no memory to test hypotheses", where], picture)
     if not findings:
@@ -96,15 +103,19 @@ def diagnose(
     return Diagnosis(cause, [text + ", in part of the output" * partial, where], picture)
 
 
-def _findings(evidence: Evidence) -> list[Finding]:
+def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[Finder]) -> list[Finding]:
     """One for each cause that fits."""
     found: dict[str, Finding] = {}
-    for family in _HYPOTHESES if evidence.probe else ():
+    for family in families if evidence.probe else ():
         for hypothesis in family(evidence):
             known = found.get(hypothesis.cause)
             if (known is None or known.partial) and (finding := evidence.test(hypothesis)):
                 found[finding.cause] = known if known and finding.partial else finding
-    for finder in _FINDERS if evidence.wrong.any() else _FINDERS[:1]:
+    # An extra rounding is the costliest to test, and cannot pass for a gross error that has a cause.
+    gross = (
+        any(not finding.partial for finding in found.values()) and evidence.ratios.nan_to_num().max() > _GROSS
+    )
+    for finder in finders[bool(gross) :] if evidence.wrong.any() else finders[:1]:
         for finding in finder(evidence):
             if finding.cause not in found or found[finding.cause].partial:
                 found[finding.cause] = finding

@@ -46,6 +46,7 @@ class Evidence:
     tile_m: int = TILE
     tile_n: int = TILE
     strided: Sequence[Tensor] = field(default_factory=list)  # q, k and v as the kernel got them
+    odd_tiles: bool = False  # set for a second search, with the unusual sizes
 
     @cached_property
     def wrong(self) -> Tensor:
@@ -60,11 +61,13 @@ class Evidence:
         """Those with a wrong number. A fault may be confined to them."""
         return (self.wrong & self.got.isfinite()).flatten(0, 2).any(0)
 
-    @cached_property
+    @property
     def tiles(self) -> list[int]:
         """The sizes of KV tile to try, the declared one first."""
-        others = (128, 64, 256, 32, *range(16, 241, 16)) if self.problem.k.shape[2] <= 8192 else ()
-        return list(dict.fromkeys((self.tile_n, *others)))
+        usual = list(dict.fromkeys((self.tile_n, 128, 64)))
+        if self.problem.k.shape[2] > 8192:
+            return [] if self.odd_tiles else usual[:1]
+        return [tile for tile in range(256, 0, -16) if tile not in usual] if self.odd_tiles else usual
 
     def rows(self, batch: int, head: int, positions: Tensor) -> Rows:
         return rows_of(self.problem, batch, head, positions, self.numerics, self.normalized)

@@ -147,9 +147,14 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         telling = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
         return bool(same.double().mean() >= _AGREEMENT and same[telling].sum() >= _AGREEMENT * telling.sum())
 
-    walks = list(itertools.product(evidence.tiles[:1], (0.0, LAZY), (False, True)))
-    others = evidence.tiles[1 : None if len(probe.k) <= 1024 else 2]
-    walks += [(tile, 0.0, False) for tile in others if tile < len(probe.k)]
+    walks = (
+        [] if evidence.odd_tiles else list(itertools.product(evidence.tiles[:1], (0.0, LAZY), (False, True)))
+    )
+    walks += [
+        (tile, 0.0, False)
+        for tile in evidence.tiles
+        if tile != evidence.tile_n and 0 < len(probe.k) // tile <= 16
+    ]
     for tile, threshold, backward in walks:
         for words, sites in _suspects(dtype):
             if all(

@@ -21,7 +21,7 @@ def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
     """The ways to go through the keys: tile, backward, threshold, and words for them."""
     tiles = [tile for tile in evidence.tiles if tile < evidence.problem.k.shape[2]]
     for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
-        if threshold and tile not in evidence.tiles[:4]:
+        if threshold and tile & (tile - 1) and tile != evidence.tile_n:
             continue
         words = (
             f"assuming tiles of {tile} keys"
