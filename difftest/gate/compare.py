@@ -52,7 +52,7 @@ class _Comparer:
         found.groups = group_failures(self._triaged, self._head.impls, self._table)
         found.findings += self._new_failures()
         found.findings.sort(key=lambda finding: kinds.KINDS.index(finding.kind))
-        if not any(tally.compared for tally in found.tallies) and not self._gaps:
+        if not (found.blocks or self._gaps or any(tally.compared for tally in found.tallies)):
             checked = sum(result.status == "pass" for result in self._triaged)
             self._gaps.append(
                 f"Nothing was compared: the head passes {plural(checked, 'result')}, and the base ran none "
