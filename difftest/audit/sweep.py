@@ -56,12 +56,15 @@ def audit_case(case: Case, failed: Failed) -> Failed:
     torch.set_num_threads(1)
     bench = _Verdicts(case, torch.device("cpu"), _Unwatched())
     rules, found = bench.rules(), {}
+    # Where a rule fails a correct kernel too, failing a fault is no catch.
+    plain = bench.output(Implementation(CORRECT["plain"]))
+    sound = {rule for rule, passes in rules.items() if passes(plain)}
     for name, done in failed.items():
         impl = Implementation(CORRECT.get(name) or faulty(name))
         if impl.declines(case):
             continue
         found[name] = {OURS} if OURS not in done and bench.check(name, impl).status == "fail" else set()
-        if open_rules := rules.keys() - done:
+        if open_rules := (sound if name in FAULTS else set(rules)) - done:
             out = bench.output(impl)
             found[name] |= {rule for rule in open_rules if not rules[rule](out)}
     return found
