@@ -36,7 +36,7 @@ class Repo:
         self.git("init", "--quiet", "--initial-branch=main")
 
     def git(self, *words):
-        settings = ("user.name=Ada", "user.email=ada@example.com", "protocol.file.allow=always")
+        settings = ("user.name=test", "user.email=test@example.com", "protocol.file.allow=always")
         command = [
             "git",
             "--no-optional-locks",

@@ -253,3 +253,19 @@ def test_the_comment_fits_however_much_went_wrong():
     code, text = gate(base, head, environment={str(key): "\U0001f600" * 5000 for key in range(50)})
     assert (code, "more findings" in text) == (1, True)
     assert Path("out/gate.md").stat().st_size < 60_000
+
+
+def test_an_invariance_that_is_no_longer_declared_is_lost_coverage():
+    results = odd_one(PASS)
+    base = store("base", results, impls=[info("mine", invariances=["batch"])])
+    assert main(["gate", base, store("head", results), "--out=out"]) == 1
+    assert "batch_invariant is no longer declared" in Path("out/gate.md").read_text()
+
+
+def test_two_runs_of_one_source_say_so():
+    for prints, noted in (("aa", True), ("ab", False)):
+        sides = [
+            store(f"{prints}{i}", odd_one(PASS), impls=[info("mine", fingerprint=prints[i])]) for i in (0, 1)
+        ]
+        assert main(["gate", *sides, f"--out={prints}"]) == 0
+        assert ("THE SAME Python source" in Path(prints, "gate.md").read_text()) == noted

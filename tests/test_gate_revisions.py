@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from repository import TILED, Repo, kernel, write
-from support import environment, results
+from support import difftest, environment, results
 
 from difftest.cli import main
 
@@ -219,3 +219,10 @@ def test_an_interruption_leaves_no_worktree_process_or_verdict(repo, tmp_path, c
     assert repo.state() == before
     assert not [name for name in os.listdir(scratch) if name.startswith("difftest-")]
     assert Path(tmp_path, "out/gate.md").exists() == (command == "bisect")
+
+
+def test_a_change_that_is_in_neither_commit_is_refused(project):
+    Repo(project).commit("Start", {"tiled.py": TILED, "mine.py": kernel()})
+    Path("mine.py").write_text(kernel("o_not_rescaled"))
+    done = difftest("gate", "main", "HEAD", "--impl=mine.py:attention", "--out=out")
+    assert (done.returncode, "Commit them" in done.stdout + done.stderr) == (4, True)

@@ -72,7 +72,7 @@ def test_a_lost_rescale_shrinks_to_one_head_and_two_tiles_within_a_minute(projec
     assert (case.heads_q, case.kv_tiles) == (1, 2)
     assert f"Smallest: FAIL o_not_rescaled {case.id}\n" in done.stdout
     assert f"(seqlen_k {case.seqlen_k} -> 128)" in done.stdout
-    assert "It was run, and it fails." in done.stdout
+    assert "The script was run, and it fails." in done.stdout
 
 
 def test_every_option_that_the_fault_does_not_need_goes(runner):
@@ -179,7 +179,7 @@ def test_a_sweeps_failure_is_traced_to_the_earlier_call_of_another_kernel(projec
     assert "Smallest: FAIL victim bf16-sq1-sk1-d8, after 1 call" in done.stdout
     assert "same process:\n    spoiler bf16-sq1-sk13-d8\n" in done.stdout
     assert "caused it were:\n    spoiler bf16-h2-sq8-sk40-d16\n" in done.stdout
-    assert "It was run, and it fails." in done.stdout
+    assert "The script was run, and it fails." in done.stdout
     assert ("NOT ADDED" in done.stdout, done.returncode, Path("my.toml").exists()) == (True, 1, False)
     assert main(["shrink", "out", "--impl=spoiler"]) == 5
     assert main(["shrink", "out", "--impl=stranger"]) == main(["shrink", "out", "bf16-sq1-sk1-d1"]) == 4

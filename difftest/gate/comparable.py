@@ -53,6 +53,13 @@ def remarks(base: Run, head: Run) -> Iterator[str]:
     for key in sorted((base.environment.keys() | head.environment.keys()) - set(_HARDWARE)):
         if (old := base.environment.get(key, "none")) != (new := head.environment.get(key, "none")):
             yield f"{key} is {old} in the base and {new} in the head."
+    for before, after in match_impls(base, head) if not head.revision else ():
+        sources = [info and (info.fingerprint, info.version) for info in (before, after)]
+        if after and after.fingerprint and sources[0] == sources[1]:
+            yield (
+                f"Both runs loaded THE SAME Python source for {after.name}. Unless only a build or the "
+                "machine changed, they tested one kernel: check PYTHONPATH and editable installs."
+            )
     if base.timeout and head.timeout and base.timeout != head.timeout:
         yield f"--timeout is {base.timeout:g} in the base and {head.timeout:g} in the head."
 

@@ -72,6 +72,9 @@ class _Comparer:
             why = f"does not load in the base ({before.unavailable})" if before else "is new in the head"
             self._found.notes.append(f"{after.name} {why}, so any failure of it counts as new.")
         self._statuses(after.name, old, new)
+        for kind in before.invariances if before else ():
+            if kind not in after.invariances:
+                self._add(kinds.LOST, after.name, f"{kind}_invariant is no longer declared", list(new))
         pairs = [Pair(old[case], result) for case, result in new.items() if case in old]
         compared = [p for p in pairs if p.head.status in CHECKED and p.base.status in (*FAILED, "pass")]
         if after.named and not any(result.status in CHECKED for result in new.values()):

@@ -61,6 +61,10 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
     commits = [repository.commit(revision) for revision in revisions]
     notes += uncommitted_note(repository)
     if commits[0] == commits[1]:
+        if any(uncommitted_note(repository)):
+            raise UsageError(
+                "the base and the head are one commit, and your changes are in neither. Commit them."
+            )
         notes.append("The base and the head are the same commit.")
     with repository.scratch() as scratch:
         old, new = (

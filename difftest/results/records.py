@@ -75,6 +75,7 @@ class ImplInfo(Record):
     tile_n: int | None = None
     mode: str = ""  # as in its results
     sources: list[str] = field(default_factory=list)  # in a gate: the revision's files that it loaded
+    invariances: list[str] = field(default_factory=list)  # that it declares: "batch" and "lse"
 
     @property
     def label(self) -> str:

@@ -76,10 +76,13 @@ class Job:
         return PASSED if all(done) else FAILED
 
     def _check_same_kernel(self) -> None:
-        if self.stored:
-            old, new = self.stored.run.impl(self.stored.result.impl), self.runner.subject.info
-            if (old.version, old.fingerprint) != (new.version, new.fingerprint):
-                say(f"The source or version of {new.name} has changed since the run.")
+        if self._changed():
+            say(f"The source or version of {self.runner.subject.info.name} has changed since the run.")
+
+    def _changed(self) -> bool:
+        new = self.runner.subject.info
+        old = self.stored.run.impl(self.stored.result.impl) if self.stored else new
+        return (old.version, old.fingerprint) != (new.version, new.fingerprint)
 
     def _nothing_to_shrink(self, start: Failure, rate: Rate) -> None:
         result = start.result
@@ -89,6 +92,8 @@ class Job:
             say(f"NOTHING TO SHRINK: the case passed in each of {rate.runs} fresh processes.")
             if self.stored is None:
                 say("If it failed in a sweep, it may need an earlier call: name that run's folder too.")
+            elif self._changed():
+                say("The kernel has changed since that run, so the fault may be mended.")
             elif not self.stored.result.process:
                 say("That run did not record its workers, so earlier calls cannot be replayed. Sweep again.")
             else:
@@ -110,14 +115,18 @@ class Job:
     def _verify(self, path: Path, search: Search) -> bool:
         limits = self.runner.limits
         if self.runner.subject.info.mode == "compiled":
-            say("  It was not run: it needs a GPU.")
+            say("The script was not run: it needs a GPU.")
             return True
         if search.best.result.status == "timeout" and limits.run > _LONGEST_WAIT:
-            say(f"  It was not run: it would hang for {limits.run:g} s.")
+            say(f"The script was not run: it would hang for {limits.run:g} s.")
             return True
         tries = _FLAKY_SCRIPT_RUNS if search.tries > 1 else 1
         why = rerun.why_not_failing(self._python, path, limits.run + limits.compile, tries)
-        say(f"  It was run, and DID NOT show the failure: {why}" if why else "  It was run, and it fails.")
+        say(
+            f"The script was run, and DID NOT show the failure: {why}"
+            if why
+            else "The script was run, and it fails."
+        )
         return not why
 
     def _add(self, failure: Failure) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..adapter.registry import Spec, resolve
+from ..case.files import at
 from ..case.model import Case
 from ..errors import UsageError, suggest
 from ..results.records import FAILING, Result, Run
@@ -54,7 +55,8 @@ def choose(folder: Path, case: Case | None, impl: str | None) -> Stored | None:
         return None
     index, result = min(failures, key=lambda pair: (pair[1].status == "known", _work(pair[1].case)))
     earlier = [other for other in results[:index] if result.process and other.process == result.process]
-    spec = replace(resolve([arguments[result.impl]])[0], name=result.impl)
+    with at("shrink needs the working directory that the run had"):
+        spec = replace(resolve([arguments[result.impl]])[0], name=result.impl)
     return Stored(run, result, spec, earlier, len(failures) - 1)
 
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import math
+import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -85,6 +86,11 @@ def render(runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> 
         kernels=kernels,
         loads_files=any(not runner.subjects[name].spec.built_in for name in kernels),
         inliner=inliner,
+        python_path=[
+            str(Path(entry).resolve())
+            for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+            if entry
+        ],
         versions={name: runner.subjects[name].info.version for name in kernels} | runner.environment,
         device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
         delay_seed=runner.delay_seed,

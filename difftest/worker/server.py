@@ -85,6 +85,9 @@ class Server:
             impl = Implementation(load_function(wanted))
             info.name = wanted.name or impl.declared.name or info.name
             info.features, info.dtypes = list(impl.parameters), list(impl.declared.dtypes)
+            info.invariances = [
+                kind for kind in ("batch", "lse") if getattr(impl.declared, f"{kind}_invariant")
+            ]
             info.tile_m, info.tile_n = impl.declared.tile_m, impl.declared.tile_n
             _check_wanted(impl, wanted.named, device, compile_only)
             info.version = impl.probe(device)
