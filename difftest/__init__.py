@@ -10,11 +10,13 @@ from .adapter.facts import compiling, report_backend, timed
 from .assertion import assert_attention_close
 from .case.model import Case
 from .errors import Unavailable
+from .recording.context import capture
 
 __all__ = [
     "Case",
     "Unavailable",
     "assert_attention_close",
+    "capture",
     "compiling",
     "implementation",
     "report_backend",

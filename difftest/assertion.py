@@ -43,9 +43,7 @@ def assert_attention_close(
     from .oracle.checks import Judge
     from .oracle.reference import compute_reference
 
-    _validate(q, k, v, sinks)
-    if window is not None and not _is_window(window):
-        raise ValueError(f"window must be two integers of 0 or more (large for an open side), not {window}")
+    check_problem(q, k, v, sinks, window)
     declared = read_numerics(numerics)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap)
@@ -64,7 +62,9 @@ def assert_attention_close(
             )
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
+def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window: object) -> None:
+    if window is not None and not _is_window(window):
+        raise ValueError(f"window must be two integers of 0 or more (large for an open side), not {window}")
     shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
     if any(x.dim() != 4 or x.numel() == 0 for x in (q, k, v)):
         raise ValueError(f"q, k and v must be non-empty and (batch, heads, length, head dim), but {shapes}")

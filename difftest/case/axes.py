@@ -70,6 +70,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("q_tiles", "kv_tiles", "tile_m", "tile_n"), _positive),
     **dict.fromkeys(("q_edges", "kv_edges"), _integer),
     "dtype": _dtype,
+    "capture": lambda value: None if _is_off(value) else _word(value),
     "scale": _real,
     "softcap": lambda value: _real(value) or None,
     "window": _window,

@@ -76,6 +76,7 @@ TOKENS = (
     _flag("k_is_v", "kisv"),
     Token("layout", "", "|".join(LAYOUTS), str, str, "bhsd"),
     Token("pattern", "", "|".join(PATTERNS), str, str, "randn"),
+    Token("capture", "rec", "[0-9a-f]{16}", str, str, None),
     Token("after", "after_", "[a-z]+", str, str, None),
     _flag("batch_invariant", "batchinv"),
     _flag("lse_invariant", "lseinv"),

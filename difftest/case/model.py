@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -60,6 +61,7 @@ class Case:
     seed: int = 0
     batch_invariant: bool = False
     lse_invariant: bool = False
+    capture: str | None = None
 
     def __post_init__(self) -> None:
         if self.heads_kv is None:
@@ -135,6 +137,10 @@ class Case:
                 raise UsageError(f"{key} = {value!r} is unknown. {suggest(value, choices)}")
         if self.scale is not None and not (self.scale == 0 or 1e-6 <= abs(self.scale) <= 1e6):
             raise UsageError(f"scale = {self.scale} is out of range. Use 0, or a size from 1e-6 to 1e6.")
+        if self.capture is not None and not re.fullmatch("[0-9a-f]{16}", self.capture):
+            raise UsageError(
+                f"capture = {self.capture!r} is not valid. Use the 16 digits in its file's name."
+            )
         if self.softcap is not None and not 1e-3 <= self.softcap <= 1e6:
             raise UsageError(f"softcap = {self.softcap} is out of range. Use 1e-3 to 1e6.")
         if self.window is not None and not all(0 <= side <= MAX_WINDOW for side in self.window):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, suggest
-from . import covers
+from . import captures, covers
 from .axes import READERS, Axis, read_axes, to_fields, with_defaults
 from .files import at, check_keys, listed, read_toml, shipped
 from .model import Case
@@ -57,6 +57,8 @@ def load_suite(name: str, folder: Path = Path(), parents: Sequence[Path] = ()) -
                 sweeps.append((str(sweep.get("name", f"sweep {number}")), _expand(sweep, defaults, room)))
         if not sweeps:
             raise UsageError("holds no cases. Add a [[sweep]] table, or a list of ids as `cases`.")
+        for digest in {case.capture for _, cases in sweeps for case in cases if case.capture}:
+            captures.remember(digest, path.parent)
         variants = listed("variants", table.get("variants", []), str)
         return Suite(path, str(table.get("description", "")), sweeps, variants)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..case.model import DTYPES, Case
 from ..case.patterns import PATTERNS
+from . import captured
 from .draft import Draft
 
 # Correct fp16 kernels may overflow from 2^15 on.
@@ -30,6 +31,8 @@ class Problem:
 
 def generate(case: Case, device: torch.device) -> Problem:
     draft = Draft(case, device)
+    if case.capture:
+        captured.fill(draft, case.capture)
     PATTERNS[case.pattern](draft)
 
     def finish(values: Tensor, heads: int) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..adapter import pin, variants
 from ..adapter.registry import BUILT_IN, resolve
+from ..case import captures
 from ..case.files import at, shipped
 from ..case.model import Case
 from ..case.suite import LEDGER_FILE, MAX_CASES, Suite, load_suite
@@ -161,6 +162,8 @@ def _select(suites: list[Suite], case_ids: list[str], shard: str | None) -> list
         if not match or not 1 <= int(match[1]) <= int(match[2]):
             raise UsageError(f"--shard {shard}: write I/N with I from 1 to N, such as 1/4.")
         cases = cases[int(match[1]) - 1 :: int(match[2])]
+    for digest in {case.capture for case in cases if case.capture}:
+        captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
     cases.sort(key=lambda c: (c.dtype, c.head_dim, c.head_dim_v, bool(c.window), c.causal, c.sinks, c.group))
     return [case.id for case in cases]

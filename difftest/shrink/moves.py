@@ -23,6 +23,7 @@ _OPTIONS: dict[str, tuple[object, ...]] = {
     "k_is_v": (False,),
     "scale": (None,),
     "pattern": ("randn",),
+    "capture": (None,),
     "dtype": ("bf16", "fp16"),
     "seed": (0,),
 }

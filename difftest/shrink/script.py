@@ -16,6 +16,7 @@ import jinja2
 
 from ..adapter.declaration import ATTRIBUTE
 from ..adapter.registry import Spec, import_root
+from ..case.captures import find as find_capture
 from ..case.model import DTYPES, Case
 from ..case.patterns import PATTERNS
 from ..errors import UsageError
@@ -86,6 +87,8 @@ def render(runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> 
         kernels=kernels,
         loads_files=any(not runner.subjects[name].spec.built_in for name in kernels),
         inliner=inliner,
+        captures=any(each.capture for each in cases),
+        captured=lambda digest: str(find_capture(digest)),
         python_path=[
             str(Path(entry).resolve())
             for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -1,0 +1,38 @@
+"""The tensors of a captured call. They are safetensors, which hold no code."""
+
+import hashlib
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ..case import captures
+from ..errors import UsageError
+from .draft import Draft
+
+
+def digest(tensors: dict[str, Tensor]) -> str:
+    state = hashlib.sha256()
+    for name, x in sorted(tensors.items()):
+        state.update(f"{name} {x.dtype} {list(x.shape)}".encode())
+        state.update(x.contiguous().flatten().view(torch.uint8).numpy().data)
+    return state.hexdigest()[:16]
+
+
+def fill(draft: Draft, capture: str) -> None:
+    """A case that is smaller than the call takes the leading part of each axis."""
+    file = captures.find(capture)
+    try:
+        stored = load_file(file)
+    except SafetensorError as error:
+        raise UsageError(f"{file} is damaged ({error}). Capture it again.") from None
+    if digest(stored) != capture:
+        raise UsageError(f"{file} holds other tensors than its name says. Capture it again.")
+    for name, x in stored.items():
+        target = getattr(draft, name)
+        if any(wanted > size for wanted, size in zip(target.shape, x.shape, strict=True)):
+            raise UsageError(
+                f"the case needs {name} of {list(target.shape)}, and {file} has {list(x.shape)}."
+            )
+        target.copy_(x[tuple(map(slice, target.shape))])
