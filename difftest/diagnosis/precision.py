@@ -29,6 +29,7 @@ _NARROW = {
 _MANTISSA = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 # fp32's own rounding moves a few values across a boundary, so not all can agree.
 _AGREEMENT = 0.9
+_REPLAYED_TILES = (32, 48, 64, 96, 128, 256)  # besides the declared one, since a replay is costly
 _NEAR = 0.3  # a larger relative error is no loss of precision
 
 
@@ -153,7 +154,7 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
     walks += [
         (tile, 0.0, False)
         for tile in evidence.tiles
-        if tile != evidence.tile_n and 0 < len(probe.k) // tile <= 16
+        if tile in _REPLAYED_TILES and tile != evidence.tile_n and 0 < len(probe.k) // tile <= 16
     ]
     for tile, threshold, backward in walks:
         for words, sites in _suspects(dtype):
