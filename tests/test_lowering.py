@@ -111,17 +111,12 @@ def test_an_operand_that_is_not_modelled_is_refused():
         lower(module("tcgen05.mma.cta_group::1.kind::f16 [%r1], %rd1, %rd2, %r2, %p1, 3;"))
 
 
-def test_a_256_bit_access_becomes_two_that_hopper_has():
-    registers = ", ".join(f"%r{i}" for i in range(1, 9))
-    lowered = lower(
-        module(
-            f"st.global.L2::evict_last.v8.b32 [%rd1+32], {{{registers}}};"
-            "ld.global.nc.L2::cache_hint.v4.u64 {%rd1, _, %rd2, %rd3}, [%rd1], %rd4;"
-        )
-    )
-    assert re.search(r"st.global.v4.b32 \[\w+\+16\], \{%r5, %r6, %r7, %r8\}", lowered.body)
-    assert re.search(r"cache_hint.v2.u64 \{%rd2, %rd3\}, \[\w+\+16\], %rd4", lowered.body)
+def test_a_256_bit_store_becomes_two_and_a_load_is_refused():
+    lowered = lower(module("st.global.v4.b64 [%rd1+32], {%rd1, %rd2, %rd3, %rd4};"))
+    assert re.search(r"st.global.v2.b64 \[\w+\+16\], \{%rd3, %rd4\}", lowered.body)
     assert assemble(lowered)
+    with pytest.raises(Refusal, match="256 bit"):
+        assemble(lower(module("ld.global.v4.b64 {%rd1, %rd2, %rd3, %rd4}, [%rd1];")))
 
 
 def test_what_only_the_assembler_knows_to_be_missing_is_refused_too():

@@ -61,24 +61,17 @@ def three_inputs(instruction: Instruction, block: Block) -> None:
     )
 
 
-@rule("(ld|st)(.[^.]+)*.(v8.[bsuf]32|v4.[bsuf]64)")
-def wide_access(instruction: Instruction, block: Block) -> None:
-    """256 bits become twice 128. Only the wide form takes an L2 eviction priority, which is a hint."""
-    *head, _, kind = (word for word in instruction.opcode.split(".") if not word.startswith("L2::evict_"))
-    store = head[0] == "st"
-    place, registers = instruction.operands[:2] if store else instruction.operands[1::-1]
-    base, offset = address(place)
+@rule("st.global.v4.b64")
+def wide_store(instruction: Instruction, block: Block) -> None:
+    """256 bits become twice 128."""
+    (base, offset), values = address(instruction.operands[0]), vector(instruction.operands[1])
+    if "_" in values:
+        raise Refusal(f"{instruction.opcode} with a sink")
     start = block.compute("add.s64", block.compute("mov.b64", base, kind="b64"), offset, kind="b64")
     # An address that is not a multiple of 32 must still fault, so bit 4 moves to bit 0.
     block.add(f"or.b64 {start}, {start}, {block.compute('bfe.u64', start, 4, 1, kind='b64')}")
-    values = [block.temporary(kind) if name == "_" and not store else name for name in vector(registers)]
-    if "_" in values:
-        raise Refusal(f"{instruction.opcode} with a sink")
-    half = len(values) // 2
     for i in range(2):
-        pair = (f"[{start}+{16 * i}]", f"{{{', '.join(values[half * i : half * (i + 1)])}}}")
-        operands = (*(pair if store else pair[::-1]), *instruction.operands[2:])
-        block.add(original(instruction, ".".join((*head, f"v{half}", kind)), operands))
+        block.add(f"st.global.v2.b64 [{start}+{16 * i}], {{{', '.join(values[2 * i : 2 * i + 2])}}}")
 
 
 @rule("redux.sync.(max|min)(.abs|.NaN)*.f32")
