@@ -1,7 +1,23 @@
 """The options that pytest and `difftest run` share."""
 
+import re
 from argparse import ArgumentTypeError
 from typing import Any
+
+from .errors import UsageError
+
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile("".join(rf"(?:([0-9]{{1,9}}(?:\.[0-9]{{1,9}})?){unit})?" for unit in _UNITS))
+
+
+def read_duration(text: str) -> float:
+    """In seconds. A bare number is refused: it could as well mean minutes, or cases."""
+    match = _DURATION.fullmatch(text)
+    numbers = match.groups("0") if match else ()
+    seconds = sum(float(number) * size for number, size in zip(numbers, _UNITS.values(), strict=False))
+    if not seconds:
+        raise UsageError(f"--for {text!r}: use a time above zero with its unit, such as 90s, 10m or 1h30m.")
+    return seconds
 
 
 def _seed(text: str) -> int:
@@ -27,6 +43,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "for compiling within a call, and for loading and judging (default: 600)",
     },
     "shard": {"metavar": "I/N", "help": "run the I-th of N parts, counting from 1"},
+    "for": {
+        "metavar": "DURATION",
+        "help": "run for this long, such as 90s, 10m or 2h: the suite's cases in a shuffle, and then "
+        "new ones drawn from its sweeps",
+    },
+    "seed": {"type": _seed, "metavar": "N", "help": "of the sequence of --for (default: a fresh one)"},
     "ledger": {"action": "append", "metavar": "FILE", "help": "your own known failures; may be repeated"},
     "compile-only": {
         "action": "store_true",

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import UsageError, suggest
 from . import captures, covers
 from .axes import READERS, Axis, read_axes, to_fields, with_defaults
+from .draws import Source, captures_of
 from .files import at, check_keys, listed, read_toml, shipped
 from .model import Case
 
@@ -26,6 +27,7 @@ class Suite:
     description: str
     sweeps: list[tuple[str, list[Case]]]
     variants: list[str]  # of implementations; an include does not bring its own
+    sources: list[Source]  # what `--for` draws from, with those of includes
 
     @property
     def cases(self) -> list[Case]:
@@ -45,22 +47,26 @@ def load_suite(name: str, folder: Path = Path(), parents: Sequence[Path] = ()) -
         table = read_toml(path)
         check_keys(table, ("description", "include", "cases", "variants", "defaults", "sweep"))
         sweeps = []
+        sources: list[Source] = []
         for other in listed("include", table.get("include", []), str):
             included = load_suite(other, path.parent, [*parents, path.resolve()])
             sweeps.append((f"include {other}", included.cases))
+            sources += included.sources
         if case_ids := listed("cases", table.get("cases", []), str):
             sweeps.append(("cases", [Case.parse(case_id) for case_id in case_ids]))
+            sources += sweeps[-1][1]
         defaults = _read_defaults(table.get("defaults", {}))
         for number, sweep in enumerate(listed("sweep", table.get("sweep", []), dict), 1):
             room = MAX_CASES - sum(len(cases) for _, cases in sweeps)
             with at(f"sweep {number}" + (f" ({sweep['name']})" if "name" in sweep else "")):
                 sweeps.append((str(sweep.get("name", f"sweep {number}")), _expand(sweep, defaults, room)))
+                sources.append(_axes(sweep, defaults))
         if not sweeps:
             raise UsageError("holds no cases. Add a [[sweep]] table, or a list of ids as `cases`.")
-        for digest in {case.capture for _, cases in sweeps for case in cases if case.capture}:
+        for digest in captures_of(sources):
             captures.remember(digest, path.parent)
         variants = listed("variants", table.get("variants", []), str)
-        return Suite(path, str(table.get("description", "")), sweeps, variants)
+        return Suite(path, str(table.get("description", "")), sweeps, variants, sources)
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -81,9 +87,13 @@ def _read_defaults(table: Any) -> list[Axis]:
         return read_axes(table)
 
 
-def _expand(sweep: dict[str, Any], defaults: list[Axis], room: int) -> list[Case]:
+def _axes(sweep: dict[str, Any], defaults: list[Axis]) -> list[Axis]:
     check_keys(sweep, [*READERS, "linked", *_SETTINGS])
-    axes = with_defaults(read_axes({k: v for k, v in sweep.items() if k not in _SETTINGS}), defaults)
+    return with_defaults(read_axes({k: v for k, v in sweep.items() if k not in _SETTINGS}), defaults)
+
+
+def _expand(sweep: dict[str, Any], defaults: list[Axis], room: int) -> list[Case]:
+    axes = _axes(sweep, defaults)
     cases = []
     for row in _rows(sweep, [len(axis) for axis in axes], room):
         choice = {key: value for axis, i in zip(axes, row, strict=True) for key, value in axis[i].items()}

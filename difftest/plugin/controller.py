@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from ..errors import UsageError
 from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.records import Result
-from ..results.store import Store
+from ..results.store import Store, read_results
 from ..results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED, Summary, plural
 from ..worker.sharing import usable_cores, worker_count
+from .dealer import Dealer
 from .executor import NODE, RESULT_ATTRIBUTE
 from .options import Request
 from .plan import Plan
@@ -36,6 +38,12 @@ class Controller:
         self._results = list(earlier[1]) if earlier else []
         self._store: Store | None = None
         self._summary: Summary | None = None
+        self.dealer: Dealer | None = None
+        self._lost_a_worker = False
+        if plan.draws and plan.run.duration:
+            # If nothing can run, one case says so as well as hours of them.
+            idle = all(info.unavailable for info in plan.run.impls)
+            self.dealer = Dealer(list(islice(plan.draws, 1)) if idle else plan.draws, plan.run.duration)
         # A folder that the user named is opened now, while a refusal can still be a usage error.
         if (request.out is not None or request.resume) and not config.option.collectonly:
             self._open()
@@ -51,13 +59,28 @@ class Controller:
         if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
             return None
         count = worker_count(usable_cores(), psutil.virtual_memory().available, self._plan.gpu_free)
-        if not self._config.args:
+        if not (self._config.args or self.dealer):
             count = min(count, len(self._plan.run.cases) // _CASES_FOR_A_WORKER)
         return count if count > 1 else 0
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[WORKER_INPUT] = json.dumps(self._plan.to_json())
+        if self.dealer:
+            self.dealer.serve(node)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        """Each worker must get one stand-in, whatever --dist says."""
+        if not self.dealer:
+            return None
+        from xdist.scheduler import LoadScheduling
+
+        return LoadScheduling(config, log)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self._lost_a_worker |= error is not None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -81,15 +104,39 @@ class Controller:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
             where = run.environment.get("gpu", "the CPU")
-            terminal.write_line(f"difftest: {plural(len(run.cases), 'case')} for {names}, on {where}")
+            what = plural(len(run.suite_cases or run.cases), "case")
+            if self.dealer:
+                what = f"--for {self._request.duration} --seed {run.seed}: {what} and then new ones"
+            terminal.write_line(f"difftest: {what} for {names}, on {where}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (data := getattr(report, RESULT_ATTRIBUTE, None)) is not None:
-            self._results.append(Result.from_json(data))
-            self._open().append(self._results[-1])
+            result = Result.from_json(data)
+            self._open().append(result)
+            if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
+                self._results.append(result)
+
+    def pytest_runtest_logfinish(self) -> None:
+        if self.dealer and (self._session.shouldfail or self._session.shouldstop):
+            self.dealer.stop()
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def _settle(self, dealer: Dealer) -> Summary:
+        """Store the cases that ran, in the order of the sequence."""
+        dealer.stop()
+        results = read_results(self._folder)
+        ran = {result.case for result in results}
+        cases = [case for case in dealer.dealt() if case in ran]
+        run = replace(self._plan.run, cases=cases, cut_short=self._lost_a_worker or not dealer.time_is_up)
+        self._open().describe(run)
+        return Summary(run, results)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._summary and self.dealer:
+            self._summary = self._settle(self.dealer)
         if self._summary:
             write_page(self._summary, self._folder)
             code = self._summary.verdict[0]

@@ -13,6 +13,7 @@ from ..results.records import CHECKED, FAILING, Result
 from ..results.summary import replay_command
 from ..worker.sharing import DeviceLock, gpu_slots, usable_cores, visible_device
 from ..worker.supervisor import Supervisor
+from .dealer import Deal
 from .plan import Plan
 
 NODE = "difftest"
@@ -20,8 +21,8 @@ RESULT_ATTRIBUTE = "difftest_result"
 
 
 class Executor:
-    def __init__(self, config: pytest.Config, plan: Plan) -> None:
-        self._config, self.plan = config, plan
+    def __init__(self, config: pytest.Config, plan: Plan, deal: Deal | None = None) -> None:
+        self._config, self.plan, self._deal = config, plan, deal
         entries = [parse_entry(table) for table in plan.ledger]
         self._ledger: dict[str, list[Entry]] = {
             info.name: [entry for entry in entries if entry.applies(info.name, info.version, plan.run.device)]
@@ -34,6 +35,21 @@ class Executor:
         if isinstance(collector, pytest.Session) and report.passed:
             report.result.append(Sweep.from_parent(collector, name=NODE, nodeid=NODE, executor=self))
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
+        """In the place of a stand-in, run each case that is dealt as an item of its own."""
+        if not (self._deal and isinstance(item, StandIn)):
+            return None
+        session, place = item.session, item.session.items.index(item)
+        try:
+            while not (session.shouldfail or session.shouldstop) and (case_id := self._deal()):
+                # xdist insists that a report be of the item at the place that it scheduled.
+                session.items[place] = case = CaseItem.from_parent(item.parent, name=case_id)
+                self._config.hook.pytest_runtest_protocol(item=case, nextitem=item)
+        finally:
+            session.items[place] = item
+        return True
 
     @cached_property
     def _supervisor(self) -> Supervisor:
@@ -77,6 +93,18 @@ class Sweep(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
         for case_id in self.executor.plan.run.cases:
             yield CaseItem.from_parent(self, name=case_id)
+        if self.executor.plan.run.duration:
+            for number in range(getattr(self.config, "workerinput", {}).get("workercount", 1)):
+                yield StandIn.from_parent(self, name=f"draws{number}")
+
+
+class StandIn(pytest.Item):
+    """For all the cases that one worker is dealt under --for."""
+
+    parent: Sweep
+
+    def runtest(self) -> None:
+        pytest.fail("another plugin has taken over running items, so --for cannot work", pytrace=False)
 
 
 class CaseItem(pytest.Item):

@@ -22,6 +22,8 @@ class Request:
     timeout: float | None = None
     compile_timeout: float | None = None
     shard: str | None = None
+    duration: str | None = None  # --for
+    seed: int | None = None
     compile_only: bool = False
     delay_seed: int | None = None
     resume: bool = False
@@ -54,26 +56,54 @@ def read_request(config: pytest.Config) -> Request | None:
         return None
     given = {key: config.getoption(f"difftest_{key}") for key in (name.replace("-", "_") for name in OPTIONS)}
     suites = config.getoption("difftest_suite") or []
-    selected = bool(suites or given["impl"] or given["case"] or given["resume"])
+    given["duration"] = given.pop("for")
+    drawing = given["duration"] is not None or given["seed"] is not None
+    selected = bool(suites or given["impl"] or given["case"] or given["resume"] or drawing)
     bare = config.args_source != config.ArgsSource.ARGS
     files = [] if bare else [arg for arg in config.args if _is_suite(arg, selected)]
     configured = config.getini("difftest_suites") if bare else []
     if not (selected or files or configured):
         return None
-    if (files or selected) and not given["impl"] and _impl_went_elsewhere(config):
+    if (files or selected) and not given["impl"] and _was_typed(config, "--impl"):
         raise pytest.UsageError(
             "this project has its own --impl, so difftest never saw it. Use --difftest-impl."
         )
     if files or selected:
         config.args = [] if bare else [arg for arg in config.args if arg not in files]
+    if given["duration"] is not None:
+        _check_drawing(config)
     if not (files or suites or given["case"] or given["resume"]):
         suites = [str(config.rootpath / name) if name.endswith(".toml") else name for name in configured]
     given |= {key: given[key] or [] for key in ("impl", "case", "ledger")}
     return Request([*suites, *files], **given, explicit=selected or bool(files))
 
 
-def _impl_went_elsewhere(config: pytest.Config) -> bool:
-    return any(arg.partition("=")[0] == "--impl" for arg in config.invocation_params.args)
+def _was_typed(config: pytest.Config, flag: str) -> bool:
+    return any(arg.partition("=")[0] == flag for arg in config.invocation_params.args)
+
+
+def _check_drawing(config: pytest.Config) -> None:
+    """pytest selects among the items that it collected, and the cases of --for come later."""
+    option = vars(config.option)
+    for flag, given in {
+        "-k": option.get("keyword"),
+        "--lf": option.get("lf"),
+        "--stepwise": option.get("stepwise") or option.get("stepwise_skip") or option.get("stepwise_reset"),
+        "--deselect": any(node.startswith("difftest::") for node in option.get("deselect") or ()),
+        "--collect-only": option.get("collectonly"),
+        "--setup-only": option.get("setuponly") or option.get("setupplan"),
+    }.items():
+        if given:
+            raise pytest.UsageError(
+                f"{flag} needs a fixed list of cases, and --for draws them as it goes. Leave one out. "
+                "To draw from fewer cases, name them with --case or in a suite file."
+            )
+    if config.args:
+        raise pytest.UsageError(f"--for runs only suites, and {config.args[0]} is none. Run it separately.")
+    if option["difftest_seed"] is None and _was_typed(config, "--seed"):
+        raise pytest.UsageError(
+            "this project has its own --seed, so difftest never saw it. Use --difftest-seed."
+        )
 
 
 def _is_suite(argument: str, selected: bool) -> bool:

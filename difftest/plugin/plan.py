@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..case.draws import Draws
 from ..results.records import Run
 from ..worker.process import Limits
 from ..worker.survey import Subject
@@ -17,12 +18,15 @@ class Plan:
     ledger: list[dict[str, Any]]
     # For a resumed run: case -> implementation -> [status, diagnosis].
     done: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    # Under --for. It stays with the controller, which deals its cases to the workers.
+    draws: Draws | None = None
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {
             "run": self.run.to_json(),
             "subjects": [subject.to_json() for subject in self.subjects],
             "limits": asdict(self.limits),
+            "draws": None,
         }
 
     @classmethod

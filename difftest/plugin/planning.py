@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any
 from ..adapter import pin, variants
 from ..adapter.registry import BUILT_IN, resolve
 from ..case import captures
+from ..case.draws import Draws, captures_of
 from ..case.files import at, shipped
 from ..case.model import Case
 from ..case.suite import LEDGER_FILE, MAX_CASES, Suite, load_suite
 from ..errors import UsageError
+from ..flags import read_duration
 from ..results import store
 from ..results.ledger import read_ledger
 from ..results.records import FAILING, Result, Run
@@ -29,6 +32,7 @@ Earlier = tuple[Run, list[Result]]
 
 def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
+    duration = _duration(request)
     folder = _folder(request)
     earlier = None
     if request.resume and store.holds_run(folder):
@@ -38,7 +42,16 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
         raise UsageError(f"--resume: {folder} holds no run. Check --out.")
     suites = request.suites or ([] if request.case else ["smoke"])
     loaded = [load_suite(name) for name in suites]
-    cases = _select(loaded, request.case, request.shard)
+    named = [Case.parse(case_id) for case_id in request.case]
+    own, shard = _gather(loaded, named), _read_shard(request.shard)
+    cases = _select(own, shard)
+    seed, draws = request.seed, None
+    if duration:
+        sources = [*(source for suite in loaded for source in suite.sources), *named]
+        for digest in captures_of(sources):
+            captures.find(digest)
+        seed = secrets.randbelow(2**31) if seed is None else seed
+        draws = Draws(own, sources, seed, shard)
     specs = resolve(request.impl, _swept(loaded, earlier))
     own_ledger = [entry for path in request.ledger for entry in read_ledger(Path(path))]
     limits = read_limits(request.timeout, request.compile_timeout)
@@ -69,6 +82,9 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
         delay_seed=request.delay_seed or 0,
     )
     plan = Plan(run, found.subjects, limits, found.gpu_free, own_ledger + _shipped_ledger(found.subjects))
+    if draws:
+        plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
+        plan.draws = draws
     if earlier:
         _check_resumable(earlier[0], run, folder)
         plan.run = replace(earlier[0], cases=cases, timeout=limits.run, ledgers=request.ledger)
@@ -76,6 +92,20 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
             diagnosis = result.diagnosis if result.status in FAILING else ""
             plan.done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis]
     return plan, folder, earlier
+
+
+def _duration(request: Request) -> float | None:
+    if request.duration is None:
+        if request.seed is not None:
+            raise UsageError("--seed sets the sequence of --for. Add --for, or leave --seed out.")
+        return None
+    if request.resume:
+        raise UsageError("--resume completes a fixed list of cases, and --for has none. Leave one out.")
+    if request.compile_only:
+        raise UsageError("--for draws new values, and --compile-only runs none. Leave one out.")
+    if pin.VARIABLE in os.environ:
+        raise UsageError("both sides of a gate must run the same cases, so it cannot take --for.")
+    return read_duration(request.duration)
 
 
 def _folder(request: Request) -> Path:
@@ -98,6 +128,11 @@ def _folder(request: Request) -> Path:
 
 def _as_before(request: Request, run: Run) -> Request:
     """Whatever the command line leaves out is taken from the stored run."""
+    if timed := next((part for part in (run, *run.parts) if part.duration), None):
+        raise UsageError(
+            "--resume: that run had --for, so it has no list of cases to complete. Start a new run; "
+            f"--seed {timed.seed} repeats its sequence."
+        )
     if request.shard not in (None, run.shard):
         raise UsageError(
             f"--resume: that run is of shard {run.shard or '1/1'}. Give each shard its own --out."
@@ -150,18 +185,26 @@ def _swept(suites: list[Suite], earlier: Earlier | None) -> list[str]:
     return names
 
 
-def _select(suites: list[Suite], case_ids: list[str], shard: str | None) -> list[str]:
-    listed = [case for suite in suites for case in suite.cases] + list(map(Case.parse, case_ids))
-    cases = list(dict.fromkeys(listed))
+def _gather(suites: list[Suite], named: list[Case]) -> list[Case]:
+    cases = list(dict.fromkeys([case for suite in suites for case in suite.cases] + named))
     if len(cases) > MAX_CASES:
         raise UsageError(
             f"these suites give {len(cases):,} cases, and a run may have {MAX_CASES:,}. Split it."
         )
-    if shard is not None:
-        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
-            raise UsageError(f"--shard {shard}: write I/N with I from 1 to N, such as 1/4.")
-        cases = cases[int(match[1]) - 1 :: int(match[2])]
+    return cases
+
+
+def _read_shard(shard: str | None) -> tuple[int, int]:
+    if shard is None:
+        return 1, 1
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"--shard {shard}: write I/N with I from 1 to N, such as 1/4.")
+    return int(match[1]), int(match[2])
+
+
+def _select(cases: list[Case], shard: tuple[int, int]) -> list[str]:
+    cases = cases[shard[0] - 1 :: shard[1]]
     for digest in {case.capture for case in cases if case.capture}:
         captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.

@@ -21,15 +21,26 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def summary_lines(summary: Summary, folder: Path) -> list[Line]:
     code, sentence = summary.verdict
-    lines = [*_table(summary), *_remarks(summary), *_groups(summary), ("", "")]
+    lines = [*_table(summary), *_remarks(summary), *_groups(summary), ("", ""), *_reach(summary)]
     if summary.run.parts and (summary.missing or summary.missing_shards):
         lines.append(("to complete it: run or resume what is missing, and merge again", ""))
-    elif summary.missing:
+    elif summary.missing and not summary.drawing:
         lines.append(
             (f"to complete it: {shlex.join(['difftest', 'run', '--resume', f'--out={folder}'])}", "")
         )
     lines += [(f"report: {folder / REPORT}", ""), (sentence, "bold green" if code == PASSED else "bold red")]
     return [(printable(text), style) for text, style in lines]
+
+
+def _reach(summary: Summary) -> Iterator[Line]:
+    if summary.drawing:
+        reached, own, drawn = summary.reach
+        seeds = ", ".join(dict.fromkeys(str(run.seed) for run in summary.drawing))
+        yield (
+            f"reached {reached:,} of the suite's {plural(own, 'case')}, and drew {plural(drawn, 'new case')} "
+            f"(--seed {seeds})",
+            "yellow" if reached < own else "",
+        )
 
 
 def _table(summary: Summary) -> Iterator[Line]:

@@ -99,6 +99,10 @@ class Run(Record):
     parts: list["Run"] = field(default_factory=list)  # of a merge: the runs that went into it
     revision: str = ""  # in a gate: the commit that ran
     doubts: list[str] = field(default_factory=list)  # why it may have tested something else; gates refuse it
+    duration: float | None = None  # --for, in seconds
+    seed: int | None = None  # of the sequence of --for
+    suite_cases: list[str] = field(default_factory=list)  # under --for: the suites' own, reached or not
+    cut_short: bool | None = None  # under --for: true until the run has reached its time limit
 
     def origin(self, impl: str) -> "Run":
         """The run whose device and options apply to this implementation."""

@@ -95,6 +95,8 @@ def read_folder(folder: Path) -> tuple[Run, list[Result]]:
         raise UsageError(
             f"{folder} has results for {', '.join(sorted(strangers))}, which its run.json does not list."
         )
+    if run.duration and not run.cases:  # It lists its cases as it ends, and it was killed or still runs.
+        run.cases = list(dict.fromkeys(result.case for result in results))
     return run, results
 
 
@@ -142,6 +144,9 @@ class Store:
         except ValueError:
             self._file.truncate(len(whole + newline))
         (self.folder / REPORT).unlink(missing_ok=True)
+        self.describe(run)
+
+    def describe(self, run: Run) -> None:
         write_atomically(self.folder / RUN, json.dumps(run.to_json(), indent=1) + "\n")
 
     def append(self, result: Result) -> None:

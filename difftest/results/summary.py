@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .records import CHECKED, FAILING, STATUSES, Result, Run
 
@@ -51,6 +51,14 @@ def replay_command(run: Run, result: Result) -> str:
 
 def shrink_command(run: Run, result: Result) -> str:
     return f"difftest shrink --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
+
+
+class Reach(NamedTuple):
+    """How far a run under --for came."""
+
+    reached: int  # of the suites' own cases
+    own: int
+    drawn: int
 
 
 @dataclass
@@ -126,6 +134,17 @@ class Summary:
             for text, names in lacking.items()
         ]
 
+    @cached_property
+    def drawing(self) -> list[Run]:
+        """The runs that had --for: this one, or some of a merge."""
+        return [run for run in self.run.parts or [self.run] if run.duration]
+
+    @cached_property
+    def reach(self) -> Reach:
+        own = {case for run in self.drawing for case in run.suite_cases}
+        ran = {case for run in self.drawing for case in run.cases}
+        return Reach(len(ran & own), len(own), len(ran - own))
+
     def checked(self, impl: str) -> int:
         return sum(self.counts[impl][status] for status in CHECKED)
 
@@ -150,6 +169,11 @@ class Summary:
             return FAILED, f"FAILED: {', '.join(absent)} cannot run here"
         if gaps:
             return INTERRUPTED, f"INCOMPLETE: {unfinished}"
+        if any(run.cut_short for run in self.drawing):
+            which = "one of the merged runs " * bool(self.run.parts)
+            return INTERRUPTED, (
+                f"INCOMPLETE: {which}stopped before its time was up, with {plural(checked, 'result')} checked"
+            )
         if empty := self._empty_part():
             return empty
         if self.run.compile_only:
@@ -165,6 +189,8 @@ class Summary:
         tail = f", of which {plural(known, 'known failure')}" if known else ""
         if emulated := sum(self.checked(info.name) for info in self.run.impls if info.mode == "emulated"):
             tail += f" ({emulated:,} emulated)"
+        if self.reach.reached < self.reach.own:
+            tail += f"; time ran out after {self.reach.reached:,} of the suite's {self.reach.own:,} cases"
         return PASSED, f"PASSED: {plural(checked, 'result')} checked{tail}"
 
     def _empty_part(self) -> tuple[int, str] | None:
