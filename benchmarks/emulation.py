@@ -7,7 +7,8 @@ import time
 import torch
 
 from difftest import Case
-from difftest.adapter.function import Call, Implementation
+from difftest.adapter.call import Call
+from difftest.adapter.function import Implementation
 from difftest.adapter.load import load_function
 from difftest.adapter.registry import resolve
 from difftest.inputs.problem import generate

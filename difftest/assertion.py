@@ -25,6 +25,7 @@ def assert_attention_close(
     window: tuple[int, int] | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    mask: Tensor | None = None,
     normalized: bool = True,
     numerics: Iterable[str] = (),
 ) -> None:
@@ -38,24 +39,25 @@ def assert_attention_close(
     import torch
 
     from .adapter.declaration import Declaration
+    from .case.model import TILE
     from .diagnosis.diagnose import diagnose
     from .inputs.problem import Problem
-    from .oracle.checks import Judge
-    from .oracle.reference import compute_reference
+    from .oracle.examiner import Examiner
 
     check_problem(q, k, v, sinks, window)
     declared = read_numerics(numerics)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap)
+    problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap, mask=checked_mask(mask, q, k))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        judge = Judge(compute_reference(problem, declared, normalized), q.dtype)
-        verdict = judge(out, lse)
+        examiner = Examiner(problem, declared, normalized, TILE)
+        verdict = examiner.judge(out, lse)
         if lines := list(verdict.failures.values()):
             if not verdict.malformed:
                 kernel = Declaration(normalized=normalized, numerics=declared)
-                lines[:0] = diagnose(problem, judge, verdict, out, lse, kernel, (q, k, v)).lines
+                outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
+                lines[:0] = diagnose(problem, examiner, verdict, outputs, kernel, (q, k, v)).lines
             raise AssertionError("\n".join(lines))
-        if "zeros" in judge.blind_spots:
+        if "zeros" in examiner.judge.blind_spots:
             raise AssertionError(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "
                 "or a few keys that dominate."
@@ -70,7 +72,7 @@ def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window:
         raise ValueError(f"q, k and v must be non-empty and (batch, heads, length, head dim), but {shapes}")
     if k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3] or q.shape[1] % k.shape[1]:
         raise ValueError(f"expected (B, Hq, Sq, D), (B, Hkv, Sk, D) and (B, Hkv, Sk, Dv), but {shapes}")
-    if not q.dtype == k.dtype == v.dtype or str(q.dtype) not in PRECISIONS:
+    if not q.dtype == k.dtype == v.dtype or str(q.dtype) not in PRECISIONS or q.element_size() == 1:
         raise ValueError(f"q, k and v must share bf16, fp16 or fp32, not {q.dtype}, {k.dtype} and {v.dtype}")
     if any(x.device != q.device for x in (k, v, sinks) if x is not None):
         raise ValueError("q, k, v and sinks must be on one device")
@@ -78,6 +80,26 @@ def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window:
         raise ValueError(f"sinks must have shape ({q.shape[1]},), not {tuple(sinks.shape)}")
     if not all(x.isfinite().all() for x in (q, k, v)):
         raise ValueError("q, k and v must be finite")
+
+
+def checked_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """With four axes, and a whole one for the keys."""
+    import torch
+
+    if mask is None:
+        return None
+    whole = (*q.shape[:3], k.shape[2])
+    if mask.dim() > 4 or any(
+        n not in (1, size) for n, size in zip(mask.shape[::-1], whole[::-1], strict=False)
+    ):
+        raise ValueError(f"mask must broadcast to {whole}, but it is {tuple(mask.shape)}")
+    if mask.device != q.device or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise ValueError(
+            f"mask must be boolean or additive, and on {q.device}, not {mask.dtype} on {mask.device}"
+        )
+    if mask.is_floating_point() and not (mask < math.inf).all():
+        raise ValueError("mask must hold no NaN or +inf")
+    return mask.detach()[(None,) * (4 - mask.dim())].expand(-1, -1, -1, k.shape[2])
 
 
 def _is_window(value: object) -> bool:

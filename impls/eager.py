@@ -20,7 +20,9 @@ def fits(case: difftest.Case) -> str | None:
     )
 
 
-@difftest.implementation(dtypes=("bf16", "fp16", "fp32"), supports=fits, probe=needs.torch_version)
+@difftest.implementation(
+    dtypes=("bf16", "fp16", "fp32", "fp8"), backward=True, supports=fits, probe=needs.torch_version
+)
 def fp32(
     q: Tensor,
     k: Tensor,
@@ -32,19 +34,67 @@ def fp32(
     window: masks.Window,
     sinks: Tensor | None,
     softcap: float | None,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tf32 = q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     if tf32:
         raise NotImplementedError("another implementation has turned TF32 on in this process")
     difftest.report_backend("torch.matmul in float32")
-    keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    s = q.float() @ keys.mT * scale
-    if softcap:
-        s = torch.tanh(s / softcap) * softcap
-    if (seen := masks.visible(q, k, causal, window, top_left)) is not None:
-        s = s.masked_fill(~seen, -torch.inf)
-    if sinks is not None:
-        s = torch.cat([s, sinks[:, None, None].expand(*s.shape[:3], 1)], dim=-1)
-    lse = s.logsumexp(-1)
-    p = s.softmax(-1).masked_fill(lse.isneginf()[..., None], 0)
-    return (p[..., : k.shape[2]] @ values).to(q.dtype), lse
+    dtype = q.dtype if q_scale is None else torch.bfloat16
+
+    def attend(entries: slice, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, v = (
+            x if by is None else x * _per_head(by[entries], x)[..., None, None]
+            for x, by in ((q, q_scale), (k, k_scale), (v, v_scale))
+        )
+        s = q @ _per_head(k, q).mT * scale
+        if softcap:
+            s = torch.tanh(s / softcap) * softcap
+        listed = None if indices is None else indices[entries]
+        given = None if mask is None else mask[entries, ..., : k.shape[2]]
+        if (bias := masks.merged(given, masks.visible(q, k, causal, window, top_left, listed))) is not None:
+            s = s.masked_fill(~bias, -torch.inf) if bias.dtype == torch.bool else s + bias
+        if sinks is not None:
+            s = torch.cat([s, sinks[:, None, None].expand(*s.shape[:3], 1)], dim=-1)
+        # Filling in a row with no key before the softmax keeps NaN out of the gradients too.
+        empty = s.isneginf().all(-1, keepdim=True)
+        p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+        return (p[..., : k.shape[2]] @ _per_head(v, q)).to(dtype), s.logsumexp(-1)
+
+    q, k, v = q.float(), k.float(), v.float()
+    if cu_seqlens_q is None and seqlens_k is None:
+        return attend(slice(None), q, k, v)
+    queries = list(q) if cu_seqlens_q is None else q.split(cu_seqlens_q.diff().tolist(), 1)
+    keys, values = (_sequences(x, cu_seqlens_k, page_table, seqlens_k) for x in (k, v))
+    parts = [
+        attend(slice(i, i + 1), *(x[None] for x in tensors))
+        for i, tensors in enumerate(zip(queries, keys, values, strict=True))
+    ]
+    out, lse = (
+        torch.cat(side) if cu_seqlens_q is None else torch.cat(side, 2)[0]
+        for side in zip(*parts, strict=True)
+    )
+    return out, lse
+
+
+def _per_head(x: Tensor, like: Tensor) -> Tensor:
+    return x.repeat_interleave(like.shape[1] // x.shape[1], dim=1)
+
+
+def _sequences(
+    x: Tensor, offsets: Tensor | None, page_table: Tensor | None, lengths: Tensor | None
+) -> list[Tensor]:
+    """K or V of each batch entry, as (heads, length, head dim)."""
+    if offsets is not None:
+        return list(x.split(offsets.diff().tolist(), 1))
+    assert lengths is not None
+    rows = x if page_table is None else x[page_table].transpose(1, 2).flatten(2, 3)
+    return [entry[:, :length] for entry, length in zip(rows, lengths.tolist(), strict=True)]

@@ -11,7 +11,7 @@ from support import LUCKY, Deaf, difftest, impl, results
 
 from difftest import Case, timed
 from difftest.inputs.problem import generate
-from difftest.oracle.logits import hidden_keys
+from difftest.oracle.visibility import hidden_keys
 from difftest.results.records import ImplInfo, Result
 from difftest.timing import statistics
 from difftest.timing.session import ROUNDS, Entrant, time_case

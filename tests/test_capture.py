@@ -45,7 +45,7 @@ def test_a_replayed_case_is_the_call_that_was_made():
             outputs.append(sdpa(*noise(), enable_gqa=True, **options))
     for case, out in zip(captured(), outputs, strict=True):
         assert Case.parse(case.id) == case
-        problem = vars(generate(case, CPU)).copy()
+        problem = {name: x for name, x in vars(generate(case, CPU)).items() if x is not None}
         assert_attention_close(out, *(problem.pop(name) for name in "qkv"), **problem)
 
 

@@ -4,7 +4,7 @@ import itertools
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from support import suite
 
@@ -12,24 +12,48 @@ from difftest import Case
 from difftest.case import covers
 from difftest.case.axes import READERS
 from difftest.case.coverage import coverage
+from difftest.case.features import CHOICES, COUNTS
 from difftest.case.layouts import LAYOUTS
 from difftest.case.model import AFTER, DTYPES
 from difftest.case.patterns import PATTERNS
 from difftest.case.suite import _expand, load_suite, shipped_suites
 from difftest.errors import UsageError
 
-quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+quick = settings(
+    derandomize=True,
+    max_examples=200,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.filter_too_much],
+)
 sizes = st.integers(1, 300)
 reals = st.floats(1e-3, 1e6)
+
+
+def valid(**fields):
+    try:
+        return Case(**fields)
+    except UsageError:
+        reject()
+
+
+def seldom(values):
+    return st.integers(0, 5).flatmap(lambda n: st.none() if n else st.sampled_from(values))
+
+
 cases = st.builds(
-    Case,
+    valid,
+    **{key: seldom(CHOICES[key]) for key in ("lengths", "mask", "backward", "far", "nan", "misshape")},
+    **{key: st.sampled_from(CHOICES[key]) for key in ("spare", "mask_dtype", "mask_layout")},
+    **{key: seldom([1, 16, 1000]) for key in COUNTS},
+    packed=seldom([True]).map(bool),
     dtype=st.sampled_from(list(DTYPES)),
     batch=st.integers(1, 9),
     heads_q=st.sampled_from([4, 8, 128]),
     heads_kv=st.sampled_from([None, 1, 4]),
     seqlen_q=sizes,
     seqlen_k=sizes,
-    head_dim=sizes,
+    head_dim=sizes | st.just(64),
     head_dim_v=st.none() | sizes,
     scale=st.none() | reals | st.floats(-1, -1e-6) | st.sampled_from([0.0, -0.0]),
     causal=st.booleans(),

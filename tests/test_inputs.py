@@ -7,7 +7,8 @@ import torch
 from support import python
 
 from difftest import Case
-from difftest.adapter.function import Call, Implementation
+from difftest.adapter.call import Call
+from difftest.adapter.function import Implementation
 from difftest.case.layouts import LAYOUTS
 from difftest.case.patterns import PATTERNS
 from difftest.inputs import noise
@@ -73,7 +74,7 @@ def test_layouts_move_the_same_values_to_different_places():
     for layout in LAYOUTS:
         case = Case.parse(f"bf16-b2-h4-hkv2-sq5-sk7-d16-{layout}")
         p = generate(case, CPU)
-        given = Call(Implementation(lambda q, k, v: None), case, p)._arguments
+        given = Call(Implementation(lambda q, k, v: None), case, p).arguments
         assert all(map(torch.equal, given, (p.q, p.k, p.v)))
         assert all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in given)
         places.add(tuple((x.stride(), x.data_ptr() % 64) for x in given))

@@ -8,7 +8,7 @@ from tiled import kernel
 import difftest
 from difftest import Case, assert_attention_close
 from difftest.inputs.problem import generate
-from difftest.oracle import reference
+from difftest.oracle import blocks, reference
 from difftest.oracle.checks import excess_error
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def test_reference_follows_the_definition(lengths, options):
 def test_the_block_size_changes_nothing(monkeypatch):
     problem = generate(Case.parse("bf16-b2-h4-hkv2-sq70-sk150-d16-causal-sinks"), CPU)
     whole = reference.compute_reference(problem)
-    monkeypatch.setitem(reference._BLOCK, "cpu", 1)
+    monkeypatch.setitem(blocks._LOGITS, "cpu", 1)
     torch.testing.assert_close(vars(reference.compute_reference(problem)), vars(whole))
 
 

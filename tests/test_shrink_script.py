@@ -14,7 +14,8 @@ from tiled import kernel
 from variants import VARIANTS
 
 from difftest import Case, implementation
-from difftest.adapter.function import Call, Implementation
+from difftest.adapter.call import Call
+from difftest.adapter.function import Implementation
 from difftest.adapter.registry import BUILT_IN, resolve
 from difftest.case.layouts import LAYOUTS
 from difftest.case.patterns import PATTERNS
@@ -96,8 +97,8 @@ def test_the_kernel_gets_the_same_bits_and_strides_as_in_a_worker(pattern, layou
         _, _, arguments, options = captured(function, case, monkeypatch)
         call = Call(Implementation(function), case, generate(case, CPU))
         assert (arguments[1] is arguments[2]) == case.k_is_v
-        assert options.keys() == call._options.keys()
-        theirs = [*call._arguments, *call._options.values()]
+        assert options.keys() == call.options.keys()
+        theirs = [*call.arguments, *call.options.values()]
         for ours, right in zip([*arguments, *options.values()], theirs, strict=True):
             if not isinstance(right, torch.Tensor):
                 assert ours == right

@@ -14,6 +14,7 @@ from ..oracle.numerics import read_numerics
 
 F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "_difftest_declaration"
+GRADIENTS = ("dq", "dk", "dv", "dsinks")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Declaration:
     cute_arch: str | None = None
     batch_invariant: bool = False
     lse_invariant: bool = False
+    backward: bool = False
+    nondeterministic: tuple[str, ...] = ()
+
+    def may_vary(self, output: str) -> bool:
+        return not self.deterministic or output in self.nondeterministic
 
 
 def implementation(
@@ -58,12 +64,14 @@ def implementation(
     cute_arch: str | None = None,
     batch_invariant: bool = False,
     lse_invariant: bool = False,
+    backward: bool = False,
+    nondeterministic: Iterable[str] = (),
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
     Args:
         name: Its name in results. Defaults to the function's.
-        dtypes: Any of "bf16", "fp16" and "fp32", or the torch dtypes.
+        dtypes: Any of "bf16", "fp16", "fp32" and "fp8", or the torch dtypes.
         head_dims: The only head dims that it takes, for both D and Dv.
         devices: "cpu", "cuda" or both.
         supports: Given a `Case`, returns None to take it, or the reason to decline it.
@@ -80,6 +88,8 @@ def implementation(
             Its compiles are cached, and "sm_100a" is emulated on Hopper; see docs/emulation.md.
         batch_invariant: Check on every case that a batch entry has the same bits alone.
         lse_invariant: Check on every case that `return_lse=False` gives the same bits.
+        backward: Its output is differentiable by torch's autograd, and backward cases should check that.
+        nondeterministic: The gradients that may differ between repeats: "dq", "dk", "dv" or "dsinks".
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
@@ -108,7 +118,11 @@ def implementation(
         cute_arch=cute_arch and _chosen("cute_arch", [cute_arch], ARCHS)[0],
         batch_invariant=batch_invariant,
         lse_invariant=lse_invariant,
+        backward=backward,
+        nondeterministic=_chosen("nondeterministic", _several(nondeterministic), GRADIENTS),
     )
+    if backward and (not normalized or declaration.numerics & {"round_qk", "round_logits"}):
+        raise UsageError("backward=True has no bounds for an unnormalised output, or for rounded logits.")
 
     def decorate(function: F) -> F:
         # A new function, so that one kernel can be declared several times, as variants.

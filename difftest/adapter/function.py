@@ -1,21 +1,16 @@
-"""A loaded function behind the one interface: what it supports, and how to call it."""
+"""A loaded function behind the one interface: what it supports, and the session in which it runs."""
 
 import inspect
-import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
-from ..case.layouts import LAYOUTS
 from ..case.model import Case
 from ..cute.modes import NATIVE, NEEDS_A_GPU, choose_mode
 from ..errors import Unavailable, UsageError
-from ..inputs.guarded import Guarded
-from ..inputs.problem import Problem
 from .declaration import ATTRIBUTE, Declaration
 
 if TYPE_CHECKING:
@@ -30,9 +25,20 @@ FEATURES: dict[str, Callable[[Case], bool]] = {
     "sinks": lambda case: case.sinks,
     "softcap": lambda case: case.softcap is not None,
     "return_lse": lambda case: case.lse_invariant,
+    "cu_seqlens_q": lambda case: case.packed,
+    "cu_seqlens_k": lambda case: case.packed and not case.page_size,
+    "max_seqlen_q": lambda case: False,
+    "max_seqlen_k": lambda case: False,
+    "page_table": lambda case: case.page_size is not None,
+    "seqlens_k": lambda case: case.cached,
+    "num_splits": lambda case: case.splits is not None,
+    "mask": lambda case: case.mask is not None,
+    "indices": lambda case: case.topk is not None,
+    **dict.fromkeys(("q_scale", "k_scale", "v_scale"), lambda case: case.dtype == "fp8"),
 }
 # Defaults that mean "off". A function that has one keeps it, since it may not expect None.
 _OFF = (0, (-1, -1), (None, None))
+_KEEP_ANY_DEFAULT = ("num_splits", "q_scale", "k_scale", "v_scale")
 
 
 class Implementation:
@@ -62,16 +68,30 @@ class Implementation:
             version = self.declared.probe(device) if self.declared.probe else None
         return None if version is None else str(version)
 
-    def __call__(self, *arguments: Tensor, **options: Any) -> Any:
+    def keywords(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Those that the function takes. A feature that is off is None, or keeps its default."""
+
+        def keeps_default(name: str, default: Any) -> bool:
+            return default is not inspect.Parameter.empty if name in _KEEP_ANY_DEFAULT else default in _OFF
+
+        return {
+            name: offered.get(name)
+            for name, parameter in self.parameters.items()
+            if offered.get(name) is not None or not keeps_default(name, parameter.default)
+        }
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around each call of the function, and its backward pass."""
         if (session := self._session) is None:
-            return self.function(*arguments, **options)
+            yield
+            return
         with session.active():
-            returned = self.function(*arguments, **options)
+            yield
         if session.fault:
             raise session.fault
         if self.mode != NATIVE and not session.reached_a_kernel:
             raise RuntimeError("it declares cute_arch, but called no CuTe DSL kernel that it had compiled")
-        return returned
 
     def declines(self, case: Case) -> str | None:
         """The reason why it does not take this case, if it doesn't."""
@@ -81,69 +101,19 @@ class Implementation:
         for feature, needed in FEATURES.items():
             if needed(case) and feature not in self.parameters:
                 return f"has no `{feature}` parameter"
+        if case.backward and not declared.backward:
+            return "does not declare backward=True"
         if (case.batch_invariant or case.lse_invariant) and not declared.deterministic:
             return "is not deterministic, so no invariance can hold"
         for dim in (case.head_dim, case.head_dim_v):
             if declared.head_dims is not None and dim not in declared.head_dims:
                 return f"does not take head dim {dim}"
-        if declared.contiguous and case.layout not in ("bhsd", "bshd", "offset"):
+        if declared.contiguous and (case.far or case.layout not in ("bhsd", "bshd", "offset")):
             return "takes only contiguous tensors"
         reason = declared.supports(case) if declared.supports else None
         if reason is not None and not isinstance(reason, str):
             raise TypeError(f"`supports` returned {reason!r}; return None to take a case, or a reason")
         return reason or None
-
-
-class Call:
-    """One implementation with its own guarded copy of one problem."""
-
-    def __init__(self, impl: Implementation, case: Case, problem: Problem, return_lse: bool = True) -> None:
-        self._impl = impl
-        declared = impl.declared
-
-        def place(name: str, values: Tensor) -> Guarded:
-            batch, heads, length, dim = values.shape
-            placement = LAYOUTS[case.layout](name, (batch, heads, length, dim))
-            if declared.contiguous:
-                dense = LAYOUTS[declared.layout](name, (batch, heads, length, dim))
-                placement = placement._replace(strides=dense.strides)
-            return Guarded(name, values, placement)
-
-        self.inputs = [place("q", problem.q), place("k", problem.k)]
-        if not case.k_is_v:
-            self.inputs.append(place("v", problem.v))
-        q, k, *v = (self._swap(guarded.tensor) for guarded in self.inputs)
-        self._arguments = (q, k, v[0] if v else k)
-        options = {
-            feature: (vars(problem) | {"return_lse": return_lse})[feature] for feature in impl.parameters
-        }
-        if problem.sinks is not None:
-            self.inputs.append(
-                Guarded("sinks", problem.sinks.view(1, 1, 1, -1), LAYOUTS["bhsd"]("", (1, 1, 1, 1)))
-            )
-            options["sinks"] = self.inputs[-1].tensor[0, 0, 0]
-        self._options = {
-            feature: value
-            for feature, value in options.items()
-            if value is not None or impl.parameters[feature].default not in _OFF
-        }
-
-    def _swap(self, x: Any) -> Any:
-        transposed = self._impl.declared.layout == "bshd" and isinstance(x, Tensor) and x.dim() == 4
-        return x.transpose(1, 2) if transposed else x
-
-    def __call__(self) -> tuple[Any, Any]:
-        """Views of what the kernel returned, in the axis order of the one convention."""
-        returned = self._impl(*self._arguments, **self._options)
-        out, lse = returned if isinstance(returned, tuple | list) and len(returned) == 2 else (returned, None)
-        return self._swap(out), lse
-
-    def natural(self, lse: Tensor) -> Tensor:
-        base = self._impl.declared.lse_base
-        return lse if base == math.e else (lse.double() * math.log(base)).float()
-
-    def damage(self) -> str | None:
-        return next(filter(None, (guarded.damage() for guarded in self.inputs)), None)
 
 
 def _feature_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

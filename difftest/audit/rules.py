@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
-from ..oracle.logits import hidden_keys
+from ..oracle.visibility import hidden_keys
 
 Rule = Callable[[Tensor], bool]
 COSINE, ALLCLOSE, FLASH = "cosine >= 0.99", "allclose 1e-2", "FlashAttention's"

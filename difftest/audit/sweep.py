@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter.function import Call, Implementation
+from ..adapter.call import Call
+from ..adapter.function import Implementation
 from ..case.model import Case
 from ..results.records import Result
 from ..worker.bench import Bench
@@ -44,12 +45,12 @@ class _Verdicts(Bench):
 
     def rules(self) -> dict[str, Callable[[Tensor], bool]]:
         return usual_rules(
-            self._problem, self._judge(Implementation(CORRECT["plain"]).declared).reference.out
+            self._problem, self._examiner(Implementation(CORRECT["plain"]).declared).judge.reference.out
         )
 
     def output(self, impl: Implementation) -> Tensor:
         self._call_predecessor(impl)
-        return Call(impl, self.case, self._problem)()[0]
+        return Call(impl, self.case, self._problem)()["out"]
 
 
 def audit_case(case: Case, failed: Failed) -> Failed:

@@ -4,13 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import UsageError
+from .features import CHOICES, COUNTS
 from .files import at, check_keys, listed
-from .model import DTYPES, RANGES, TILE
+from .model import DTYPES, OPTIONAL, RANGES, TILE
 
 Choice = dict[str, Any]
 Axis = list[Choice]
 
-_DTYPE_SPELLINGS = {long: short for short, long in DTYPES.items()} | {"half": "fp16", "float": "fp32"}
+_DTYPE_SPELLINGS = {long: short for short, long in DTYPES.items()} | {
+    "half": "fp16",
+    "float": "fp32",
+    "e4m3": "fp8",
+}
 
 
 def _is_off(value: Any) -> bool:
@@ -64,19 +69,26 @@ def _positive(value: Any) -> int:
     return number
 
 
+def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if _is_off(value) else read(value)
+
+
 READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(RANGES, _integer),
     **dict.fromkeys(("causal", "top_left", "sinks", "k_is_v", "batch_invariant", "lse_invariant"), _flag),
+    **{key: _optional(_word) if key in OPTIONAL else _word for key in (*CHOICES, "after")},
+    **dict.fromkeys(COUNTS, _optional(_integer)),
+    "packed": _flag,
+    "backward": _optional(lambda value: "qkv" if value is True else _word(value)),
     **dict.fromkeys(("q_tiles", "kv_tiles", "tile_m", "tile_n"), _positive),
     **dict.fromkeys(("q_edges", "kv_edges"), _integer),
     "dtype": _dtype,
-    "capture": lambda value: None if _is_off(value) else _word(value),
+    "capture": _optional(_word),
     "scale": _real,
     "softcap": lambda value: _real(value) or None,
     "window": _window,
     "layout": _word,
     "pattern": _word,
-    "after": lambda value: None if _is_off(value) else _word(value),
 }
 
 # A length, and the keys that give it in tiles: count, offset from the edge, and tile size.

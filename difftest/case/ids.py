@@ -51,6 +51,10 @@ def _flag(field: str, word: str) -> Token:
     return Token(field, word, "", lambda _: True, lambda _: "", False)
 
 
+def _word(field: str, prefix: str, default: str | None = None) -> Token:
+    return Token(field, f"{prefix}_", "[a-z0-9_]+", str, str, default)
+
+
 TOKENS = (
     Token("dtype", "", "(bf|fp)[0-9]+", str, str, ALWAYS),
     _integer("batch", "b", 1),
@@ -74,6 +78,26 @@ TOKENS = (
     _flag("sinks", "sinks"),
     _real("softcap", "cap"),
     _flag("k_is_v", "kisv"),
+    _word("lengths", "len"),
+    _flag("packed", "packed"),
+    _integer("page_size", "page", None),
+    _word("spare", "spare", "junk"),
+    _integer("splits", "split", None),
+    _word("mask", "mask"),
+    _word("mask_dtype", "mtype", "bool"),
+    _word("mask_layout", "mlayout", "dense"),
+    _integer("topk", "topk", None),
+    Token(
+        "backward",
+        "bwd",
+        "(_[a-z]+)?",
+        lambda text: text[1:] or "qkv",
+        lambda names: "" if names == "qkv" else f"_{names}",
+        None,
+    ),
+    _word("far", "far"),
+    _word("nan", "nan"),
+    _word("misshape", "bad"),
     Token("layout", "", "|".join(LAYOUTS), str, str, "bhsd"),
     Token("pattern", "", "|".join(PATTERNS), str, str, "randn"),
     Token("capture", "rec", "[0-9a-f]{16}", str, str, None),

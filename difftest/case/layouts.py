@@ -1,4 +1,4 @@
-"""Where the elements of q, k and v lie in memory. The last stride is always 1."""
+"""Where the elements of q, k, v, dO and a mask lie in memory."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def bshd(name: str, shape: Shape) -> Placement:
 def padded(name: str, shape: Shape) -> Placement:
     """A corner of a larger buffer, with different padding for each tensor."""
     batch, heads, length, dim = shape
-    extra = "qkv".index(name) + 1
+    extra = ("q", "k", "v", "dout").index(name) + 1
     return bhsd(name, (batch, heads + 1, length + 3 * extra, dim + ALIGN * extra))
 
 
@@ -39,7 +39,7 @@ def offset(name: str, shape: Shape) -> Placement:
 
 
 def mixed(name: str, shape: Shape) -> Placement:
-    """A different order for each tensor: q is (S, B, H, D), k is BSHD and v is BHSD."""
+    """A different order for each tensor: q is (S, B, H, D), k is BSHD, and v and dO are BHSD."""
     batch, heads, _, dim = shape
     if name == "q":
         return Placement((heads * dim, dim, batch * heads * dim, 1))
@@ -49,7 +49,27 @@ def mixed(name: str, shape: Shape) -> Placement:
 def stride0(name: str, shape: Shape) -> Placement:
     """One head of K and V, expanded to all KV heads with a head stride of 0."""
     _, _, length, dim = shape
-    return bhsd(name, shape) if name == "q" else Placement((length * dim, 0, dim, 1))
+    return Placement((length * dim, 0, dim, 1)) if name in ("k", "v") else bhsd(name, shape)
+
+
+def far(shape: Shape, axis: int) -> Placement:
+    """Dense but for one axis, whose last eighth lies past 2^32 elements."""
+    inner = list(shape)
+    inner[axis] = 1
+    _, heads, length, dim = inner
+    dim = -(-dim // 16) * 16
+    strides = [heads * length * dim, length * dim, dim, 1]
+    needed = max(2**32 * 8 // 7 // max(1, shape[axis] - 1), inner[0] * strides[0])
+    strides[axis] = -(-needed // 128) * 128
+    return Placement((strides[0], strides[1], strides[2], 1))
+
+
+def of_mask(layout: str, shape: Shape) -> Placement:
+    """Axes of size 1 are expanded afterwards. Only here may the last stride differ from 1."""
+    _, heads, rows, keys = shape
+    if layout == "transposed":
+        return Placement((heads * rows * keys, rows * keys, 1, rows))
+    return bhsd("mask", (1, heads, rows + 1, keys // 16 * 16 + 32) if layout == "padded" else shape)
 
 
 LAYOUTS: dict[str, Callable[[str, Shape], Placement]] = {

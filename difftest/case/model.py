@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..errors import UsageError, suggest
-from . import ids
+from . import features, ids, lengths
 from .layouts import LAYOUTS
 from .patterns import PATTERNS, TILE
 
-DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-AFTER = ("seed", "scale", "layout", "dtype", "causal")
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
+AFTER = ("seed", "scale", "layout", "dtype", "causal", "mask")
+WORDS: dict[str, Collection[str]] = {
+    "dtype": DTYPES,
+    "layout": LAYOUTS,
+    "pattern": PATTERNS,
+    "after": AFTER,
+    **features.CHOICES,
+}
+# Fields for which None means "off".
+OPTIONAL = ("after", "lengths", "mask", "backward", "far", "nan", "misshape", *features.COUNTS)
 
 # `inputs.noise` packs batch, head and row into one integer, and relies on these ranges.
 RANGES = {
@@ -27,6 +37,7 @@ RANGES = {
     "seed": (0, 2**32 - 1),
     "repeats": (1, 10**5),
 }
+_LIMITS = tuple((RANGES | features.COUNTS).items())
 MAX_ELEMENTS = 2**33
 MAX_LOGITS = 2**42
 MAX_WINDOW = 2**30
@@ -62,15 +73,38 @@ class Case:
     batch_invariant: bool = False
     lse_invariant: bool = False
     capture: str | None = None
+    lengths: str | None = None
+    packed: bool = False
+    page_size: int | None = None
+    spare: str = "junk"
+    splits: int | None = None
+    mask: str | None = None
+    mask_dtype: str = "bool"
+    mask_layout: str = "dense"
+    topk: int | None = None
+    backward: str | None = None
+    far: str | None = None
+    nan: str | None = None
+    misshape: str | None = None
 
     def __post_init__(self) -> None:
         if self.heads_kv is None:
             object.__setattr__(self, "heads_kv", self.heads_q)
         if self.head_dim_v is None:
             object.__setattr__(self, "head_dim_v", self.head_dim)
+        self._check_values()
+        # A field that has no effect goes back to its default, so that one call has one id.
         if not self.masked:
             object.__setattr__(self, "top_left", False)
-        self._check_values()
+        if not self.cached:
+            object.__setattr__(self, "spare", "junk")
+        if not self.mask:
+            object.__setattr__(self, "mask_dtype", "bool")
+            object.__setattr__(self, "mask_layout", "dense")
+        elif (self.mask_dtype, self.dtype) == ("fp32", "fp32") or (
+            self.mask_dtype == "bool" and self.mask in features.ADDITIVE_ONLY
+        ):
+            object.__setattr__(self, "mask_dtype", "same")
         self._check_combination()
 
     @classmethod
@@ -104,17 +138,32 @@ class Case:
         return self.causal or self.window is not None
 
     @property
+    def cached(self) -> bool:
+        """Whether K and V lie in a cache, which comes with `seqlens_k` and may have spare rows."""
+        return bool(self.page_size or (self.lengths and not self.packed))
+
+    @cached_property
+    def sequences(self) -> list[tuple[int, int]]:
+        """The queries and the keys of each batch entry. Only packed queries vary in number."""
+        longest = self.seqlen_q, self.seqlen_k
+        if not self.lengths:
+            return [longest] * self.batch
+        drawn = lengths.draw(self.lengths, self.batch, longest, self.seed)
+        return drawn if self.packed else [(self.seqlen_q, keys) for _, keys in drawn]
+
+    @property
     def has_empty_rows(self) -> bool:
-        """Whether the mask leaves some query with no key."""
-        if not self.masked:
-            return False
-        left, right = self.window or (MAX_WINDOW, 0)
-        excess = self.seqlen_q - self.seqlen_k
-        return excess > (left if self.top_left else 0 if self.causal else right)
+        """Whether some query has no key. With a `mask` or `topk`, whether one may have none."""
+        if self.mask or self.topk:
+            return True
+        pairs = set(self.sequences) if self.lengths else {(self.seqlen_q, self.seqlen_k)}
+        left, right = self.window or (MAX_WINDOW, 0 if self.causal else MAX_WINDOW)
+        allowed = left if self.top_left else 0 if self.causal else right
+        return any(queries and (not keys or queries - keys > allowed) for queries, keys in pairs)
 
     def _predecessor(self) -> Case | None:
         """The call of the same shape that `after` asks for first, to leave a stale plan behind."""
-        other = replace(self, after=None, seed=self.seed ^ 1)
+        other = replace(self, after=None, seed=self.seed ^ 1, nan=None, misshape=None, far=None)
         match self.after:
             case None:
                 return None
@@ -126,14 +175,17 @@ class Case:
                 return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16")
             case "causal":
                 return replace(other, causal=not self.causal)
+            case "mask":
+                layout = "shared" if self.mask_layout == "dense" else "dense"
+                return replace(other, mask_layout=layout)
         return other
 
     def _check_values(self) -> None:
-        for key, (low, high) in RANGES.items():
-            if not low <= (value := getattr(self, key)) <= high:
+        for key, (low, high) in _LIMITS:
+            if (value := getattr(self, key)) is not None and not low <= value <= high:
                 raise UsageError(f"{key} = {value} is out of range. Use {low} to {high:,}.")
-        for key, choices in (("dtype", DTYPES), ("layout", LAYOUTS), ("pattern", PATTERNS), ("after", AFTER)):
-            if (value := getattr(self, key)) not in choices and (key, value) != ("after", None):
+        for key, choices in WORDS.items():
+            if (value := getattr(self, key)) not in choices and not (value is None and key in OPTIONAL):
                 raise UsageError(f"{key} = {value!r} is unknown. {suggest(value, choices)}")
         if self.scale is not None and not (self.scale == 0 or 1e-6 <= abs(self.scale) <= 1e6):
             raise UsageError(f"scale = {self.scale} is out of range. Use 0, or a size from 1e-6 to 1e6.")
@@ -160,6 +212,10 @@ class Case:
                 f"k_is_v needs head_dim_v = head_dim, but they are {self.head_dim_v} and {self.head_dim}. "
                 "Leave head_dim_v out."
             )
+        for conflict in features.conflicts(self):
+            raise UsageError(conflict)
+        if self.after == "mask" and not self.mask:
+            raise UsageError('after = "mask" needs a mask. Set one.')
         rows = self.batch * self.heads_q * self.seqlen_q
         keys = self.batch * self.heads_kv * self.seqlen_k
         for what, size, limit in (

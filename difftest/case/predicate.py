@@ -1,22 +1,31 @@
 """Conditions on a case, such as `causal and seqlen_q % 64 == 1`. They are interpreted, never run."""
 
 import ast
+import functools
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
 from ..errors import UsageError, suggest
-from .layouts import LAYOUTS
-from .model import AFTER, DTYPES, Case
-from .patterns import PATTERNS
+from .features import COUNTS
+from .model import WORDS, Case
 
 Term = Callable[[Case], Any]
 
+
+def _count(name: str, case: Case) -> int:
+    return getattr(case, name) or 0
+
+
 _NAMES: dict[str, Term] = {
     **{f.name: operator.attrgetter(f.name) for f in fields(Case)},
-    **{name: operator.attrgetter(name) for name in ("id", "group", "kv_tiles", "masked", "has_empty_rows")},
+    **{
+        name: operator.attrgetter(name)
+        for name in ("id", "group", "kv_tiles", "masked", "cached", "has_empty_rows")
+    },
+    **{name: functools.partial(_count, name) for name in COUNTS},
     "scale": lambda case: case.softmax_scale,
     "softcap": lambda case: case.softcap or 0.0,
     "window": lambda case: case.window is not None,
@@ -25,7 +34,6 @@ _NAMES: dict[str, Term] = {
     "true": lambda _: True,
     "false": lambda _: False,
 }
-_WORDS: dict[str, Collection[str]] = {"dtype": DTYPES, "layout": LAYOUTS, "pattern": PATTERNS, "after": AFTER}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -90,7 +98,7 @@ def _apply(function: Callable[..., Any], nodes: list[ast.expr]) -> Term:
 
 def _check_words(node: ast.Compare) -> None:
     """A misspelt dtype or pattern would match nothing, in silence."""
-    if isinstance(node.left, ast.Name) and (choices := _WORDS.get(node.left.id)):
+    if isinstance(node.left, ast.Name) and (choices := WORDS.get(node.left.id)):
         for part in ast.walk(node):
             if isinstance(part, ast.Constant) and part.value not in choices:
                 raise UsageError(f"{node.left.id} is never {part.value!r}. {suggest(part.value, choices)}")

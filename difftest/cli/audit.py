@@ -30,7 +30,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..audit.planted import CORRECT, FAULTS
     from ..audit.sweep import OURS, RULES, audit
     from ..report.terminal import columns
-    from ..worker.bench import too_big
+    from ..worker.room import too_big
     from ..worker.sharing import usable_cores, worker_count
 
     for case in cases:

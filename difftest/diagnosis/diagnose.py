@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter.declaration import Declaration
+from ..adapter.declaration import GRADIENTS, Declaration
 from ..inputs.problem import Problem
-from ..oracle.checks import Judge, Verdict
+from ..oracle.checks import Verdict
+from ..oracle.examiner import NAMES, Examiner
 from ..oracle.locate import place
 from . import keys, misplaced, precision, softmax, sources, special
 from .evidence import Evidence, Finding, Hypothesis
@@ -53,25 +54,27 @@ class Diagnosis:
 
 def diagnose(
     problem: Problem,
-    judge: Judge,
+    examiner: Examiner,
     verdict: Verdict,
-    out: Tensor,
-    lse: Tensor | None,
+    outputs: dict[str, Tensor],
     declared: Declaration,
     strided: Sequence[Tensor] = (),
     explain: bool = True,
 ) -> Diagnosis:
-    """For outputs of the right shape and dtype. The LSE is the subject only if the output is right."""
-    reference = judge.reference
-    if lse is not None and set(verdict.failures) == {"lse"}:
+    """For outputs of the right form. The subject is the first that is wrong: O, the LSE, a gradient."""
+    judge, out, lse = examiner.judge, outputs["out"], outputs.get("lse")
+    reference, forward = judge.reference, verdict.failures.keys() - set(GRADIENTS)
+    if not forward:
+        return _of_gradients(problem, examiner, verdict, outputs, declared, explain)
+    if lse is not None and forward == {"lse"}:
         of, tensors = (
             "lse",
             (lse[..., None], reference.lse, reference.lse_limit, judge.lse_ratios(lse)[..., None]),
         )
     else:
         of, tensors = "output", (out, reference.out, reference.limit, judge.ratios(out))
-    if max(x.numel() for x in (out, problem.q, problem.k, problem.v)) <= _ON_THE_CPU:
-        problem = Problem(*(x.cpu() if isinstance(x, Tensor) else x for x in vars(problem).values()))  # type: ignore[arg-type]
+    if max(x.numel() for x in (out, *problem.tensors.values())) <= _ON_THE_CPU:
+        problem = problem.cpu()
     got, right, limit, ratios = (x.to(problem.q.device) for x in tensors)
     evidence = Evidence(
         *(problem, of, got, right, limit, ratios),
@@ -101,6 +104,22 @@ def diagnose(
         return Diagnosis(UNEXPLAINED, [headline, *candidates, where], picture)
     ((cause, text, partial),) = findings
     return Diagnosis(cause, [text + ", in part of the output" * partial, where], picture)
+
+
+def _of_gradients(
+    problem: Problem,
+    examiner: Examiner,
+    verdict: Verdict,
+    outputs: dict[str, Tensor],
+    declared: Declaration,
+    explain: bool,
+) -> Diagnosis:
+    name = next(name for name in GRADIENTS if name in verdict.failures)
+    ratios = examiner.gradient_ratios(name, outputs[name])
+    where = f"where: {NAMES[name]}, {place(~(ratios <= 1), declared.tile_m) or 'throughout'}"
+    picture = error_map(ratios.view(1, -1, 1, 1) if name == "dsinks" else ratios, name)
+    headline = [f"unexplained: no known fault gives this {NAMES[name]}"] if explain else []
+    return Diagnosis(UNEXPLAINED, [*headline, where], picture)
 
 
 def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[Finder]) -> list[Finding]:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..oracle.logits import hidden_keys
+from ..oracle.visibility import hidden_keys
 from .evidence import Evidence, Hypothesis
 from .model import Rows
 
@@ -111,7 +111,7 @@ def _visited_unmasked(rows: Rows, tile_m: int, tile: int) -> Rows:
 
 
 def _seen(rows: Rows, positions: Tensor) -> Tensor:
-    hidden = hidden_keys(rows.problem, positions)
+    hidden = hidden_keys(rows.problem, positions, rows.batch, rows.head)
     assert hidden is not None
     return ~hidden
 

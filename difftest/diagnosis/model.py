@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..inputs.problem import Problem
-from ..oracle.logits import Logits, hidden_keys, masked_logits
-from ..oracle.numerics import PRECISIONS
+from ..oracle.logits import Logits, masked_logits, precision_of
 from ..oracle.reference import reference_block
+from ..oracle.visibility import added_bias, hidden_keys
 
 
 class Softmax(NamedTuple):
@@ -38,6 +39,7 @@ class Rows:
     scale: float
     softcap: float | None
     sink: Tensor | None
+    bias: Tensor | None
     logits: Logits
     # From the logits to those that weigh V, and those that enter the row sum.
     reweigh: Callable[[Tensor], tuple[Tensor, Tensor]] = lambda s: (s, s)
@@ -55,8 +57,11 @@ class Rows:
 
     def but(self, **changes: Any) -> "Rows":
         new = replace(self, **changes)
-        if changes.keys() & {"q", "k", "hidden", "scale", "softcap"}:
-            logits = masked_logits(new.q, new.k, new.hidden, new.scale, new.softcap, new.numerics)
+        if changes.keys() & {"q", "k", "hidden", "scale", "softcap", "bias"}:
+            # A hypothesis may add padded keys.
+            bias = new.bias if new.bias is None else pad(new.bias, (0, len(new.k) - new.bias.shape[1]))
+            options = (new.scale, new.softcap, new.numerics, precision_of(new.problem))
+            logits = masked_logits(new.q, new.k, new.hidden, *options, bias)
             return replace(new, logits=logits)
         return new
 
@@ -79,7 +84,7 @@ class Rows:
         """How far rounding can take a kernel with these faults from `predict`."""
         for_o, _, divisor = self._weights()
         logits = self.logits._replace(values=for_o, visible=for_o.isfinite().sum(-1, keepdim=True))
-        moments, precision = (self.v, self.v.abs(), self.v.square()), PRECISIONS[str(self.q.dtype)]
+        moments, precision = (self.v, self.v.abs(), self.v.square()), precision_of(self.problem)
         plain = reference_block(logits, moments, None, precision, True, 0)
         if of == "lse":
             return 1.5 * plain.lse_limit + 2.0**-22 * self.predict(of).abs().nan_to_num(posinf=0.0)
@@ -92,13 +97,15 @@ def rows_of(
 ) -> Rows:
     kv_head = head // (problem.q.shape[1] // problem.k.shape[1])
     q, k, v = problem.q[batch, head, positions], problem.k[batch, kv_head].double(), problem.v[batch, kv_head]
-    hidden = hidden_keys(problem, positions)
+    hidden, bias = hidden_keys(problem, positions, batch, head), added_bias(problem, positions, batch, head)
     if hidden is None:
         hidden = torch.zeros(len(q), len(k), dtype=torch.bool, device=q.device)
     sink = None if problem.sinks is None else problem.sinks[head].double()
-    logits = masked_logits(q, k, hidden, problem.scale, problem.softcap, numerics)
+    logits = masked_logits(
+        q, k, hidden, problem.scale, problem.softcap, numerics, precision_of(problem), bias
+    )
     place = (problem, batch, head, positions, numerics, normalized)
-    return Rows(*place, q, k, v.double(), hidden, problem.scale, problem.softcap, sink, logits)
+    return Rows(*place, q, k, v.double(), hidden, problem.scale, problem.softcap, sink, bias, logits)
 
 
 def running_maxima(s: Tensor, tile: int, backward: bool, threshold: float) -> Tensor:
@@ -106,7 +113,7 @@ def running_maxima(s: Tensor, tile: int, backward: bool, threshold: float) -> Te
 
     A lazy kernel keeps the old one until it has grown by `threshold`, in base 2.
     """
-    padded = torch.nn.functional.pad(s, (0, -s.shape[-1] % tile), value=-math.inf)
+    padded = pad(s, (0, -s.shape[-1] % tile), value=-math.inf)
     peaks = padded.unflatten(-1, (-1, tile)).amax(-1)
     maxima = (peaks.flip(-1) if backward else peaks).cummax(-1).values
     if threshold:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..adapter.declaration import GRADIENTS
 from ..results.records import CHECKED, FAILING, Result
 from .findings import FIXED, GAINED, LOST, NEW_FAILURE, OLD_FAILURE
 
@@ -70,6 +71,7 @@ def _worse(base: Result, head: Result) -> bool:
         return (
             ("contract" in new - old)
             or ("lse" in new - old and "form" not in old)
+            or (bool(new - old & set(GRADIENTS)) and not old & {*_OUTPUT_CHECKS, "lse"})
             or (bool(new & _OUTPUT_CHECKS) and not old & _OUTPUT_CHECKS)
         )
     if base.status == "fail" or base.failed_checks:

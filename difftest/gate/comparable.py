@@ -32,6 +32,8 @@ def obstacles(base: Summary, head: Summary) -> Iterator[str]:
                 f"The {side}'s run is incomplete: {' and '.join(gaps)} missing. "
                 "Complete it with `difftest run --resume`, or run it again."
             )
+        if any(run.cut_short for run in summary.drawing):
+            yield f"The {side}'s run was stopped before its time was up. Run it again."
     old, new = base.run, head.run
     if old.shard != new.shard:
         yield f"The base is shard {old.shard or '1/1'} and the head {new.shard or '1/1'}. Merge the shards."

@@ -29,6 +29,7 @@ def fill(draft: Draft, capture: str) -> None:
         raise UsageError(f"{file} is damaged ({error}). Capture it again.") from None
     if digest(stored) != capture:
         raise UsageError(f"{file} holds other tensors than its name says. Capture it again.")
+    mask, case = stored.pop("mask", None), draft.case
     for name, x in stored.items():
         target = getattr(draft, name)
         if any(wanted > size for wanted, size in zip(target.shape, x.shape, strict=True)):
@@ -36,3 +37,8 @@ def fill(draft: Draft, capture: str) -> None:
                 f"the case needs {name} of {list(target.shape)}, and {file} has {list(x.shape)}."
             )
         target.copy_(x[tuple(map(slice, target.shape))])
+    if case.mask == "captured":
+        if mask is None:
+            raise UsageError(f"the case needs a mask, and {file} has none.")
+        whole = mask.to(draft.q.device).expand(*stored["q"].shape[:3], -1)
+        draft.mask = whole[: case.batch, : case.heads_q, : case.seqlen_q, : case.seqlen_k]

@@ -14,18 +14,20 @@ _LEVER = 16
 
 
 class Draft:
+    mask: Tensor  # of a captured call, as logits to add
+
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self._device = case, device
         heads_kv = 1 if case.layout == "stride0" else case.heads_kv
-        self.q = self._normal("q", (case.batch, case.heads_q, case.seqlen_q, case.head_dim))
-        self.k = self._normal("k", (case.batch, heads_kv, case.seqlen_k, case.head_dim))
-        self.v = self._normal("v", (case.batch, heads_kv, case.seqlen_k, case.head_dim_v))
+        self.q = self.normal("q", (case.batch, case.heads_q, case.seqlen_q, case.head_dim))
+        self.k = self.normal("k", (case.batch, heads_kv, case.seqlen_k, case.head_dim))
+        self.v = self.normal("v", (case.batch, heads_kv, case.seqlen_k, case.head_dim_v))
         # Near the LSE of a few hundred plain keys, so that a sink takes a real share of the weight.
-        self.sinks = self._normal("sinks", (1, case.heads_q, 1, 1)).flatten() * 2 + 4
+        self.sinks = self.normal("sinks", (1, case.heads_q, 1, 1)).flatten() * 2 + 4
         self.rows = torch.arange(case.seqlen_q, device=device)
         self.keys = torch.arange(case.seqlen_k, device=device)
 
-    def _normal(self, name: str, shape: Sequence[int]) -> Tensor:
+    def normal(self, name: str, shape: Sequence[int]) -> Tensor:
         return noise.normal(self.case.seed, name, shape, self._device)
 
     def integers(self, name: str, shape: Sequence[int], below: int) -> Tensor:

@@ -8,34 +8,45 @@ from torch import Tensor
 
 from ..case.layouts import Placement
 
-# A NaN in bf16 and fp16, and, twice over, in fp32.
+# A NaN in bf16 and fp16, and, twice over, in fp32. As an int32, it is far beyond any index.
 _GUARD_BITS = 0x7FEB
-_GUARD_ROWS = 256
+_NARROW_BITS = {torch.float8_e4m3fn: 0x7F7F, torch.bool: 0x0101}  # NaN, and True
+_GUARD_ROWS, _WIDEST_ROW = 256, 2048
+# A buffer that is mostly padding, and larger than this, is checked without a second copy.
+_COPIED_WORDS = 2**28
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Guarded:
     def __init__(self, name: str, values: Tensor, placement: Placement) -> None:
-        self.name = name
+        self.name, self._dtype = name, values.dtype
+        self._guard = _NARROW_BITS.get(values.dtype, _GUARD_BITS)
         # Two tiles of rows on each side, in a multiple of 256 elements, which keeps the alignment.
-        guard = _GUARD_ROWS * values.shape[-1]
+        guard = _GUARD_ROWS * min(values.shape[-1], _WIDEST_ROW)
         extent = 1 + sum((n - 1) * step for n, step in zip(values.shape, placement.strides, strict=True))
-        words = (2 * guard + placement.offset + extent) * values.element_size() // 2
-        self._bits = torch.full((words,), _GUARD_BITS, dtype=torch.int16, device=values.device)
+        words = -(-(2 * guard + placement.offset + extent) * values.element_size() // 2)
+        self._bits = torch.full((words,), self._guard, dtype=torch.int16, device=values.device)
         self._geometry = (values.shape, placement.strides, guard + placement.offset)
-        self._dtype = values.dtype
-        self.tensor = self._view(self._bits)
-        heads = slice(1 if placement.strides[1] == 0 else None)
-        self.tensor[:, heads] = values[:, heads]
-        self._before = self._bits.clone()
+        self.tensor = self._bits.view(self._dtype).as_strided(*self._geometry)
+        self._distinct = tuple(slice(1 if step == 0 else None) for step in placement.strides)
+        self.tensor[self._distinct] = values[self._distinct]
+        self._sparse = words > max(_COPIED_WORDS, 8 * values.numel())
+        self._before = (self._elements(self._bits) if self._sparse else self._bits).clone()
 
-    def _view(self, bits: Tensor) -> Tensor:
-        return bits.view(self._dtype).as_strided(*self._geometry)
+    def _elements(self, bits: Tensor) -> Tensor:
+        return bits.view(_INTEGERS[self._dtype.itemsize]).as_strided(*self._geometry)[self._distinct]
 
     def damage(self) -> str | None:
         """What a kernel did to this buffer, if anything."""
-        if torch.equal(self._bits, self._before):
+        if not self._sparse and torch.equal(self._bits, self._before):
             return None
-        now, before = (self._view(bits).contiguous().view(torch.int16) for bits in (self._bits, self._before))
-        if not torch.equal(now, before):
+        now = self._elements(self._bits)
+        if not torch.equal(now, self._before if self._sparse else self._elements(self._before)):
             return f"the kernel changed its input {self.name}"
+        if self._sparse:
+            now.copy_(self._bits.new_full((2,), self._guard).view(now.dtype)[0])
+            extremes = self._bits.aminmax()
+            now.copy_(self._before)
+            if extremes.min == extremes.max:
+                return None
         return f"the kernel wrote outside its tensors, into the guard band or padding of {self.name}"

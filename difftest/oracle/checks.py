@@ -19,7 +19,7 @@ class Verdict:
 
 
 def as_bits(x: Tensor) -> Tensor:
-    return x.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+    return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
 
 
 def excess_error(out: Tensor, exact: Tensor) -> Tensor:
@@ -31,7 +31,9 @@ def excess_error(out: Tensor, exact: Tensor) -> Tensor:
     return ((wide - exact).abs_() - (neighbour.double() - size.double()).abs_() * 0.5).clamp_(min=0)
 
 
-def form_fault(what: str, x: object, shape: torch.Size, dtype: torch.dtype, like: Tensor) -> str | None:
+def form_fault(what: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> str | None:
+    if x is None:
+        return f"{what} is None, not a tensor"
     if not isinstance(x, Tensor):
         return f"{what} is a {type(x).__name__}, not a tensor"
     for name, got, right in (
@@ -81,7 +83,7 @@ class Judge:
 
     def _element(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
         ratios = self.ratios(out, excess)
-        _record(verdict, "element", "output elements", ratios, out, self.reference.out)
+        record(verdict, "element", "output elements", ratios, out, self.reference.out)
 
     def _bias(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
         ref = self.reference
@@ -98,7 +100,7 @@ class Judge:
             )
 
     def _lse(self, verdict: Verdict, lse: Tensor) -> None:
-        _record(verdict, "lse", "LSE values", self.lse_ratios(lse), lse, self.reference.lse[..., 0])
+        record(verdict, "lse", "LSE values", self.lse_ratios(lse), lse, self.reference.lse[..., 0])
 
     @cached_property
     def _distinct_rows(self) -> int:
@@ -126,7 +128,7 @@ class Judge:
         return not verdict.failures
 
 
-def _record(verdict: Verdict, check: str, what: str, ratios: Tensor, got: Tensor, exact: Tensor) -> None:
+def record(verdict: Verdict, check: str, what: str, ratios: Tensor, got: Tensor, exact: Tensor) -> None:
     ratios = ratios.nan_to_num(nan=math.inf, posinf=math.inf)
     verdict.ratios[check] = worst = float(ratios.max())
     if worst > 1:

@@ -54,8 +54,8 @@ def _describe(name: str, indices: list[int], size: int, tile: int | None) -> str
 def place(bad: Tensor, tile_m: int = TILE) -> str:
     """Such as "heads after the first; rows 96-127 of each tile". An axis with no spared part is left out."""
     parts = []
-    for axis, name in enumerate(_AXES[: bad.dim()]):
-        hit = bad.movedim(axis, 0).flatten(1).any(1)
+    for axis, name in enumerate(_AXES[: bad.dim()] if bad.dim() > 1 else ["heads"]):
+        hit = bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(1)
         if not hit.all():
             indices = hit.nonzero().flatten().tolist()
             parts.append(_describe(name, indices, len(hit), tile_m if name == "rows" else None))

@@ -1,7 +1,4 @@
-"""The float64 logits of a block of rows, with the error that a correct kernel's may have.
-
-No adapter or kernel may share this module's mask or head mapping: a shared mistake would pass.
-"""
+"""The float64 logits of a block of rows, with the error that a correct kernel's may have."""
 
 import math
 from typing import NamedTuple
@@ -10,41 +7,38 @@ import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
-from .numerics import PRECISIONS
+from .numerics import PRECISIONS, Precision
 
 LOG2E = 1 / math.log(2)
+# A key this far below the row's best has a weight that float32 cannot hold.
+_NEGLIGIBLE = 110
 
 
 class Logits(NamedTuple):
     values: Tensor  # (heads, rows, keys); -inf where masked
-    visible: Tensor  # (rows, 1): how many keys each row sees
+    visible: Tensor  # (rows, 1) or (heads, rows, 1): how many keys each row sees
     magnitude: Tensor  # (heads, rows, 1): M, the largest |scale| |q|.|k| of a visible key
     error: Tensor  # (heads, rows, 1): e_s
     flips: Tensor | None  # (heads, rows, keys): how far a declared rounding may go the other way
+    noise: Tensor | None = None  # (heads, rows, 1): e_n, from a narrow accumulator
 
 
-def hidden_keys(problem: Problem, positions: Tensor) -> Tensor | None:
-    """For the queries at these positions, (rows, keys) flags of the keys that they must not see."""
-    if not problem.causal and problem.window is None:
-        return None
-    seqlen_q, seqlen_k = problem.q.shape[2], problem.k.shape[2]
-    diagonal = positions if problem.top_left else positions + (seqlen_k - seqlen_q)
-    ahead = torch.arange(seqlen_k, device=positions.device) - diagonal[:, None]
-    if problem.window is None:
-        return ahead > 0
-    left, right = problem.window
-    return (ahead < -left) | (ahead > (0 if problem.causal else right))
-
-
-def logits(problem: Problem, q: Tensor, k: Tensor, positions: Tensor, numerics: frozenset[str]) -> Logits:
-    """`q` is (heads, rows, D) in the input dtype, and `k` is (heads, keys, D) in float64."""
-    return masked_logits(q, k, hidden_keys(problem, positions), problem.scale, problem.softcap, numerics)
+def precision_of(problem: Problem) -> Precision:
+    return PRECISIONS[str(problem.q.dtype if problem.q_scale is None else torch.float8_e4m3fn)]
 
 
 def masked_logits(
-    q: Tensor, k: Tensor, hidden: Tensor | None, scale: float, softcap: float | None, numerics: frozenset[str]
+    q: Tensor,
+    k: Tensor,
+    hidden: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    numerics: frozenset[str],
+    precision: Precision,
+    bias: Tensor | None = None,
 ) -> Logits:
-    dtype, precision = q.dtype, PRECISIONS[str(q.dtype)]
+    """`q` is (heads, rows, D) in the input dtype, and `k` is (heads, keys, D) in float64."""
+    dtype = q.dtype
     if "prescale_q" in numerics:
         q, scale = (q.float() * scale).to(dtype), 1.0
     elif "prescale_q_log2e" in numerics:
@@ -69,8 +63,15 @@ def masked_logits(
         values.masked_fill_(hidden, -math.inf)
     magnitude = sizes.amax(-1, keepdim=True) * abs(scale)
     error = relative * magnitude
+    noise = (q.shape[-1] / 4 + 4) * precision.narrow * magnitude if precision.narrow else None
     if softcap:
         # tanh has a slope of at most 1. When built from exp, it also has an absolute error.
         largest = values.nan_to_num(neginf=0.0).abs_().amax(-1, keepdim=True)
         error = error + precision.tanh * largest + 2.0**-22 * softcap
-    return Logits(values, visible, magnitude, error, flips)
+    if bias is not None:
+        # Only keys that can carry weight count, or one entry at the dtype's minimum would excuse anything.
+        values += bias
+        floor = values.amax(-1, keepdim=True) - 2 * error - _NEGLIGIBLE
+        added = (bias.abs() * (values + 2.0**-20 * bias.abs() > floor)).amax(-1, keepdim=True)
+        magnitude, error = magnitude + added, error + 2.0**-21 * added
+    return Logits(values, visible, magnitude, error, flips, noise)

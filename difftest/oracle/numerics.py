@@ -12,6 +12,7 @@ class Precision(NamedTuple):
     tanh: float  # relative error of an approximate tanh
     underflow: float  # a P below this may be lost
     block: int  # products that enter an fp32 accumulator for each rounding of it
+    narrow: float = 0.0  # the last bit of an accumulator that is narrower than fp32
 
 
 # 2^-11 is the PTX ISA's limit for tanh.approx. fp32 products are summed one by one, rounded to nearest
@@ -20,6 +21,8 @@ PRECISIONS = {
     "torch.bfloat16": Precision(2.0**-8, 2.0**-13, 2.0**-11, 2.0**-120, 16),
     "torch.float16": Precision(2.0**-11, 2.0**-13, 2.0**-11, 2.0**-25, 16),
     "torch.float32": Precision(2.0**-24, 2.0**-18, 2.0**-21, 2.0**-120, 2),
+    # Hopper's FP8 tensor cores keep 14 bits of a sum (DeepSeek-V3 technical report, section 3.3.2).
+    "torch.float8_e4m3fn": Precision(2.0**-4, 2.0**-13, 2.0**-11, 2.0**-10, 16, 2.0**-13),
 }
 
 # Each changes the reference. Widening the bound to admit them would hide real faults.

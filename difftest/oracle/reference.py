@@ -8,12 +8,9 @@ from torch import Tensor
 
 from ..case.model import TILE
 from ..inputs.problem import Problem
-from .logits import LOG2E, Logits, logits
-from .numerics import PRECISIONS, Precision
-
-_BINS = 1024
-# Logits in one block: memory grows with these and with the inputs, never with Sq x Sk.
-_BLOCK = {"cpu": 2**18, "cuda": 2**24}
+from .blocks import BINS, blocks, by_kv_head
+from .logits import LOG2E, Logits, precision_of
+from .numerics import Precision
 
 
 @dataclass
@@ -33,44 +30,22 @@ class Reference:
 def compute_reference(
     problem: Problem, numerics: frozenset[str] = frozenset(), normalized: bool = True, tile_n: int = TILE
 ) -> Reference:
-    batch, heads_q, seqlen_q, head_dim = problem.q.shape
-    _, heads_kv, seqlen_k, head_dim_v = problem.v.shape
-    device, precision = problem.q.device, PRECISIONS[str(problem.q.dtype)]
-    # Consecutive query heads share a KV head, so they become rows of that head.
-    heads, rows = batch * heads_kv, heads_q // heads_kv * seqlen_q
-    q = problem.q.reshape(heads, rows, head_dim)
-    k, v = problem.k.reshape(heads, seqlen_k, head_dim), problem.v.reshape(heads, seqlen_k, head_dim_v)
-    positions = torch.arange(rows, device=device) % seqlen_q
-    sinks = None
-    if problem.sinks is not None:
-        sinks = problem.sinks.double()[None, :, None].expand(batch, -1, seqlen_q).reshape(heads, rows, 1)
-
-    budget, width = _BLOCK.get(device.type, _BLOCK["cpu"]), max(seqlen_k, _BINS)
-    row_step = min(rows, max(16, budget // width))
-    head_step = max(1, budget // max(row_step * width, seqlen_k * max(head_dim, head_dim_v)))
-    cut = (seqlen_k - 1) // tile_n * tile_n
+    precision, cut = precision_of(problem), (problem.k.shape[2] - 1) // tile_n * tile_n
     whole: dict[str, Tensor] = {}
-    for h in (slice(start, start + head_step) for start in range(0, heads, head_step)):
-        keys, values = k[h].double(), v[h].double()
-        moments = (values, values.abs(), values.square())
-        for r in (slice(start, start + row_step) for start in range(0, rows, row_step)):
-            s = logits(problem, q[h, r], keys, positions[r], numerics)
-            block = reference_block(
-                s, moments, None if sinks is None else sinks[h, r], precision, normalized, cut
-            )
-            for field in fields(block):
-                part = getattr(block, field.name)
-                if field.name not in whole:
-                    whole[field.name] = part.new_empty(heads, rows, part.shape[-1])
-                whole[field.name][h, r] = part
-    return Reference(**{name: x.view(batch, heads_q, seqlen_q, -1) for name, x in whole.items()})
+    for block in blocks(problem, numerics):
+        parts = reference_block(block.logits, block.moments, block.sinks, precision, normalized, cut)
+        for field in fields(parts):
+            part = getattr(parts, field.name)
+            if field.name not in whole:
+                whole[field.name] = part.new_empty(*problem.q.shape[:3], part.shape[-1])
+            by_kv_head(problem, whole[field.name])[block.heads, block.rows] = part
+    return Reference(**whole)
 
 
-def _tie_weights(s: Tensor, p: Tensor) -> Tensor:
-    """w: keys whose P has the same mantissa round the same way, so their errors add up."""
-    bins = (s * (LOG2E * _BINS)).nan_to_num_(neginf=0.0).floor_().long().bitwise_and_(_BINS - 1)
-    totals = p.new_zeros(*p.shape[:-1], _BINS).scatter_add_(-1, bins, p)
-    return totals.gather(-1, bins).mul_(p)
+def tie_masses(s: Tensor, p: Tensor) -> Tensor:
+    """For each key, the weight of all those whose P has the same mantissa. Their rounding errors add up."""
+    bins = (s * (LOG2E * BINS)).nan_to_num_(neginf=0.0).floor_().long().bitwise_and_(BINS - 1)
+    return p.new_zeros(*p.shape[:-1], BINS).scatter_add_(-1, bins, p).gather(-1, bins)
 
 
 def reference_block(
@@ -96,17 +71,28 @@ def reference_block(
     e_sink = 0 if sink is None else 2.0**-21 * p_sink * sink.abs().nan_to_num(posinf=0.0)
 
     o, L1 = p @ v, p @ v_abs
-    w = _tie_weights(s.values, p)
+    w = tie_masses(s.values, p).mul_(p)
     R = (w.sum(-1, keepdim=True) + p_sink.square()).sqrt()
     L2 = (w @ v_squared).sqrt()
-    u = precision.rounding + precision.exp
+    u = (
+        precision.rounding
+        + precision.exp
+        + (torch.expm1(s.noise.clamp(max=20)) if s.noise is not None else 0)
+    )
     c = u * (4 * R).clamp(max=1) + e_sink
     e_a = (s.visible.double() / precision.block + 8) * 2.0**-23
     t = 2 * p.clamp(max=precision.underflow)
+    if precision.narrow:
+        # FP8 holds P relative to the row's maximum, with full precision down to 2^-6 of it.
+        top = torch.maximum(p.amax(-1, keepdim=True), p_sink * normalized)
+        t = p.minimum(precision.underflow * top) * (p < 16 * precision.underflow * top)
     t_sum = t.sum(-1, keepdim=True)
     # The last term lets a kernel flush fp32 subnormals.
     F = (e_a + 2.0**-21 * M) * L1 + t @ v_abs + 2.0**-126
     lse_limit = c + precision.exp + e_s + e_a + t_sum + 2.0**-22 * lse.abs().nan_to_num(posinf=0.0)
+    if s.noise is not None:
+        F += (s.visible / 4 + 8) * precision.narrow * (o.abs() + torch.minimum(L1, 4 * L2))
+        lse_limit += s.noise
     if s.flips is not None:
         moved = p * s.flips.clamp(max=20).expm1()
         share = moved.sum(-1, keepdim=True)

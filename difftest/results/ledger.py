@@ -14,7 +14,7 @@ from ..case.predicate import parse_predicate
 from ..errors import UsageError, suggest
 from .records import FAILING, Result
 
-CHECKS = ("form", "element", "bias", "lse", "contract")
+CHECKS = ("form", "element", "bias", "lse", "contract", "dq", "dk", "dv", "dsinks")
 _TEXT_KEYS = ("impl", "when", "reason", "versions", "device", "match", "link", "control")
 
 

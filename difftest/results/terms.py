@@ -5,14 +5,15 @@ A set of cases is an integer with one bit for each. Every term's text is valid i
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..case.model import Case
+from ..case.features import COUNTS
+from ..case.model import OPTIONAL, WORDS, Case
 from ..errors import UsageError
 
 Column = NDArray[Any]
@@ -28,8 +29,21 @@ _FLAGS = (
     "has_empty_rows",
     "batch_invariant",
     "lse_invariant",
+    *(
+        "packed",
+        "cached",
+        "lengths",
+        "page_size",
+        "splits",
+        "mask",
+        "topk",
+        "backward",
+        "far",
+        "nan",
+        "misshape",
+    ),
 )
-_WORDS = ("dtype", "layout", "pattern", "after")
+_WORDS = tuple(WORDS)
 # With the price of a term on each. Of two terms that hold for the same cases, the cheaper is shown.
 _NUMBERS = {
     "kv_tiles": 1.0,
@@ -47,16 +61,23 @@ _NUMBERS = {
     "window_left": 1.4,
     "window_right": 1.4,
     "seqlen_q * group": 1.6,
+    **dict.fromkeys(COUNTS, 1.3),
 }
 _TILES = (128, 64, 256, 32, 16, 8)
 _MULTIPLES = {"seqlen_k": _TILES, "seqlen_q": _TILES, "head_dim": (64, 32, 16, 8), "kv_tiles": (2,)}
+
+
+def _or_off(name: str, case: Case) -> object:
+    return getattr(case, name) or (0 if name in COUNTS else "")
+
+
 _DERIVED: dict[str, Callable[[Case], Any]] = {
     "scale": attrgetter("softmax_scale"),
     "softcap": lambda case: case.softcap or 0.0,
     "window": lambda case: case.window is not None,
     "window_left": lambda case: case.window[0] if case.window else math.inf,
     "window_right": lambda case: case.window[1] if case.window else math.inf,
-    "after": lambda case: case.after or "",
+    **{name: partial(_or_off, name) for name in OPTIONAL},
     "seqlen_q * group": lambda case: case.seqlen_q * case.group,
     "'-scale' in id": lambda case: case.scale is not None,
 }
@@ -133,7 +154,7 @@ class CaseTable:
     def _all_common(self) -> Iterator[Term]:
         column = self.column
         for rank, name in enumerate(_FLAGS):
-            yield from self._pair(0.8 + rank / 100, name, f"not {name}", column(name) != 0)
+            yield from self._pair(0.8 + rank / 100, name, f"not {name}", _is_on(column(name)))
         yield from self._pair(1.1, "'-scale' in id", "'-scale' not in id", column("'-scale' in id"))
         for name in _WORDS:
             for word in filter(None, np.unique(column(name)).tolist()):
@@ -183,6 +204,10 @@ class CaseTable:
             yield self._term(equal, f"{name} == {text}", column == value)
             if name.startswith("head_dim"):
                 yield self._term(price + 0.2, f"{name} != {text}", column != value)
+
+
+def _is_on(column: Column) -> Column:
+    return column != ("" if column.dtype.kind == "U" else 0)
 
 
 def _literal(value: float | str) -> str:

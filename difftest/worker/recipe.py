@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from ..adapter.function import Call, Implementation
+from ..adapter.call import Call
+from ..adapter.function import Implementation
 from ..case.model import Case
-from ..inputs.problem import Problem
+from ..inputs.problem import outline
 
 _DECLARED = (
     "layout",
@@ -39,22 +38,11 @@ def _calls(impl: Implementation, case: Case) -> list[dict[str, Any]]:
 
 
 def _call(impl: Implementation, case: Case, repeats: int) -> dict[str, Any]:
-    def blank(*shape: int) -> torch.Tensor:
-        return torch.zeros((), dtype=torch.bfloat16).expand(shape)
-
-    problem = Problem(
-        blank(case.batch, case.heads_q, case.seqlen_q, case.head_dim),
-        blank(case.batch, case.heads_kv, case.seqlen_k, case.head_dim),
-        blank(case.batch, case.heads_kv, case.seqlen_k, case.head_dim_v),
-        *(case.softmax_scale, case.causal, case.window, case.top_left),
-        sinks=torch.zeros(case.heads_q) if case.sinks else None,
-        softcap=case.softcap,
-    )
-    call = Call(impl, case, problem)
-    tensors = {guarded.name: guarded.tensor for guarded in call.inputs if guarded.name != "sinks"}
+    call = Call(impl, case, outline(case, "meta"))
+    tensors = {name: guarded.tensor for name, guarded in call.buffers.items() if name != "sinks"}
     return {
         "case": case.id,
         "repeats": repeats,
-        "keywords": list(call._options),
+        "keywords": list(call.options),
         "tensors": {name: [x.shape, x.stride(), x.storage_offset()] for name, x in tensors.items()},
     }

@@ -12,7 +12,8 @@ from typing import Any, BinaryIO
 import torch
 
 from ..adapter import facts, pin
-from ..adapter.function import Call, Implementation
+from ..adapter.call import Call
+from ..adapter.function import Implementation
 from ..adapter.load import describe, load_function
 from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint, source_files
@@ -22,9 +23,10 @@ from ..errors import Unavailable, UsageError
 from ..inputs.problem import generate
 from ..lowering.faults import KernelFault
 from ..results.records import ImplInfo, Result
-from .bench import Bench, too_big
+from .bench import Bench
 from .monitor import Monitor
 from .recipe import recipe
+from .room import too_big
 from .stopwatch import Stopwatch
 
 # Cached GPU memory above this goes back after a case, for the other workers.
@@ -84,7 +86,8 @@ class Server:
         try:
             impl = Implementation(load_function(wanted))
             info.name = wanted.name or impl.declared.name or info.name
-            info.features, info.dtypes = list(impl.parameters), list(impl.declared.dtypes)
+            info.features = [*impl.parameters, *["backward"] * impl.declared.backward]
+            info.dtypes = list(impl.declared.dtypes)
             info.invariances = [
                 kind for kind in ("batch", "lse") if getattr(impl.declared, f"{kind}_invariant")
             ]

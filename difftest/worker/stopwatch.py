@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..adapter import facts
-from ..adapter.function import Call
+from ..adapter.call import Call
 from .monitor import Monitor
 
 _ROUND_SECONDS, _MOST_CALLS = 0.02, 9

@@ -2,24 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..adapter.function import Call
-from ..inputs.problem import Problem
+from ..adapter.call import Call, Outputs
 from ..oracle.checks import as_bits, form_fault
+from ..oracle.examiner import NAMES
 from ..oracle.locate import locate
 from .monitor import Monitor
 from .poison import Allocations, poison, unwritten
 
-Outputs = list[Tensor]  # the output, then the LSE if there is one
-NAMES = ("the output", "the LSE")
-
 
 @dataclass
 class Trial:
-    outputs: Outputs = field(default_factory=list)  # our own copies; empty if their form was wrong
+    outputs: Outputs = field(default_factory=dict)  # our own copies; empty if their form was wrong
     form: str | None = None
     breaches: list[tuple[str, str]] = field(default_factory=list)  # a cause, and words
 
@@ -30,99 +27,90 @@ def synchronize(device: torch.device) -> None:
 
 
 def run_trial(
-    call: Call, problem: Problem, repeats: int, monitor: Monitor, accept: Callable[[Outputs], bool] | None
+    call: Call, monitor: Monitor, repeats: int = 1, accept: Callable[[Outputs], bool] = lambda _: True
 ) -> Trial:
     """Call the kernel `repeats` times.
 
-    Repeats must give the same bits. For a nondeterministic kernel, `accept` judges each one instead,
+    Repeats must give the same bits. If an output is declared to vary, `accept` judges each repeat too,
     and the first that it refuses becomes the trial's output.
     """
-    device, trial = problem.q.device, Trial()
+    device, trial = call.arguments[0].device, Trial()
     allocations = Allocations(device)
     monitor.enter("kernel")
     with allocations.poisoned():
-        out, lse = call()
+        returned = call()
     synchronize(device)
     monitor.enter("judge")
-    returned = _returned(out, lse)
-    trial.form = _form(returned, problem)
+    trial.form = _form(returned, call)
     if damage := call.damage():
         trial.breaches.append(("stray_write", damage))
     if trial.form:
         return trial
-    for name, x in zip(NAMES, returned, strict=False):
+    for name, x in returned.items():
         if (blank := unwritten(x)).any():
-            trial.breaches.append(
-                ("unwritten", f"{name} was left unwritten, or made from unwritten memory: {locate(blank)}")
-            )
+            text = f"{NAMES[name]} was left unwritten, or made from unwritten memory: {locate(blank)}"
+            trial.breaches.append(("unwritten", text))
         if allocations.overrun(x):
-            trial.breaches.append(("stray_write", f"the kernel wrote past the end of {name}"))
-    trial.outputs = [x.detach().clone() for x in returned]
+            trial.breaches.append(("stray_write", f"the kernel wrote past the end of {NAMES[name]}"))
+    trial.outputs = {name: x.clone() for name, x in returned.items()}
     _release(returned, call)
-    del out, lse, returned
+    del returned, x
     if not trial.breaches:
-        _repeat(trial, call, problem, repeats - 1, monitor, accept)
+        _repeat(trial, call, repeats - 1, monitor, accept)
     return trial
 
 
 def _repeat(
-    trial: Trial,
-    call: Call,
-    problem: Problem,
-    count: int,
-    monitor: Monitor,
-    accept: Callable[[Outputs], bool] | None,
+    trial: Trial, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
 ) -> None:
     """A deterministic kernel is launched back to back, with no wait for the GPU, as races need."""
-    first = trial.outputs
-    differing = [torch.zeros_like(x, dtype=torch.bool) for x in first]
-    gaps = [torch.zeros_like(x, dtype=torch.float32) for x in first]
+    device, names = call.arguments[0].device, list(trial.outputs)
+    steady = {name: x for name, x in trial.outputs.items() if not call.declared.may_vary(name)}
+    varies = len(steady) < len(names)
+    differing = {name: torch.zeros_like(x, dtype=torch.bool) for name, x in steady.items()}
+    gaps = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in steady.items()}
     for _ in range(count):
-        if accept and not accept(trial.outputs):
+        if varies and not accept(trial.outputs):
             break
         monitor.enter("kernel")
-        returned = _returned(*call())
-        if len(returned) != len(first) or _form(returned, problem):
+        returned = call()
+        if list(returned) != names or _form(returned, call):
             trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
             break
-        if accept:
-            synchronize(problem.q.device)
+        for name, original in steady.items():
+            differing[name] |= as_bits(returned[name]) != as_bits(original)
+            torch.maximum(gaps[name], (returned[name].float() - original).abs(), out=gaps[name])
+        if varies:
+            synchronize(device)
             monitor.enter("judge")
-            _release(trial.outputs, call)
-            trial.outputs = [x.detach().clone() for x in returned]
-        else:
-            for flags, gap, x, original in zip(differing, gaps, returned, first, strict=True):
-                flags |= as_bits(x) != as_bits(original)
-                torch.maximum(gap, (x.detach().float() - original).abs(), out=gap)
+            _release({name: x for name, x in trial.outputs.items() if name not in steady}, call)
+            trial.outputs = {
+                name: steady[name] if name in steady else x.clone() for name, x in returned.items()
+            }
         _release(returned, call)
-    synchronize(problem.q.device)
+    synchronize(device)
     monitor.enter("judge")
     if damage := call.damage():
         trial.breaches.append(("stray_write", damage))
-    for name, flags, gap in zip(NAMES, differing, gaps, strict=False):
+    for name, flags in differing.items():
         if flags.any():
+            remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
             text = (
-                f"{name} changed between {count + 1} identical calls: {locate(flags)}, "
-                f"by up to {float(gap[flags].max()):.3g}; this is a race or "
-                "leftover state, unless the kernel should declare deterministic=False"
+                f"{NAMES[name]} changed between {count + 1} identical calls: {locate(flags)}, "
+                f"by up to {float(gaps[name][flags].max()):.3g}; this is a race or "
+                f"leftover state, unless the kernel should declare {remedy}"
             )
             trial.breaches.append(("race", text))
 
 
-def _returned(out: Tensor, lse: Tensor | None) -> Outputs:
-    return [out] if lse is None else [out, lse]
-
-
-def _form(returned: Outputs, problem: Problem) -> str | None:
-    q = problem.q
-    forms = ((torch.Size((*q.shape[:3], problem.v.shape[3])), q.dtype), (q.shape[:3], torch.float32))
-    faults = (form_fault(name, x, *form, q) for name, x, form in zip(NAMES, returned, forms, strict=False))
+def _form(returned: dict[str, Any], call: Call) -> str | None:
+    faults = (form_fault(NAMES[name], x, *call.form(name), call.arguments[0]) for name, x in returned.items())
     return next(filter(None, faults), None)
 
 
 def _release(outputs: Outputs, call: Call) -> None:
     # An output may be a view of an input: with one key, it is v.
-    inputs = {guarded.tensor.untyped_storage().data_ptr() for guarded in call.inputs}
-    for x in outputs:
+    inputs = {guarded.tensor.untyped_storage().data_ptr() for guarded in call.buffers.values()}
+    for x in outputs.values():
         if x.untyped_storage().data_ptr() not in inputs:
             poison(x)

@@ -1,0 +1,79 @@
+"""The inputs besides q, k and v: masks, top-k indices and FP8's scales.
+
+Like the patterns, they use only exact operations, and stored case ids depend on their values.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .draft import Draft
+
+FP8 = torch.float8_e4m3fn
+# Each is above every length, so stepping by one of them meets no key twice.
+_PRIMES = (16777259, 28657019, 39916801, 47326693, 53471161, 67867979, 79999987, 98764321)
+
+
+def mask_values(t: Draft, shape: tuple[int, ...], dtype: torch.dtype, exact_in: torch.dtype) -> Tensor:
+    """True, or a finite logit to add, where a key is visible. An additive value is exact in `exact_in`."""
+    kind, (batch, heads, rows, keys) = t.case.mask, shape
+    row, key = t.rows[-rows:, None], t.keys
+    entry = torch.arange(batch, device=key.device).view(-1, 1, 1, 1)
+    bias = torch.zeros(shape, device=key.device)
+    if kind == "captured":
+        bias += t.mask[:batch, :heads, :rows].float()
+        hidden = bias == -math.inf
+    elif kind == "causal":
+        hidden = key > row + (keys - len(t.rows))
+    elif kind == "padding":  # on the left in even entries, and on the right in odd ones
+        kept = (t.integers("mask", (batch, 1, 1, 1), keys) + 1).clamp(max=keys - keys // 2)
+        hidden = torch.where(entry % 2 == 0, key < keys - kept, key >= kept)
+    elif kind in ("random", "bias"):
+        hidden = t.integers("mask", shape, 2 if kind == "random" else 8) == 0
+        bias = t.normal("bias", shape) * 2 if kind == "bias" else bias
+    else:  # blocks of 64 x 64, and the first 128 keys in every second group of 32 rows
+        blocks = t.integers("mask", (batch, heads, len(t.rows) // 64 + 1, keys // 64 + 1), 3) == 0
+        hidden = blocks[:, :, row // 64, key // 64] | ((row // 32 % 2 == 0) & (key < min(128, keys // 2)))
+        # `blocks` has rows with no key. Under `lowest`, such a row would have no right answer in float32.
+        hidden = (hidden | (row % 16 == 5) if kind == "blocks" else hidden) & (
+            (key != keys - 1) | (row % 16 == 5) & (kind == "blocks")
+        )
+    if dtype == torch.bool:
+        return ~hidden.expand(shape)
+    fill = torch.finfo(dtype).min if kind == "lowest" else -math.inf
+    return bias.clamp(min=torch.finfo(exact_in).min).to(exact_in).to(dtype).masked_fill(hidden, fill)
+
+
+def topk_indices(t: Draft, lengths: list[int]) -> Tensor:
+    """(B, Sq, topk). No row lists a key twice, nor one that its window holds or its causal mask hides.
+
+    One slot in 8 is -1. Every fourth row also ends in -1s, and every 16th has nothing else.
+    """
+    case, device = t.case, t.keys.device
+    count = case.topk or 0
+    keys, slot = torch.tensor(lengths, device=device).view(-1, 1, 1), torch.arange(count, device=device)
+    start, step, used = t.integers("topk", (1, len(lengths), len(t.rows), 3), 2**30)[0].split(1, -1)
+    indices = (start + slot * torch.tensor(_PRIMES, device=device)[step % 8]) % keys.clamp(min=1)
+    row = t.rows[:, None]
+    unused = (slot >= keys) | (t.integers("unused", (1, *indices.shape), 8)[0] == 0)
+    unused |= (row % 4 == 1) & (slot > used % count) | (row % 16 == 6)
+    ahead = indices - (row if case.top_left else row + keys - len(t.rows))
+    if case.causal:
+        unused |= ahead > 0
+    if case.window:
+        unused |= (ahead >= -case.window[0]) & (ahead <= case.window[1])
+    return indices.masked_fill(unused, -1).int()
+
+
+def quantized(t: Draft, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor, Tensor]:
+    """The values that FP8 and a scale for each (batch entry, KV head) can hold, and those scales.
+
+    A scale has four significant bits, as FP8 has, so every product is exact in bf16.
+    """
+    grouped = x.reshape(len(x), heads_kv, -1)
+    exponent = torch.frexp(grouped.abs().amax(-1).clamp(min=2.0**-30)).exponent.long()
+    random = t.integers(f"scale {name}", (len(x), heads_kv, 1, 1), 24)[..., 0, 0]
+    scale = (((exponent + random // 8 + 119) << 23) + (random % 8 << 20)).int().view(torch.float32)
+    values = (grouped / scale[..., None]).to(FP8).float() * scale[..., None]
+    return values.view(x.shape), scale

@@ -1,0 +1,151 @@
+"""The right gradients, and how far from them rounding can take a kernel. Names follow docs/oracle.md.
+
+Several sums are bounded by their 2-norms. That holds because dO is noise, which no rounding error follows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..inputs.problem import Problem
+from .blocks import Block, blocks, by_kv_head
+from .logits import precision_of
+from .numerics import Precision
+from .reference import Reference, tie_masses
+
+
+class Gradient(NamedTuple):
+    exact: Tensor
+    limit: Tensor  # on an element's error, beyond the gradient's own rounding
+
+
+class _Rows(NamedTuple):
+    """Each is (B * Hkv, rows, columns or 1)."""
+
+    dout: Tensor
+    lse: Tensor
+    delta: Tensor  # dO . o
+    delta_error: Tensor  # d
+    weight_error: Tensor  # rho: relative, and shared by all the P of a row
+
+
+def compute_gradients(
+    problem: Problem, reference: Reference, numerics: frozenset[str]
+) -> dict[str, Gradient]:
+    """dq, dk, dv, and dsinks if there are sinks. When k is v, dk is the sum of both."""
+    assert problem.dout is not None
+    precision, rows = precision_of(problem), _rows(problem, reference)
+    u, group = precision.rounding, problem.q.shape[1] // problem.k.shape[1]
+    dq = torch.zeros(2, *by_kv_head(problem, problem.q).shape, dtype=torch.float64, device=problem.q.device)
+    dk, dv = (
+        dq.new_zeros(parts, *by_kv_head(problem, x).shape) for parts, x in ((6, problem.k), (4, problem.v))
+    )
+    for block in blocks(problem, numerics):
+        h, r = block.heads, block.rows
+        # A kernel may round the gradient of each query head, and then add up the group.
+        parts = gradient_block(block, _Rows(*(x[h, r] for x in rows)), problem, precision, u * (group > 1))
+        dq[:, h, r] = parts[0]
+        dk[:, h] += parts[1]
+        dv[:, h] += parts[2]
+
+    def of_keys(sums: Tensor, like: Tensor, more: Tensor | float = 0.0) -> Gradient:
+        exact, l1, squares, floor = sums[:4]
+        limit = _either(l1, squares, 4) + u * exact.abs() + floor + more + 2.0**-126
+        return Gradient(exact.view(like.shape), limit.view(like.shape))
+
+    found = {
+        "dq": Gradient(dq[0].view(problem.q.shape), dq[1].view(problem.q.shape) + 2.0**-126),
+        "dk": of_keys(dk, problem.k, _either(dk[4], dk[5], 1.5)),
+        "dv": of_keys(dv, problem.v),
+    }
+    if problem.k is problem.v:
+        (a, a_limit), (b, b_limit) = found["dk"], found.pop("dv")
+        found["dk"] = Gradient(a + b, a_limit + b_limit + u * (a.abs() + b.abs()))
+    if problem.sinks is not None:
+        found["dsinks"] = _of_sinks(problem, problem.sinks, rows, precision)
+    return found
+
+
+def _either(l1: Tensor, squares: Tensor, deviations: float) -> Tensor:
+    return torch.minimum(l1, deviations * squares.sqrt())
+
+
+def _rows(problem: Problem, reference: Reference) -> _Rows:
+    assert problem.dout is not None
+    precision, dout, o = precision_of(problem), problem.dout.double(), reference.out
+    # The kernel takes delta from its own output, which is rounded.
+    terms = dout.abs() * (reference.limit + precision.rounding * o.abs())
+    delta_error = _either(terms.sum(-1, keepdim=True), terms.square().sum(-1, keepdim=True), 4)
+    delta_error += (o.shape[-1] / 2 + 4) * 2.0**-23 * (dout * o).abs().sum(-1, keepdim=True)
+    lse = reference.lse.nan_to_num(neginf=0.0)
+    weight_error = (reference.lse_limit + 2.0**-22 * lse.abs()).clamp(max=20).expm1()
+    parts = (dout, lse, (dout * o).sum(-1, keepdim=True), delta_error, weight_error)
+    return _Rows(*(by_kv_head(problem, x) for x in parts))
+
+
+def gradient_block(
+    block: Block, rows: _Rows, problem: Problem, precision: Precision, regrouped: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq with its limit; and for dk and dv, these rows' part of the gradient and of its bound's sums."""
+    s, k, (v, v_abs, _), scale = block.logits, block.k, block.moments, problem.scale
+    q, dout, u, size = block.q.double(), rows.dout, precision.rounding, abs(scale)
+    p = (s.values - rows.lse).exp_()
+    gap = dout @ v.mT - rows.delta
+    # Errors that differ from key to key, and need not cancel: the logit's, the exp's, and fp32's sums.
+    sums = (
+        max(problem.q.shape[1] // problem.k.shape[1] * problem.q.shape[2], k.shape[1]) / precision.block + 8
+    )
+    steady = (s.error + 2.0**-21 * s.magnitude).clamp(max=20).expm1() + sums * 2.0**-23
+    lost = 2 * p.clamp(max=precision.underflow)
+    weights, random = p, (2 * u + precision.exp) * p
+    if cap := problem.softcap:
+        capped = (s.values if block.bias is None else s.values - block.bias).clamp(-cap, cap) / cap
+        weights = p * (1 - capped.square())
+        random = (2 * u + precision.exp) * weights + 2 * (precision.tanh + s.error / cap) * p
+    ds, random = weights * gap, random * gap.abs()
+    floor = steady * ds.abs() + lost * gap.abs()
+    floor += weights * (dout.abs() @ v_abs.mT) * ((v.shape[-1] / precision.block + 4) * 2.0**-23)
+    # dS may be rounded before the scale is applied, or after.
+    floor += 2 * (ds.abs() + weights * rows.delta_error).clamp(max=precision.underflow / min(size or 1, 1))
+
+    dq = ds @ k
+    copies = (tie_masses(s.values, p) / p).nan_to_num_(nan=0.0).clamp_(max=k.shape[1])
+    dq_limit = _either(random @ k.abs(), (copies * random.square()) @ k.square(), 4) + floor @ k.abs()
+    # A wrong delta also passes through the rounding of dS, where the keys no longer cancel.
+    dq_limit += rows.delta_error * ((weights @ k).abs() + (2 * u + steady) * (weights @ k.abs()))
+    dq_limit += rows.weight_error * dq.abs()
+
+    def over_rows(errors: Tensor, x: Tensor) -> list[Tensor]:
+        return [errors.mT @ x.abs(), errors.square().mT @ x.square()]
+
+    dk = [
+        ds.mT @ q * scale,
+        *over_rows((random + (rows.weight_error + regrouped) * ds.abs()) * size, q),
+        floor.mT @ q.abs() * size,
+        *over_rows(weights * rows.delta_error * size, q),
+    ]
+    dv = [
+        p.mT @ dout,
+        *over_rows((u + precision.exp + rows.weight_error + regrouped) * p, dout),
+        (steady * p + lost).mT @ dout.abs(),
+    ]
+    return torch.stack([dq * scale, dq_limit * size]), torch.stack(dk), torch.stack(dv)
+
+
+def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision) -> Gradient:
+    _, lse, delta, delta_error, weight_error = (x.reshape(*problem.q.shape[:3], -1) for x in rows)
+    share = (sinks.double()[:, None, None] - lse).exp()
+    terms = share * delta
+
+    def total(x: Tensor) -> Tensor:
+        return x.sum((0, 2, 3))
+
+    steady = (terms[:, 0].numel() / 2 + 8) * 2.0**-23 + 2.0**-21 * sinks.double().abs()
+    random, wrong_delta = terms.abs() * (weight_error + precision.exp), share * delta_error
+    limit = _either(total(random), total(random.square()), 4) + steady * total(terms.abs())
+    limit += _either(total(wrong_delta), total(wrong_delta.square()), 1.5) + 2.0**-120 * (
+        1 + total(delta.abs())
+    )
+    # Sinks that a kernel keeps in the input dtype get a gradient in it too.
+    return Gradient(-total(terms), limit + precision.rounding * total(terms).abs())

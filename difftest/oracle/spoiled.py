@@ -1,0 +1,33 @@
+"""What a NaN in an input must reach, and what it may."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..inputs.problem import Problem
+from .visibility import hidden_keys
+
+
+class Spoiled(NamedTuple):
+    """Flags, in the shape of the output."""
+
+    required: Tensor
+    allowed: Tensor  # a hidden key's NaN can still spread, through an additive mask or a P of 0
+
+
+def spoiled_by_nan(problem: Problem, name: str, element: tuple[int, ...]) -> Spoiled:
+    batch, head, row, column = element
+    device, group = problem.q.device, problem.q.shape[1] // problem.k.shape[1]
+    required = torch.zeros(*problem.q.shape[:3], problem.v.shape[3], dtype=torch.bool, device=device)
+    allowed, columns = required.clone(), slice(column, column + 1) if name == "v" else slice(None)
+    positions = (
+        torch.tensor([row], device=device) if name == "q" else torch.arange(problem.q.shape[2], device=device)
+    )
+    for each in [head] if name == "q" else range(head * group, (head + 1) * group):
+        allowed[batch, each, positions, columns] = True
+        for rows in positions.split(max(1, 2**22 // problem.k.shape[2])):
+            if (hidden := hidden_keys(problem, rows, batch, each)) is not None:
+                rows = rows[~(hidden.all(-1) if name == "q" else hidden[:, row])]
+            required[batch, each, rows, columns] = True
+    return Spoiled(required, allowed)
