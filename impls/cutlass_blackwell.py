@@ -35,6 +35,7 @@ def _probe(device: str) -> str:
 
 @difftest.implementation(
     cute_arch="sm_100a",
+    dtypes=("bf16", "fp16", "fp8"),
     head_dims=(32, 64, 128),
     layout="bshd",
     contiguous=True,
@@ -52,30 +53,48 @@ def cutlass_blackwell(
     top_left: bool,
     window: masks.Window,
     sinks: Tensor | None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     import cutlass
     from cuda.bindings.driver import CUstream
     from cutlass import cute
 
     example = cutlass_examples.load(_EXAMPLE)
-    (batch, seqlen_q, heads_q, head_dim), (seqlen_k, heads_kv) = q.shape, k.shape[1:3]
-    mask, *sides = cutlass_examples.mask_arguments(example, seqlen_k % _TILE != 0, causal, window, top_left)
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+    packed = cu_seqlens_q is not None
+    q, k, v = (x[None] if packed else x for x in (q, k, v))
+    (batch, rows, heads_q, head_dim), (keys, heads_kv) = q.shape, k.shape[1:3]
+    sizes = (batch, rows, rows, keys)
+    if cu_seqlens_q is not None:
+        sizes = (len(cu_seqlens_q) - 1, max_seqlen_q, rows, max_seqlen_k)
+    mask, *sides = cutlass_examples.mask_arguments(
+        example, packed or keys % _TILE != 0, causal, window, top_left
+    )
+    out = q.new_empty(q.shape, dtype=q.dtype if q_scale is None else torch.bfloat16)
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    scale *= cutlass_examples.number(q_scale) * cutlass_examples.number(k_scale)
 
-    def view(x: Tensor) -> Any:
+    def view(x: Tensor | None) -> Any:
         """Heads become (KV heads, heads in a group). The kernel takes every tensor to be dense."""
+        if x is None:
+            return None
         x = x.unflatten(2, (heads_kv, -1)) if x.dim() > 1 else x
-        return cute.runtime.from_dlpack(x, assumed_align=16).mark_layout_dynamic(leading_dim=x.dim() - 1)
+        return cutlass_examples.to_cute(x, x.dim() - 1)
 
     arguments = (
         *map(view, (q, k, v, out)),
-        (batch, seqlen_q, seqlen_q, seqlen_k, heads_q, heads_kv, head_dim, head_dim),
-        *(None, None, view(lse), None if sinks is None else view(sinks)),
-        *(scale * math.log2(math.e), scale, 1.0, None),
+        (*sizes, heads_q, heads_kv, head_dim, head_dim),
+        *map(view, (cu_seqlens_q, cu_seqlens_k, lse, sinks)),
+        *(scale * math.log2(math.e), scale, cutlass_examples.number(v_scale), None),
         *(None if side is None else cutlass.Int32(side) for side in sides),
         *(None, None, CUstream(torch.cuda.current_stream().cuda_stream), False),
     )
-    key = (q.dtype, head_dim, mask, *(x is None for x in (*sides, sinks)))
+    key = (q.dtype, head_dim, mask, packed, *(x is None for x in (*sides, sinks)))
     if key not in _compiled:
         kernel = example.BlackwellFusedMultiHeadAttentionForward(
             cutlass.Float32,
@@ -90,4 +109,4 @@ def cutlass_blackwell(
         _compiled[key] = cute.compile(kernel, *arguments, options="--opt-level=2")
     difftest.report_backend(f"BlackwellFusedMultiHeadAttentionForward, persistent, lazy rescale, {mask.name}")
     _compiled[key](*arguments)
-    return out, lse.mT
+    return (out[0], lse[0].mT) if packed else (out, lse.mT)

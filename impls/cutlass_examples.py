@@ -11,6 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from difftest import Case, Unavailable
 
 from . import masks, needs
@@ -77,7 +80,25 @@ def check_signature(function: Callable[..., Any], expected: Sequence[str]) -> No
 def declines(case: Case) -> str | None:
     if case.head_dim != case.head_dim_v:
         return "needs Dv equal to D"
+    if case.dtype == "fp8" and case.batch * case.heads_kv > 1:
+        return "takes one FP8 scale for each tensor, so one batch entry and KV head"
     return "does not support rows that see no key" if case.has_empty_rows else None
+
+
+def to_cute(x: Tensor, leading_dim: int) -> Any:
+    import cutlass
+    from cutlass import cute
+
+    narrow = x.dtype == torch.float8_e4m3fn
+    tensor = cute.runtime.from_dlpack(x.view(torch.int8) if narrow else x, assumed_align=16)
+    if narrow:
+        tensor.element_type = cutlass.Float8E4M3FN
+    return tensor.mark_layout_dynamic(leading_dim=leading_dim)
+
+
+def number(scale: Tensor | None) -> float:
+    """The examples take FP8's scales from the host. A run that only compiles has no values."""
+    return 1.0 if scale is None or scale.untyped_storage().device.type == "meta" else float(scale)
 
 
 def mask_arguments(

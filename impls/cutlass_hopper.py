@@ -37,9 +37,25 @@ def _supports(case: difftest.Case) -> str | None:
     return cutlass_examples.declines(case)
 
 
-@difftest.implementation(head_dims=(32, 64, 128, 256), cute_arch="sm_90a", supports=_supports, probe=_probe)
+@difftest.implementation(
+    dtypes=("bf16", "fp16", "fp8"),
+    head_dims=(32, 64, 128, 256),
+    cute_arch="sm_90a",
+    supports=_supports,
+    probe=_probe,
+)
 def cutlass_hopper(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    q_scale: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     import cutlass
     from cuda.bindings.driver import CUstream
@@ -52,18 +68,26 @@ def cutlass_hopper(
     mask, *sides = cutlass_examples.mask_arguments(
         example, k.shape[2] % tile_n != 0, causal, window, top_left
     )
-    out = q.new_empty(batch, seqlen_q, heads_q, head_dim).transpose(1, 2)
+    dtype = q.dtype if q_scale is None else torch.bfloat16
+    out = q.new_empty(batch, seqlen_q, heads_q, head_dim, dtype=dtype).transpose(1, 2)
     lse = q.new_empty(batch, heads_q, seqlen_q, dtype=torch.float32)
+    scale *= cutlass_examples.number(q_scale) * cutlass_examples.number(k_scale)
+    if q_scale is not None:
+        # In FP8 it needs V transposed, in rows of whole 16 bytes.
+        columns = v.new_empty(*v.shape[:2], head_dim, -(-v.shape[2] // 16) * 16)
+        v = columns[..., : v.shape[2]].mT.copy_(v)
 
     def view(x: Tensor) -> Any:
         """As (S, D, heads in a group, KV heads, B), over the same memory."""
-        x = x.unflatten(1, (k.shape[1], -1)).permute(3, 4, 2, 1, 0)
-        return cute.runtime.from_dlpack(x, assumed_align=16).mark_layout_dynamic(leading_dim=1)
+        transposed = x is v and q_scale is not None
+        return cutlass_examples.to_cute(
+            x.unflatten(1, (k.shape[1], -1)).permute(3, 4, 2, 1, 0), int(not transposed)
+        )
 
     tensors = [view(x) for x in (q, k, v, out, lse[..., None])]
     arguments = (
         *tensors,
-        *(scale * math.log2(math.e), scale, 1.0),
+        *(scale * math.log2(math.e), scale, cutlass_examples.number(v_scale)),
         *(None if side is None else cutlass.Int32(side) for side in sides),
         CUstream(torch.cuda.current_stream().cuda_stream),
     )
@@ -81,5 +105,6 @@ def cutlass_hopper(
         )
         _compiled[key] = cute.compile(kernel, *arguments)
     difftest.report_backend(f"HopperFusedMultiHeadAttentionForward, {_TILE_M} x {tile_n}, {mask.name}")
-    _compiled[key](*arguments)
+    with difftest.timed():
+        _compiled[key](*arguments)
     return out, lse

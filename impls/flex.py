@@ -31,7 +31,9 @@ def _compiled() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
-@difftest.implementation(dtypes=("bf16", "fp16", "fp32"), devices="cuda", supports=_supports, probe=_probe)
+@difftest.implementation(
+    dtypes=("bf16", "fp16", "fp32"), devices="cuda", backward=True, supports=_supports, probe=_probe
+)
 def flex(
     q: Tensor,
     k: Tensor,
@@ -42,11 +44,27 @@ def flex(
     top_left: bool,
     window: masks.Window,
     softcap: float | None,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 
     block_mask = score_mod = None
-    if causal or window:
+    bias = mask if mask is not None and mask.is_floating_point() else None
+    if indices is not None or (mask is not None and bias is None):
+        flags = masks.merged(
+            mask if bias is None else None, masks.visible(q, k, causal, window, top_left, indices)
+        )
+        assert flags is not None
+        whole = flags.expand(*q.shape[:3], k.shape[2])
+
+        def listed(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            return whole[batch, head, row, key]
+
+        block_mask = create_block_mask(
+            listed, q.shape[0], q.shape[1], q.shape[2], k.shape[2], device=q.device
+        )
+    elif causal or window:
         # As tensors, so that another window needs no other kernel.
         low, high = (
             torch.tensor(n, device=q.device)
@@ -57,10 +75,11 @@ def flex(
             return (key >= row + low) & (key <= row + high)
 
         block_mask = create_block_mask(seen, None, None, q.shape[2], k.shape[2], device=q.device)
-    if softcap:
+    if softcap or bias is not None:
 
         def score_mod(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
-            return torch.tanh(score / softcap) * softcap
+            score = torch.tanh(score / softcap) * softcap if softcap else score
+            return score if bias is None else score + bias[batch, head, row, key]
 
     attend = _compiled()
     difftest.report_backend("flex_attention, compiled by Inductor")

@@ -36,8 +36,47 @@ def merged(mask: Tensor | None, seen: Tensor | None) -> Tensor | None:
     return mask & seen if mask.dtype == torch.bool else mask.masked_fill(~seen, -torch.inf)
 
 
-def empty_rows_to_minus_inf(lse: Tensor, marker: float, seqlen_k: int, low: int, high: int) -> Tensor:
-    """Translate the LSE that a library gives to a row with no key. Any other value there is left to fail."""
-    rows = torch.arange(lse.shape[-1], device=lse.device)
-    empty = (rows + high < 0) | (rows + low >= seqlen_k)
-    return lse.masked_fill(empty & (lse == marker), -torch.inf)
+def compact(mask: Tensor) -> Tensor:
+    """Without the copies that a stride of 0 stands for."""
+    return mask[tuple(slice(1 if step == 0 else None) for step in mask.stride())]
+
+
+def empty_rows(
+    rows: Tensor, queries: Tensor | int, keys: Tensor | int, causal: bool, window: Window, top_left: bool
+) -> Tensor:
+    """Flags of the rows that see no key, given the lengths of the sequence that each belongs to."""
+    diagonal = rows if top_left else rows + keys - queries
+    left, right = window or (2**31, 2**31)
+    return (diagonal + (0 if causal else right) < 0) | (diagonal - left >= keys) | (keys == 0)
+
+
+def packed_rows(cu_seqlens: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """The batch entry of each packed row, and its position there."""
+    entries = torch.repeat_interleave(cu_seqlens.diff().long(), output_size=total)
+    return entries, torch.arange(total, device=entries.device) - cu_seqlens[entries]
+
+
+def natural_lse(
+    lse: Tensor,
+    marker: float,
+    keys: Tensor | int,
+    causal: bool,
+    window: Window,
+    top_left: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+) -> Tensor:
+    """Translate the LSE that a library gives to a row with no key. Any other value there is left to fail.
+
+    `keys` is one length, or one for each batch entry.
+    """
+    queries: Tensor | int = lse.shape[-1]
+    if cu_seqlens_q is None:
+        rows = torch.arange(lse.shape[-1], device=lse.device)
+        keys = keys.view(-1, 1, 1) if isinstance(keys, Tensor) else keys
+    else:
+        assert isinstance(keys, Tensor)
+        entries, rows = packed_rows(cu_seqlens_q, lse.shape[-1])
+        queries, keys = cu_seqlens_q.diff()[entries], keys[entries]
+    return lse.masked_fill(
+        empty_rows(rows, queries, keys, causal, window, top_left) & (lse == marker), -torch.inf
+    )

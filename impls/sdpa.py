@@ -22,23 +22,48 @@ ALL_DTYPES = ("bf16", "fp16", "fp32")
 
 
 def _mask_arguments(
-    q: Tensor, k: Tensor, causal: bool, window: masks.Window, top_left: bool
+    q: Tensor,
+    k: Tensor,
+    causal: bool,
+    window: masks.Window,
+    top_left: bool,
+    mask: Tensor | None,
+    indices: Tensor | None,
 ) -> tuple[Tensor | None, bool]:
     """(attn_mask, is_causal). `is_causal` aligns top-left, so every other mask is an additive one."""
-    if causal and window is None and (top_left or q.shape[2] == k.shape[2]):
+    plain = mask is None and indices is None and window is None
+    if causal and plain and (top_left or q.shape[2] == k.shape[2]):
         return None, True
-    if (seen := masks.visible(q, k, causal, window, top_left)) is None:
+    seen = masks.visible(q, k, causal, window, top_left, indices)
+    if (bias := masks.merged(None if mask is None else masks.compact(mask), seen)) is None:
         return None, False
-    # Rows start on 16-byte boundaries, as scaled_dot_product_attention also arranges.
-    bias = q.new_zeros(q.shape[2], -(-k.shape[2] // 8) * 8)[:, : k.shape[2]]
-    return bias.masked_fill_(~seen, -torch.inf).expand(*q.shape[:2], -1, -1), False
+    if bias.dtype == torch.bool:
+        bias = _aligned(q.new_zeros(bias.shape).masked_fill(~bias, -torch.inf))
+    return bias.expand(*q.shape[:3], k.shape[2]), False
+
+
+def _aligned(bias: Tensor) -> Tensor:
+    """With rows that start on 16-byte boundaries, as scaled_dot_product_attention also arranges."""
+    if bias.stride(-1) == 1 and not any(step % 8 for step in bias.stride()[:-1]):
+        return bias
+    part = masks.compact(bias)
+    rows = part.new_zeros(*part.shape[:-1], -(-bias.shape[-1] // 8) * 8)[..., : bias.shape[-1]]
+    return rows.copy_(part).expand(bias.shape)
+
+
+def _without_zero_lse(lse: Tensor, bias: Tensor | None) -> Tensor:
+    """These operators give an LSE of 0 to a row with no key."""
+    if bias is None:
+        return lse
+    return lse.masked_fill(masks.compact(bias).isneginf().all(-1) & (lse == 0), -torch.inf)
 
 
 def _require(
     can_use: Callable[..., bool], q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool
 ) -> None:
-    if q.shape[3] % 8 or v.shape[3] % 8:
+    if q.shape[-1] % 8 or v.shape[-1] % 8:
         raise NotImplementedError("the operator needs head dims that are multiples of 8")
+    q, k, v = (x if x.dim() == 4 else x[None] for x in (q, k, v))
     parameters = cuda.SDPAParams(q, k, v, bias, 0.0, is_causal, q.shape[1] != k.shape[1])
     if not can_use(parameters):
         # torch gives its own reason only on stderr, so name what it usually is.
@@ -49,55 +74,97 @@ def _require(
         )
 
 
-def _announce(operator: str, bias: Tensor | None) -> None:
+def _announce(operator: str, bias: Tensor | None = None) -> None:
     difftest.report_backend(f"aten.{operator}" + ("" if bias is None else ", with an additive mask"))
 
 
-@difftest.implementation(dtypes=ALL_DTYPES, supports=fits, probe=needs.torch_version)
+def _tokens_first(*tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(-3, -2) for x in tensors]
+
+
+@difftest.implementation(dtypes=ALL_DTYPES, backward=True, supports=fits, probe=needs.torch_version)
 def math(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
 ) -> Tensor:
-    bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
+    bias, is_causal = _mask_arguments(q, k, causal, window, top_left, mask, indices)
     _announce("_scaled_dot_product_attention_math", bias)
     with sdpa_kernel(SDPBackend.MATH), difftest.timed():
         return scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=True)
 
 
-@difftest.implementation(dtypes=ALL_DTYPES, probe=needs.torch_version)
-def flash(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
+def _flash_on_a_cpu(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Tensor | None, is_causal: bool
 ) -> tuple[Tensor, Tensor]:
-    if q.shape[3] != v.shape[3]:
+    choice = torch._fused_sdp_choice(q, k, v, bias, 0.0, is_causal, enable_gqa=True)
+    if choice != SDPBackend.FLASH_ATTENTION.value:
+        raise NotImplementedError("scaled_dot_product_attention would not choose this kernel")
+    _announce("_scaled_dot_product_flash_attention_for_cpu", bias)
+    with difftest.timed():
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale
+        )
+    return out, _without_zero_lse(lse, bias)
+
+
+@difftest.implementation(dtypes=ALL_DTYPES, backward=True, nondeterministic="dq", probe=needs.torch_version)
+def flash(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+) -> tuple[Tensor, Tensor]:
+    if q.shape[-1] != v.shape[-1]:
         raise NotImplementedError("needs Dv equal to D")
-    seqlen_q, seqlen_k = q.shape[2], k.shape[2]
-    band = masks.band(seqlen_q, seqlen_k, causal, window, top_left)
     if not q.is_cuda:
-        bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
-        _announce("_scaled_dot_product_flash_attention_for_cpu", bias)
-        with difftest.timed():
-            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-                q, k, v, is_causal=is_causal, attn_mask=bias, scale=scale
-            )
-        return out, masks.empty_rows_to_minus_inf(lse, 0, seqlen_k, *band)
+        if cu_seqlens_q is not None:
+            raise NotImplementedError("takes no packed sequences on a CPU")
+        return _flash_on_a_cpu(
+            q, k, v, scale, *_mask_arguments(q, k, causal, window, top_left, mask, indices)
+        )
 
     # This operator is FlashAttention 2: (B, S, H, D), masks aligned bottom-right, and no additive mask.
-    if top_left and seqlen_q != seqlen_k:
+    if mask is not None or indices is not None:
+        raise NotImplementedError("takes no mask on a GPU")
+    if top_left and (cu_seqlens_q is not None or q.shape[2] != k.shape[2]):
         raise NotImplementedError("aligns masks bottom-right only")
     _require(cuda.can_use_flash_attention, q, k, v, None, False)
-    _announce("_flash_attention_forward", None)
+    _announce("_flash_attention_forward")
     left, right = window or (None, None)
+    longest = (q.shape[2], k.shape[2]) if cu_seqlens_q is None else (max_seqlen_q, max_seqlen_k)
     with difftest.timed():
         out, lse, *_ = aten._flash_attention_forward(
-            *(x.transpose(1, 2) for x in (q, k, v)),
-            *(None, None, seqlen_q, seqlen_k, 0.0, causal, False),
+            *_tokens_first(q, k, v),
+            *(cu_seqlens_q, cu_seqlens_k, *longest, 0.0, causal, False),
             scale=scale,
             window_size_left=left,
             window_size_right=right,
         )
-    return out.transpose(1, 2), masks.empty_rows_to_minus_inf(lse, torch.inf, seqlen_k, *band)
+    keys = k.shape[2] if cu_seqlens_k is None else cu_seqlens_k.diff()
+    return out.transpose(-3, -2), masks.natural_lse(lse, torch.inf, keys, causal, window, False, cu_seqlens_q)
 
 
-@difftest.implementation(dtypes=ALL_DTYPES, devices="cuda", probe=needs.torch_version)
+@difftest.implementation(
+    dtypes=ALL_DTYPES, devices="cuda", backward=True, nondeterministic="dq", probe=needs.torch_version
+)
 def efficient(
     q: Tensor,
     k: Tensor,
@@ -107,30 +174,90 @@ def efficient(
     causal: bool,
     top_left: bool,
     window: masks.Window,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
     return_lse: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        if window:
+            raise NotImplementedError("takes no window for packed sequences")
+        _require(cuda.can_use_efficient_attention, q, k, v, None, False)
+        _announce("_efficient_attention_forward")
+        kind = 0 if not causal else 1 if top_left else 2
+        with difftest.timed():
+            out, lse, *_ = aten._efficient_attention_forward(
+                *_tokens_first(q[None], k[None], v[None]),
+                *(None, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, kind, return_lse),
+                scale=scale,
+            )
+        if return_lse:
+            entries, rows = masks.packed_rows(cu_seqlens_q, q.shape[1])
+            lse = masks.natural_lse(
+                lse[entries, :, rows].T, 0, cu_seqlens_k.diff(), causal, None, top_left, cu_seqlens_q
+            )
+        return out[0].transpose(0, 1), lse if return_lse else None
+
+    bias, is_causal = _mask_arguments(q, k, causal, window, top_left, mask, indices)
+    if bias is not None and bias.dtype != q.dtype:
+        raise NotImplementedError("needs a mask in the dtype of q")
     _require(cuda.can_use_efficient_attention, q, k, v, bias, is_causal)
+    bias = None if bias is None else _aligned(bias)
     _announce("_scaled_dot_product_efficient_attention", bias)
     with difftest.timed():
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
             q, k, v, bias, return_lse, 0.0, is_causal, scale=scale
         )
-    if not return_lse:
-        return out, None
-    band = masks.band(q.shape[2], k.shape[2], causal, window, top_left)
     # Its LSE is padded to a multiple of 32 rows.
-    return out, masks.empty_rows_to_minus_inf(lse[..., : q.shape[2]], 0, k.shape[2], *band)
+    return out, _without_zero_lse(lse[..., : q.shape[2]], bias) if return_lse else None
+
+
+def _cudnn_supports(case: difftest.Case) -> str | None:
+    if not case.packed:
+        return None
+    if case.window or (case.causal and not case.top_left):
+        return "takes only a top-left causal mask for packed sequences"
+    return None if case.layout == "bshd" else "needs packed sequences in the order (tokens, heads, head dim)"
 
 
 # Its decode kernel merges the LSE in no fixed order: with 64 heads over 600 keys, the last bit varies.
-@difftest.implementation(devices="cuda", deterministic=False, probe=needs.torch_version)
+@difftest.implementation(
+    devices="cuda", deterministic=False, backward=True, supports=_cudnn_supports, probe=needs.torch_version
+)
 def cudnn(
-    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, top_left: bool, window: masks.Window
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    bias, is_causal = _mask_arguments(q, k, causal, window, top_left)
+    release = f"(cuDNN {torch.backends.cudnn.version()})"
+    if cu_seqlens_q is not None:
+        _require(cuda.can_use_cudnn_attention, q, k, v, None, False)
+        _announce(f"_cudnn_attention_forward {release}")
+        with difftest.timed():
+            out, lse, *_ = aten._cudnn_attention_forward(
+                *_tokens_first(q, k, v),
+                *(None, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, True, 0.0, causal),
+                scale=scale,
+            )
+        return out.transpose(0, 1), lse[..., 0].T if lse.dim() == 3 else lse
+
+    bias, is_causal = _mask_arguments(q, k, causal, window, top_left, mask, indices)
     _require(cuda.can_use_cudnn_attention, q, k, v, bias, is_causal)
-    _announce(f"_scaled_dot_product_cudnn_attention (cuDNN {torch.backends.cudnn.version()})", bias)
+    _announce(f"_scaled_dot_product_cudnn_attention {release}", bias)
     with difftest.timed():
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
             q, k, v, bias, True, 0.0, is_causal, scale=scale

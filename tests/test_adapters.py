@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from difftest.impls import flash_attention, needs
+from difftest.impls import flash_attention_4, needs
 from support import LUCKY, check, difftest, results, run, statuses
 from tiled import kernel
 
@@ -77,7 +77,14 @@ def test_a_signature_that_cannot_be_called_is_named():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"dtypes": "fp8"}, {"layout": "sbhd"}, {"numerics": "fast"}, {"lse_base": 3}]
+    "bad",
+    [
+        {"dtypes": "fp4"},
+        {"nondeterministic": "out"},
+        {"layout": "sbhd"},
+        {"numerics": "fast"},
+        {"lse_base": 3},
+    ],
 )
 def test_a_bad_declaration_is_refused_at_once(bad):
     with pytest.raises(UsageError, match=next(iter(bad))):
@@ -87,7 +94,7 @@ def test_a_bad_declaration_is_refused_at_once(bad):
 def test_both_flash_attention_packages_together_are_a_clash(monkeypatch):
     monkeypatch.setattr(needs, "installed", lambda distribution: "1.0")
     with pytest.raises(Unavailable, match="both own flash_attn/cute"):
-        flash_attention.fa4_version()
+        flash_attention_4.fa4_version()
 
 
 def test_two_checkouts_of_one_kernel_each_get_their_own_helper(project):

@@ -102,6 +102,12 @@ def low(t: Draft) -> None:
 
 
 @pattern
+def sunken(t: Draft) -> None:
+    """All logits near -100, where exp gives a subnormal float32, and exp of minus the LSE overflows."""
+    t.shift_all(-100)
+
+
+@pattern
 def very_low(t: Draft) -> None:
     """All logits near -20,000."""
     t.shift_all(-2e4)

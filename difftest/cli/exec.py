@@ -41,7 +41,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..cute.session import Session
 
     # A script that calls FlashAttention 4 should get its Blackwell kernel too.
-    import_module("difftest.impls.flash_attention").choose_blackwell_kernel("cuda")
+    import_module("difftest.impls.flash_attention_4").choose_blackwell_kernel("cuda")
     _say(f"sm_100a kernels run EMULATED on this {torch.cuda.get_device_name()}; timings mean nothing")
     session = Session(mode, "sm_100a", arguments.delay_seed or 0)
     with session.active():

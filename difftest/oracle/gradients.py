@@ -52,6 +52,7 @@ def compute_gradients(
     def of_keys(sums: Tensor, like: Tensor, more: Tensor | float = 0.0) -> Gradient:
         exact, l1, squares, floor = sums[:4]
         limit = _either(l1, squares, 4) + u * exact.abs() + floor + more + 2.0**-126
+        limit += precision.underflow * group * (group > 1)
         return Gradient(exact.view(like.shape), limit.view(like.shape))
 
     found = {
@@ -61,7 +62,7 @@ def compute_gradients(
     }
     if problem.k is problem.v:
         (a, a_limit), (b, b_limit) = found["dk"], found.pop("dv")
-        found["dk"] = Gradient(a + b, a_limit + b_limit + u * (a.abs() + b.abs()))
+        found["dk"] = Gradient(a + b, a_limit + b_limit + u * (a.abs() + b.abs()) + 2 * precision.underflow)
     if problem.sinks is not None:
         found["dsinks"] = _of_sinks(problem, problem.sinks, rows, precision)
     return found

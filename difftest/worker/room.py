@@ -1,5 +1,7 @@
 """Whether a case fits in this machine's memory."""
 
+import os
+
 import psutil
 import torch
 
@@ -34,9 +36,11 @@ def too_big(case: Case, device: torch.device) -> str | None:
     on_gpu, need = device.type == "cuda", _bytes_needed(case)
     if case.far:
         wide = case.dtype == "fp32" or (case.far.startswith("mask") and case.mask_dtype == "fp32")
-        # A GPU that runs out raises, and the case is tried again alone. A host kills some process.
-        need += 2**32 * 8 / 7 * (4 if wide else 2) * (1 if on_gpu else 8)
-    have = torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+        need += 2**32 * 8 / 7 * (4 if wide else 2) * (1 if on_gpu else 2)
+    # A GPU that runs out raises, and the case is tried again alone. A host kills some process.
+    sharers = 1 if on_gpu else int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    have = (torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total) / sharers
     if need <= have:
         return None
-    return f"checking it needs about {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}"
+    each = f" for each of {sharers} workers" * (sharers > 1)
+    return f"checking it needs about {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}{each}"

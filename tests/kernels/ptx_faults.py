@@ -7,7 +7,7 @@ import os
 import re
 
 from difftest.impls.cutlass_blackwell import cutlass_blackwell as cutlass
-from difftest.impls.flash_attention import fa4_sm100
+from difftest.impls.flash_attention_4 import fa4_sm100
 
 from difftest.cute.session import Session
 
