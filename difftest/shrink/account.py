@@ -6,6 +6,7 @@ from dataclasses import fields
 from ..case.model import Case
 from ..results.records import Result, Run
 from ..results.summary import plural, replay_command
+from .moves import changed
 from .runner import Runner, Steps
 from .search import Search
 
@@ -20,6 +21,8 @@ def label(steps: Steps) -> str:
 def differences(failing: Steps, passing: Steps) -> str:
     old, new = failing[-1].case, passing[-1].case
     keys = [field.name for field in fields(Case) if getattr(old, field.name) != getattr(new, field.name)]
+    # A field that has lost its effect goes back to its default by itself.
+    keys = [key for key in keys if changed(old, {k: getattr(new, k) for k in keys if k != key}) != new]
     for key, leader in (("heads_kv", "heads_q"), ("head_dim_v", "head_dim")):
         if key in keys and all(getattr(case, key) == getattr(case, leader) for case in (old, new)):
             keys.remove(key)

@@ -4,16 +4,31 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..case.features import COUNTS, MASKS
 from ..case.layouts import ALIGN
 from ..case.model import Case
 from ..errors import UsageError
 
 Changes = dict[str, Any]
-# Each option, and its values from the simplest on.
+# Each option, and its values from the simplest on. Each `far`, `nan` and `misshape` tests other code in a
+# kernel, so none of them is simpler than another.
 _OPTIONS: dict[str, tuple[object, ...]] = {
+    "far": (None,),
     "after": (None,),
+    "backward": (None, "q", "k", "v", "kv", "qk", "qv"),
+    "nan": (None,),
+    "misshape": (None,),
     "batch_invariant": (False,),
     "lse_invariant": (False,),
+    "splits": (None,),
+    "topk": (None,),
+    "mask": (None, *MASKS),
+    "mask_layout": ("dense",),
+    "mask_dtype": ("bool", "same"),
+    "page_size": (None,),
+    "lengths": (None, "ragged"),
+    "packed": (False,),
+    "spare": ("junk", "nan_k", "nan_v"),
     "layout": ("bhsd", "bshd"),
     "sinks": (False,),
     "softcap": (None,),
@@ -27,6 +42,14 @@ _OPTIONS: dict[str, tuple[object, ...]] = {
     "dtype": ("bf16", "fp16"),
     "seed": (0,),
 }
+# What goes along when an option is switched off, if there is no such case otherwise. The first to fit counts.
+_COMPANIONS: dict[str, tuple[Changes, ...]] = {
+    "mask": ({"after": None}, {"far": None}, {"after": None, "far": None}),
+    "page_size": ({"batch": 2}, {"far": None}),
+    "packed": ({"lengths": None},),
+    "capture": ({"mask": "random"},),
+}
+_FP8_ALIGN = 16
 _HEAD_DIMS = (8, 16, 32, 64, 96, 128, 192, 256, 512)
 _OTHER_SEEDS = range(1, 9)
 
@@ -50,10 +73,12 @@ class Moves:
 
     def simplify(self) -> None:
         """One pass over the fields, starting with those that make later runs cheaper."""
+        if self.current().far and not self._option("far"):
+            self.offer(_least_shape(self.current()))
         self._heads()
-        for changes in _simpler_options(self.current()):
-            if changes in _simpler_options(self.current()):
-                self.offer(changes)
+        for key in _OPTIONS:
+            self._option(key)
+        self._counts()
         self._lengths()
         self._window()
         self._head_dims()
@@ -64,6 +89,8 @@ class Moves:
     def reseed(self) -> bool:
         """In few rows a fault shows by luck, so other values may show it in fewer heads or tiles."""
         case, tile = self.current(), self.tile_n
+        if case.far:  # An address does not overflow by luck, and each try fills gigabytes.
+            return False
         smaller = [{"seqlen_k": n * tile} for n in (2, 3) if n * tile < case.seqlen_k]
         smaller += [{"batch": 1}] * (case.batch > 1) + [{"heads_q": 1, "heads_kv": 1}] * (case.heads_q > 1)
         return any(self.offer(changes | {"seed": seed}) for changes in smaller for seed in _OTHER_SEEDS)
@@ -84,6 +111,17 @@ class Moves:
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self.offer(write(middle)) else (middle, high)
+
+    def _option(self, key: str) -> bool:
+        return any(map(self.offer, _simpler_values(self.current(), key)))
+
+    def _counts(self) -> None:
+        for key in COUNTS:
+            self._count(key)
+
+    def _count(self, key: str) -> None:
+        if count := getattr(self.current(), key):
+            self._least(count, lambda n: {key: n}, (2**i for i in range(25)))
 
     def _heads(self) -> None:
         now = self.current
@@ -122,11 +160,12 @@ class Moves:
         return 0, 1, max(self.current().seqlen_q, self.current().seqlen_k)
 
     def _head_dims(self) -> None:
-        """In multiples of 8, which keeps rows aligned."""
+        """In multiples of 8, or 16 in FP8, which keeps rows aligned."""
+        step = _FP8_ALIGN if self.current().dtype == "fp8" else ALIGN
 
         def narrow(*keys: str) -> None:
-            units = -(-min(getattr(self.current(), key) for key in keys) // ALIGN)
-            self._least(units, lambda n: dict.fromkeys(keys, n * ALIGN), (d // ALIGN for d in _HEAD_DIMS))
+            units = -(-min(getattr(self.current(), key) for key in keys) // step)
+            self._least(units, lambda n: dict.fromkeys(keys, n * step), (d // step for d in _HEAD_DIMS))
 
         both = ("head_dim", "head_dim_v")
         self.offer(dict.fromkeys(both, min(self.current().head_dim, self.current().head_dim_v)))
@@ -141,10 +180,29 @@ def _edges(length: int, tile: int) -> list[int]:
     return [1, 2, *(n * tile + edge for n in tiles for edge in (0, 1))]
 
 
-def _simpler_options(case: Case) -> Iterator[Changes]:
-    for key, values in _OPTIONS.items():
-        value = getattr(case, key)
-        yield from ({key: each} for each in values[: values.index(value) if value in values else None])
+def _least_shape(case: Case) -> Changes:
+    """All the sizes in one step, as far as the case allows. With one key, q and k would not matter."""
+    changes: Changes = {}
+    for choices in (
+        [{"batch": 1}, {"batch": 2}],
+        [{"heads_q": heads_q, "heads_kv": heads_kv} for heads_q, heads_kv in ((1, 1), (2, 1), (2, 2))],
+        [{"seqlen_q": min(2, case.seqlen_q)}],
+        [{"seqlen_k": min(2, case.seqlen_k)}],
+    ):
+        changes |= next((each for each in choices if changed(case, changes | each)), {})
+    return changes
+
+
+def _simpler_values(case: Case, key: str) -> Iterator[Changes]:
+    values, now = _OPTIONS[key], getattr(case, key)
+    for value in values[: values.index(now) if now in values else None]:
+        if key == "backward" and not set(str(value or "")) < set(now):
+            continue
+        if key == "spare" and value != "junk" and now != "nan":
+            continue
+        choices = ({key: value} | more for more in ({}, *_COMPANIONS.get(key, ())))
+        if changes := next((each for each in choices if changed(case, each)), None):
+            yield changes
 
 
 def simpler(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
@@ -166,8 +224,16 @@ def simpler(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
         if d <= min(case.head_dim, case.head_dim_v) and d < largest
     ]
     yield [{"repeats": n} for n in (case.repeats - 1, 2) if 2 <= n < case.repeats]
-    options = list(_simpler_options(case))
-    yield from ([changes for changes in options if key in changes] for key in _OPTIONS)
+    for key in COUNTS:
+        count = getattr(case, key) or 0
+        yield [{key: n} for n in (count - 1, count // 2, 1) if 0 < n < count]
+    yield from (list(_simpler_values(case, key)) for key in _OPTIONS)
+
+
+def controls(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
+    """The cases that show what a fault needs, if they pass. Zeros are no simpler, but they hide a leak."""
+    yield from simpler(case, tile_m, tile_n)
+    yield [{"spare": "zeros"}]
 
 
 def larger(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:

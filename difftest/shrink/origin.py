@@ -65,9 +65,10 @@ def _name_in(argument: str) -> str:
     return spec.name or spec.target.rpartition(":")[2]
 
 
-def _work(case_id: str) -> int:
+def _work(case_id: str) -> tuple[bool, int]:
     case = Case.parse(case_id)
-    return case.batch * case.heads_q * case.seqlen_q * case.seqlen_k * case.head_dim * case.repeats
+    products = case.batch * case.heads_q * case.seqlen_q * case.seqlen_k * case.head_dim
+    return bool(case.far), products * case.repeats
 
 
 def reproduce(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..case.model import AFTER, TILE
 from ..results.records import FAILING, Result
 from . import moves
-from .likeness import UNEXPLAINED, Way
+from .likeness import NUMBERS, UNEXPLAINED, Way
 from .runner import Runner, Step, Steps
 
 # Runs in fresh processes that show a failure to be steady, or else measure its rate.
@@ -179,12 +179,13 @@ class Search:
     def _recognise(self) -> None:
         """An unexplained failure takes the cause that most cases close to it have, if there is one."""
         way, case = self._ways[0], self._steps[-1].case
-        if way.cause != UNEXPLAINED or way.symptom not in ("output", "lse"):
+        if way.cause != UNEXPLAINED or way.symptom not in NUMBERS:
             return
+        batch = case.batch if case.packed or case.cached else 1
         close: list[moves.Changes] = [
-            {"batch": 1, "heads_q": case.group, "heads_kv": 1, "seed": case.seed ^ 1},
-            {"batch": 1, "heads_q": 1, "heads_kv": 1, "seed": case.seed ^ 2},
-            {"batch": 1, "heads_q": 1, "heads_kv": 1, "pattern": "randn", "seed": case.seed ^ 3},
+            {"batch": batch, "heads_q": case.group, "heads_kv": 1, "seed": case.seed ^ 1},
+            {"batch": batch, "heads_q": 1, "heads_kv": 1, "seed": case.seed ^ 2},
+            {"batch": batch, "heads_q": 1, "heads_kv": 1, "pattern": "randn", "seed": case.seed ^ 3},
         ]
         ways = [Way.of(self._once(steps)) for changes in close if (steps := self._changed([-1], changes))]
         causes = Counter(other.cause for other in ways if way.resembles(other))
@@ -209,7 +210,8 @@ class Search:
         self.culprits = self._steps[:-1]
         # If an `after` can stand for the call, the failure has an id, and fits in a suite.
         if [step.impl for step in self.culprits] == [last.impl] and last.case.after is None:
-            any(self._offer((Step(last.impl, replace(last.case, after=after)),)) for after in AFTER)
+            cases = filter(None, (moves.changed(last.case, {"after": after}) for after in AFTER))
+            any(self._offer((Step(last.impl, case),)) for case in cases)
 
     def _descend(self) -> None:
         while True:
@@ -221,7 +223,7 @@ class Search:
                 # Fewer repeats would only make a flaky failure rarer.
                 if self.tries == 1:
                     self._moves(indices).repeats()
-            by_luck = self._ways[0].symptom in ("output", "lse") and self.tries == 1
+            by_luck = self._ways[0].symptom in (*NUMBERS, "spare_rows") and self.tries == 1
             if self._steps == before and not (by_luck and self._moves([-1]).reseed()):
                 return
 
@@ -260,7 +262,7 @@ class Search:
         case = self._steps[-1].case
         alone = [[self._steps[-1:]]] if len(self._steps) > 1 else []
         for lines in (
-            [*alone, *self._lines(moves.simpler(case, *self._tiles))],
+            [*alone, *self._lines(moves.controls(case, *self._tiles))],
             self._lines(moves.larger(case, *self._tiles)),
         ):
             for line in lines:
