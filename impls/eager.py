@@ -62,6 +62,8 @@ def fp32(
         given = None if mask is None else mask[entries, ..., : k.shape[2]]
         if (bias := masks.merged(given, masks.visible(q, k, causal, window, top_left, listed))) is not None:
             s = s.masked_fill(~bias, -torch.inf) if bias.dtype == torch.bool else s + bias
+        if page_table is not None:  # A page that lies before every window may hold anything.
+            v = v.masked_fill(s.isneginf().flatten(1, 2).all(1)[:, None, :, None], 0)
         if sinks is not None:
             s = torch.cat([s, sinks[:, None, None].expand(*s.shape[:3], 1)], dim=-1)
         # Filling in a row with no key before the softmax keeps NaN out of the gradients too.

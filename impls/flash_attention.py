@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -121,6 +122,9 @@ def _fa3_supports(case: Case) -> str | None:
     hopper = torch.cuda.get_device_capability()[0] == 9
     if d != dv and not (hopper and ((128 < d <= 192 and 96 < dv <= 128) or (d <= 64 and dv <= 512))):
         return "does not take this pair of D and Dv"
+    build = import_module("flash_attn_config").CONFIG["build_flags"] if find_spec("flash_attn_config") else {}
+    if case.backward and build.get("FLASHATTENTION_DISABLE_BACKWARD"):
+        return "was built without the backward pass"
     if case.dtype == "fp8" and (d != dv or not hopper):
         return "takes FP8 on Hopper, with Dv equal to D"
     return "takes up to 256 splits" if (case.splits or 0) > 256 else None

@@ -182,6 +182,8 @@ def efficient(
     max_seqlen_k: int = 0,
     return_lse: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
+    if max(x.stride(-3) for x in (q, k, v)) >= 2**31:
+        raise NotImplementedError("refuses a head stride of 2^31 or more")
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         if window:
             raise NotImplementedError("takes no window for packed sequences")
@@ -218,6 +220,8 @@ def efficient(
 def _cudnn_supports(case: difftest.Case) -> str | None:
     if not case.packed:
         return None
+    if case.backward or not all(map(all, case.sequences)):
+        return "can hang the GPU if packed sequences are empty, or need gradients"
     if case.window or (case.causal and not case.top_left):
         return "takes only a top-left causal mask for packed sequences"
     return None if case.layout == "bshd" else "needs packed sequences in the order (tokens, heads, head dim)"

@@ -59,6 +59,8 @@ def conflicts(case: Case) -> Iterator[str]:
         yield "fp8 needs head dims that are multiples of 16, which keeps rows aligned."
     if case.k_is_v and case.spare in ("nan_k", "nan_v"):
         yield 'with k_is_v, K and V have the same spare rows. Use spare = "nan".'
+    if case.mask == "lowest" and (case.masked or case.lengths or case.topk):
+        yield 'mask = "lowest" stands alone, since a row that sees only such keys has no right answer.'
     if case.mask == "captured" and not case.capture:
         yield 'mask = "captured" needs a capture.'
     if case.nan and (stored or case.backward or case.k_is_v or case.layout == "stride0"):

@@ -31,6 +31,9 @@ _NAMES: dict[str, Term] = {
     "window": lambda case: case.window is not None,
     "window_left": lambda case: case.window[0] if case.window else math.inf,
     "window_right": lambda case: case.window[1] if case.window else math.inf,
+    "max_seqlen_q": lambda case: max(queries for queries, _ in case.sequences),
+    "min_seqlen_q": lambda case: min(queries for queries, _ in case.sequences),
+    "min_seqlen_k": lambda case: min(keys for _, keys in case.sequences),
     "true": lambda _: True,
     "false": lambda _: False,
 }

@@ -208,8 +208,15 @@ def _select(cases: list[Case], shard: tuple[int, int]) -> list[str]:
     for digest in {case.capture for case in cases if case.capture}:
         captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
-    cases.sort(key=lambda c: (c.dtype, c.head_dim, c.head_dim_v, bool(c.window), c.causal, c.sinks, c.group))
+    cases.sort(key=_kernel)
     return [case.id for case in cases]
+
+
+def _kernel(case: Case) -> tuple[object, ...]:
+    """What a library usually compiles in."""
+    storage = (case.packed, case.cached, case.page_size or 0, bool(case.splits), bool(case.backward))
+    options = (bool(case.window), case.causal, case.sinks, bool(case.softcap), case.group)
+    return case.dtype, case.head_dim, case.head_dim_v, *storage, *options
 
 
 def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:
