@@ -10,6 +10,10 @@ from .monitor import Monitor
 
 
 def compile_case(case: Case, name: str, impl: Implementation, monitor: Monitor) -> Result:
+    if case.backward:
+        return Result(
+            case.id, name, "unsupported", reason="autograd cannot build a backward pass without a GPU"
+        )
     with absent_gpu():
         call = Call(impl, case, outline(case, "cuda:0"))
         monitor.enter("kernel")
