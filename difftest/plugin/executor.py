@@ -63,6 +63,7 @@ class Executor:
         if slots := gpu_slots(self.plan.gpu_free):
             gpu = environment["CUDA_VISIBLE_DEVICES"] = visible_device(slots[index % len(slots)])
             lock = DeviceLock.of(gpu)
+            environment |= lock.turns
         supervisor = Supervisor(
             self.plan.run.device, self.plan.limits, environment, lock, self.plan.run.delay_seed
         )

@@ -82,7 +82,9 @@ class Bench:
         self, result: Result, trial: Trial, verdict: Verdict, call: Call, impl: Implementation
     ) -> None:
         failure = Failure(impl, self.case, self._problem, self._examiner(impl.declared), self._monitor)
+        self._monitor.enter("diagnose")
         failure.explain(result, trial, verdict, call)
+        self._monitor.enter("judge")
 
     def _examiner(self, declared: Declaration) -> Examiner:
         key = (declared.numerics, declared.normalized, declared.tile_n)
