@@ -94,7 +94,7 @@ LEAST = "bf16-sq1-sk1-d8"
     [
         "len_holes-packed-page16-spare_nan-split4",
         "len_edges-packed-bwd_kv-kisv",
-        "mask_lowest-mtype_fp32-mlayout_per_head-topk40-bwd-after_mask-far_mask_rows",
+        "mask_bias-mtype_fp32-mlayout_per_head-topk40-bwd-after_mask-far_mask_rows",
         f"mask_captured-rec{'0' * 16}-nan_v",
         "bad_more_heads",
     ],

@@ -11,18 +11,20 @@ from ..case.layouts import Placement
 # A NaN in bf16 and fp16, and, twice over, in fp32. As an int32, it is far beyond any index.
 _GUARD_BITS = 0x7FEB
 _NARROW_BITS = {torch.float8_e4m3fn: 0x7F7F, torch.bool: 0x0101}  # NaN, and True
-_GUARD_ROWS, _WIDEST_ROW = 256, 2048
+_WIDEST_ROW = 2048
 # A buffer that is mostly padding, and larger than this, is checked without a second copy.
 _COPIED_WORDS = 2**28
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Guarded:
+    rows = 256  # of each guard band. A script that runs under a memory checker sets it to 0.
+
     def __init__(self, name: str, values: Tensor, placement: Placement) -> None:
         self.name, self._dtype = name, values.dtype
         self._guard = _NARROW_BITS.get(values.dtype, _GUARD_BITS)
         # Two tiles of rows on each side, in a multiple of 256 elements, which keeps the alignment.
-        guard = _GUARD_ROWS * min(values.shape[-1], _WIDEST_ROW)
+        guard = self.rows * min(values.shape[-1], _WIDEST_ROW)
         extent = 1 + sum((n - 1) * step for n, step in zip(values.shape, placement.strides, strict=True))
         words = -(-(2 * guard + placement.offset + extent) * values.element_size() // 2)
         self._bits = torch.full((words,), self._guard, dtype=torch.int16, device=values.device)

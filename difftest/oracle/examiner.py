@@ -39,6 +39,8 @@ class Examiner:
         verdict = self.judge(clean["out"], clean.get("lse"))
         if lost := self.lost_nan(outputs["out"]):
             verdict.failures["form"] = lost
+        if self._problem.dout is None:
+            return verdict
         for name in (name for name in outputs if name not in ("out", "lse")):
             ratios = self.gradient_ratios(name, outputs[name])
             record(

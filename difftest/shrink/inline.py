@@ -1,163 +1,146 @@
-"""A built-in adapter as source that needs no difftest: the definitions that it uses, in one namespace.
+"""Our own source as text that needs no difftest: the definitions that some names need, in one namespace.
 
-`masks.band` becomes `masks_band`. Text is edited in place, so comments stay. Nothing is imported.
+An adapter's `masks.band` becomes `masks_band`. Other definitions keep their names if they can, and their
+classes keep only the methods that something mentions. Comments stay, and nothing is imported.
 """
 
 import ast
-from collections.abc import Iterator
-from importlib.resources import files
-from pathlib import Path
+import builtins
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from ..adapter.registry import Spec
-
-# A package of kernels that an adapter imports is copied beside the script, under this prefix.
-COPY_PREFIX = "repro_"
-# What stands for each name of the public API, and the import that it needs.
-_STAND_INS = {
-    "Case": ("object", None),
-    "Unavailable": ("RuntimeError", None),
-    "compiling": ("contextlib.nullcontext", "import contextlib"),
-    "timed": ("contextlib.nullcontext", "import contextlib"),
-    "report_backend": ("say_once", None),
-}
-_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
-
-Edit = tuple[int, int, str]  # the bytes from, and up to, and what replaces them
+from .modules import ADAPTERS, Module, Name, Uses, read
+from .prune import Known
 
 
-def adapters_folder() -> Path:
-    return Path(str(files("difftest.impls")))
+@dataclass
+class Tailoring:
+    """How the script's copy of the source differs from ours."""
+
+    # Another definition, or an expression. A dotted one is of a module that the script then imports.
+    stand_ins: Mapping[Name, Name | str] = field(default_factory=dict)
+    additions: Mapping[str, str] = field(default_factory=dict)  # by module; see `modules.read`
+    known: Mapping[str, Known] = field(default_factory=dict)  # by module, and under "" for all but adapters
+    left_out: Iterable[str] = ()  # methods, such as "Case.__post_init__"
+    reserved: Iterable[str] = ()  # the names that the script itself binds
 
 
-def _flat(module: str, name: str) -> str:
-    return f"_{module}{name}" if name.startswith("_") else f"{module}_{name}"
+def adapter_of(spec: Spec) -> tuple[Name, str]:
+    """A built-in adapter's name, and what follows it in the expression that gives the function."""
+    source, _, function = spec.target.rpartition(":")
+    module = f"{ADAPTERS}.{source.rpartition('.')[2]}"
+    if not spec.variant:
+        return Name(module, function), ""
+    options = ", ".join(f"{option}=True" for option in spec.variant.split("+"))
+    return Name(module, "variant"), f"({options})"
 
 
-class _Module:
-    def __init__(self, name: str) -> None:
-        self.name, self.source = name, (adapters_folder() / f"{name}.py").read_bytes()
-        self.lines = self.source.splitlines(keepends=True)
-        self.defined: dict[str, ast.stmt] = {}
-        self.borrowed: dict[str, tuple[str, str]] = {}  # from a sibling, or from difftest
-        self.modules: set[str] = set()  # siblings, and difftest
-        self.imports: dict[str, str] = {}
-        for node in ast.parse(self.source).body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                self._read_import(node)
-            elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-                self.defined[node.name] = node
-            else:
-                self.defined |= dict.fromkeys(_stored(node), node)
-
-    def _read_import(self, node: ast.Import | ast.ImportFrom) -> None:
-        source, level = getattr(node, "module", None), getattr(node, "level", 0)
-        for alias in node.names:
-            local = alias.asname or alias.name.partition(".")[0]
-            if source and (level or source == "difftest"):
-                self.borrowed[local] = source, alias.name
-            elif level or alias.name == "difftest":
-                self.modules.add(local)
-            else:
-                self.imports[local] = (f"from {source} " if source else "") + f"import {ast.unparse(alias)}"
-
-    def offset(self, line: int, column: int = 0) -> int:
-        return sum(map(len, self.lines[: line - 1])) + column
-
-    def span(self, node: ast.expr | ast.stmt) -> tuple[int, int]:
-        end = self.offset(node.end_lineno or 0, node.end_col_offset or 0)
-        return self.offset(node.lineno, node.col_offset), end
-
-
-def _stored(node: ast.AST) -> set[str]:
-    """The names that are bound anywhere in it."""
-    nodes = list(ast.walk(node))
-    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-
-
-def _locals(function: ast.AST) -> set[str]:
-    names = _stored(function)
-    for node in list(ast.walk(function))[1:]:
-        if isinstance(node, ast.arg):
-            names.add(node.arg)
-        elif isinstance(node, ast.FunctionDef):
-            names.add(node.name)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name)
-    return names
-
-
-def _is_declaration(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and ast.unparse(node.func) == "difftest.implementation"
+def _is_adapter(module: str) -> bool:
+    return module.partition(".")[0] == ADAPTERS
 
 
 class Inliner:
-    def __init__(self) -> None:
+    """`sections` gives the names that each part of the script is for."""
+
+    def __init__(self, sections: Mapping[str, Iterable[Name]], tailoring: Tailoring) -> None:
+        self._tailoring, self._attributes = tailoring, set[str]()
+        self._modules: dict[str, Module] = {}
         self.imports: set[str] = set()
         self.packages: set[str] = set()  # to be copied beside the script
-        self.definitions: list[str] = []  # each after those that it needs
-        self._modules: dict[str, _Module] = {}
-        self._taken: set[ast.stmt] = set()
+        self._needed: dict[Name, bool] = {}  # whether every mention is plain
+        self._bound = {*tailoring.reserved, *vars(builtins)}
+        while True:  # A method that is kept may mention another.
+            self._seen: set[ast.stmt] = set()
+            before = len(self._attributes)
+            taken = {title: self._take_all(names) for title, names in sections.items()}
+            if len(self._attributes) == before:
+                break
+        self._counts = Counter(each.name for each in self._needed if not _is_adapter(each.module))
+        # Each definition comes after those that it needs.
+        self.sections = {title: [self._text(*each) for each in parts] for title, parts in taken.items()}
 
-    def add(self, spec: Spec) -> str:
-        """The expression that gives this adapter."""
-        source, _, function = spec.target.rpartition(":")
-        module = source.rpartition(".")[2]
-        if not spec.variant:
-            return self._need(module, function)
-        options = ", ".join(f"{option}=True" for option in spec.variant.split("+"))
-        return f"{self._need(module, 'variant')}({options})"
+    def spelling(self, name: Name) -> str:
+        target = self._resolved(name)
+        if isinstance(target, str):
+            return target
+        module, own = target
+        if (
+            self._needed[target]
+            and self._counts[own] == 1
+            and not (_is_adapter(module) or own in self._bound)
+        ):
+            return own
+        prefix = module.rpartition(".")[2]
+        return f"_{prefix}{own}" if own.startswith("_") else f"{prefix}_{own}"
 
-    def _need(self, source: str, name: str) -> str:
-        if source == "difftest":
-            text, statement = _STAND_INS[name]
-            self.imports.update([statement] if statement else [])
-            return text
-        module = self._modules.get(source) or self._modules.setdefault(source, _Module(source))
-        if name in module.borrowed:
-            return self._need(*module.borrowed[name])
-        if (node := module.defined[name]) not in self._taken:
-            self._taken.add(node)
-            self.definitions.append(self._rewritten(module, node))
-        return _flat(source, name)
+    def _module(self, name: str) -> Module:
+        if name not in self._modules:
+            known = self._tailoring.known
+            values = {} if _is_adapter(name) else {**known.get("", {}), **known.get(name, {})}
+            self._modules[name] = read(name, values, self._tailoring.additions.get(name, ""))
+        return self._modules[name]
 
-    def _rewritten(self, module: _Module, node: ast.stmt) -> str:
-        first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
-        while first > 1 and module.lines[first - 2].startswith(b"#"):
-            first -= 1
-        start, end = module.offset(first), module.offset((node.end_lineno or 0) + 1)
-        edits = list(self._edits(module, node, set()))
+    def _resolved(self, name: Name) -> Name | str:
+        if (other := self._tailoring.stand_ins.get(name)) is not None:
+            return other if isinstance(other, str) else self._resolved(other)
+        module = self._module(name.module)
+        return name if name.name in module.defined else self._resolved(module.borrowed[name.name])
+
+    def _take_all(self, names: Iterable[Name]) -> list[tuple[Module, ast.stmt]]:
+        taken: list[tuple[Module, ast.stmt]] = []
+        for name in names:
+            self._take(name, True, taken)
+        return taken
+
+    def _take(self, name: Name, plain: bool, taken: list[tuple[Module, ast.stmt]]) -> None:
+        target = self._resolved(name)
+        if isinstance(target, str):
+            self.imports.update([f"import {target.partition('.')[0]}"] * ("." in target))
+            return
+        self._needed[target] = self._needed.get(target, True) and plain
+        module = self._module(target.module)
+        if (node := module.defined[target.name]) in self._seen:
+            return
+        self._seen.add(node)
+        for uses in self._uses(module, node):
+            self.imports.update(uses.imports.values())
+            self._bound.update(uses.imports)
+            self.packages |= uses.packages
+            self._attributes.update(() if _is_adapter(module.name) else uses.attributes)
+            for mention in uses.mentions:
+                self._take(mention.target, mention.plain, taken)
+        taken.append((module, node))
+
+    def _methods(self, module: Module, node: ast.stmt) -> dict[ast.stmt, bool]:
+        """Whether each is kept. A base class may call any of them."""
+        if not isinstance(node, ast.ClassDef):
+            return {}
+        whole = _is_adapter(module.name) or any(ast.unparse(base) != "NamedTuple" for base in node.bases)
+        return {
+            each: (whole or each.name.startswith("__") or each.name in self._attributes)
+            and f"{node.name}.{each.name}" not in self._tailoring.left_out
+            for each in node.body
+            if isinstance(each, ast.FunctionDef)
+        }
+
+    def _uses(self, module: Module, node: ast.stmt) -> list[Uses]:
+        methods = [each for each, kept in self._methods(module, node).items() if kept]
+        return [module.uses(each) for each in (node, *methods)]
+
+    def _text(self, module: Module, node: ast.stmt) -> str:
+        text, edits = module.text, []
+        for uses in self._uses(module, node):
+            edits += uses.edits
+            for start, end, target, plain in uses.mentions:
+                if (new := self.spelling(target)) != target.name or not plain:
+                    edits.append((start, end, new))
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            name = module.source.index(b" " + node.name.encode(), module.span(node)[0]) + 1
-            edits.append((name, name + len(node.name), _flat(module.name, node.name)))
-        text = module.source[:end]
-        for low, high, new in sorted(edits, reverse=True):
-            text = text[:low] + new.encode() + text[high:]
-        return text[start:].decode().rstrip()
-
-    def _edits(self, module: _Module, node: ast.AST, local: set[str]) -> Iterator[Edit]:
-        children = list(ast.iter_child_nodes(node))
-        match node:
-            case ast.Call(func=declaration, args=[function]) if _is_declaration(declaration):
-                (start, end), (low, high) = module.span(node), module.span(function)
-                yield from ((start, low, ""), (high, end, ""))
-                children = [function]
-            case ast.Attribute(value=ast.Name(id=name)) if name in module.modules - local:
-                yield *module.span(node), self._need(name, node.attr)
-                return
-            case ast.Name(id=name) if name not in local:
-                if name in module.defined or name in module.borrowed:
-                    yield *module.span(node), self._need(module.name, name)
-                elif name in module.imports:
-                    self.imports.add(module.imports[name])
-            case ast.ImportFrom(level=1, module=str(package)):
-                self.packages.add(package)
-                names = ", ".join(map(ast.unparse, node.names))
-                yield *module.span(node), f"from {COPY_PREFIX}{package} import {names}"
-            case ast.FunctionDef():
-                for decorator in filter(_is_declaration, node.decorator_list):
-                    children.remove(decorator)
-                    yield module.offset(decorator.lineno), module.offset((decorator.end_lineno or 0) + 1), ""
-        if isinstance(node, _FUNCTIONS):
-            local = local | _locals(node)
-        for child in children:
-            yield from self._edits(module, child, local)
+            start = text.source.index(b" " + node.name.encode(), text.span(node)[0]) + 1
+            edits.append((start, start + len(node.name), self.spelling(Name(module.name, node.name))))
+        for method, kept in self._methods(module, node).items():
+            if not kept:
+                start, end = text.extent(method)
+                edits.append((start - (text.source[start - 2 : start] == b"\n\n"), end, ""))
+        return text.edited(*text.extent(node), edits).decode().rstrip()

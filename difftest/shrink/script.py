@@ -1,12 +1,10 @@
 """The standalone script: a failure that anyone with torch and the kernel can run."""
 
 import functools
-import inspect
-import json
 import math
 import os
-import re
 import shutil
+import sys
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -17,12 +15,13 @@ import jinja2
 from ..adapter.declaration import ATTRIBUTE
 from ..adapter.registry import Spec, import_root
 from ..case.captures import find as find_capture
-from ..case.model import DTYPES, Case
-from ..case.patterns import PATTERNS
+from ..case.model import Case
 from ..errors import UsageError
-from ..oracle.numerics import PRECISIONS
 from ..report.terminal import printable
-from .inline import COPY_PREFIX, Inliner, adapters_folder
+from . import parts
+from .calls import call_text, kernel_text, literal
+from .inline import Inliner, adapter_of
+from .modules import COPY_PREFIX, Name, adapters_folder
 from .runner import Runner
 from .search import Failure, Rate
 
@@ -63,32 +62,49 @@ def check_folder(folder: Path, *, overwrite: bool) -> None:
 
 
 def render(runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> Script:
-    inliner = Inliner()
-    kernels: dict[str, dict[str, Any]] = {}
-    calls: list[dict[str, Any]] = []
-    for name in dict.fromkeys(step.impl for step in failure.steps):
-        recipe = runner.recipe(name, [step.case for step in failure.steps if step.impl == name])
-        spec = runner.subjects[name].spec
-        source = inliner.add(spec) if spec.built_in else _loader(spec)
-        kernels[name] = recipe | {"source": source, "probe": recipe["probe"] and not spec.built_in}
-    for name, case in failure.steps:
-        for call in kernels[name]["calls"][case.id]:
-            calls.append(call | {"impl": name, "case": Case.parse(call["case"])})
+    names = list(dict.fromkeys(step.impl for step in failure.steps))
+    specs = {name: runner.subjects[name].spec for name in names}
+    kernels: dict[str, dict[str, Any]] = {
+        name: runner.recipe(name, [step.case for step in failure.steps if step.impl == name])
+        | {"variable": f"kernel{number if names[1:] else ''}"}
+        for number, name in enumerate(names, 1)
+    }
+    calls = [
+        call | {"impl": name, "case": Case.parse(call["case"]), "declared": kernels[name]["declared"]}
+        for name, case in failure.steps
+        for call in kernels[name]["calls"][case.id]
+    ]
+    adapters = {name: adapter_of(spec) for name, spec in specs.items() if spec.built_in}
+    loads_files = len(adapters) < len(specs)
+    roots = ["load"] * loads_files + ["Kernel"] + ["rehearse"] * (len(calls) > 1) + ["check"]
+    inliner = Inliner(
+        parts.sections([name for name, _ in adapters.values()], roots),
+        parts.tailoring(
+            calls, ["main", "attention", "case", *(each["variable"] for each in kernels.values())]
+        ),
+    )
+    spelt = {root: inliner.spelling(Name(parts.HARNESS, root)) for root in (*roots, "Case")}
+    for call in calls:
+        call["text"] = call_text(call, kernels[call["impl"]]["variable"], spelt["Case"])
+        call["kernel"] = kernel_text(call, spelt["Kernel"])
+    for name, kernel in kernels.items():
+        if name in adapters:
+            kernel |= {"source": inliner.spelling(adapters[name][0]) + adapters[name][1], "probe": False}
+        else:
+            kernel["source"] = f"{spelt['load']}({_whereabouts(specs[name])})"
 
-    result, case, kernel = failure.result, failure.steps[-1].case, kernels[failure.steps[-1].impl]
-    cases = [call["case"] for call in calls]
-    patterns = [PATTERNS[name] for name in dict.fromkeys(each.pattern for each in cases)]
-    limits, hang = runner.limits, result.status == "timeout"
+    result, limits = failure.result, runner.limits
     text = _template().render(
         result=result,
-        case=case,
+        case=failure.steps[-1].case,
         calls=calls,
-        kernel=kernel,
-        kernels=kernels,
-        loads_files=any(not runner.subjects[name].spec.built_in for name in kernels),
-        inliner=inliner,
-        captures=any(each.capture for each in cases),
-        captured=lambda digest: str(find_capture(digest)),
+        spelt=spelt,
+        kernel=kernels[failure.steps[-1].impl],
+        kernels=kernels.values(),
+        loads_files=loads_files,
+        imports=_import_lines(inliner.imports | {"import faulthandler", "import sys", "import torch"}),
+        sections=inliner.sections,
+        captures={digest: str(find_capture(digest)) for call in calls if (digest := call["case"].capture)},
         python_path=[
             str(Path(entry).resolve())
             for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -101,17 +117,26 @@ def render(runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> 
         rate=rate,
         attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
         # The script cannot tell compiling from running, so it allows for what a whole run has taken.
-        timeout=math.ceil(limits.run + (runner.longest_run if hang else limits.compile)),
-        poison=bool({"contract", "form"} & set(result.failed_checks)),
-        patterns=[_plain(inspect.getsource(pattern)) for pattern in patterns],
-        precision=PRECISIONS[f"torch.{DTYPES[case.dtype]}"],
-        keywords=_keywords,
-        DTYPES=DTYPES,
+        timeout=math.ceil(
+            limits.run + (runner.longest_run if result.status == "timeout" else limits.compile)
+        ),
         ATTRIBUTE=ATTRIBUTE,
         LAST_CALL=LAST_CALL,
         PASSED=PASSED,
     )
     return Script(text, inliner.packages)
+
+
+def _import_lines(statements: set[str]) -> list[list[str]]:
+    """Those of the standard library, and the others. Each module has one `from` line."""
+    names: dict[str, list[str]] = {}
+    for statement in sorted(each for each in statements if each.startswith("from ")):
+        start, _, name = statement.partition(" import ")
+        names.setdefault(start, []).append(name)
+    lines = sorted(each for each in statements if each.startswith("import "))
+    lines += [f"{start} import {', '.join(each)}" for start, each in names.items()]
+    standard = [line for line in lines if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
+    return [standard, [line for line in lines if line not in standard]]
 
 
 @functools.cache
@@ -120,36 +145,15 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     # Text from users and kernels enters only through these two.
-    environment.filters |= {"literal": _literal, "comment": lambda text: printable(str(text))[:400]}
+    environment.filters |= {"literal": literal, "comment": lambda text: printable(str(text))[:400]}
     return environment.from_string(files(__package__).joinpath("repro.py.jinja").read_text("utf-8"))
 
 
-def _literal(value: object) -> str:
-    plain = isinstance(value, str) and value.isascii()
-    return json.dumps(value) if plain else repr(tuple(value) if isinstance(value, list) else value)
-
-
-def _plain(pattern: str) -> str:
-    """A pattern's source, for the script's `Inputs`, which has no case."""
-    pattern = pattern.replace('t.case.dtype == "fp16"', "t.dtype == torch.float16")
-    return re.sub(r"@pattern\ndef (\w+)\(t: Draft\) -> None", r"def pattern_\1(t)", pattern).rstrip()
-
-
-def _keywords(call: dict[str, Any]) -> str:
-    case = call["case"]
-    special = {
-        "scale": repr(case.softmax_scale),
-        "sinks": "sinks" if case.sinks else "None",
-        "return_lse": "True",
-    }
-    return ", ".join(f'"{key}": {special.get(key) or repr(getattr(case, key))}' for key in call["keywords"])
-
-
-def _loader(spec: Spec) -> str:
-    """The call of the script's `load` that gives a user's function."""
+def _whereabouts(spec: Spec) -> str:
+    """The arguments with which the script's `load` finds a user's function."""
     module, _, function = spec.target.rpartition(":")
     folder = Path.cwd()
     if spec.file:
         folder = import_root(spec.file)
         module = spec.file.resolve().relative_to(folder).as_posix()
-    return f"load({', '.join(map(_literal, (str(folder), module, function)))})"
+    return ", ".join(map(literal, (str(folder), module, function)))
