@@ -175,7 +175,9 @@ def test_a_bad_suite_names_the_file_the_key_and_the_remedy(project, text, messag
 
 def test_pr_covers_every_feature_layout_and_pattern():
     covered = coverage(suite("pr"))
-    assert all(covered["features"].values())
+    left_to_hunt = {feature for feature, count in covered["features"].items() if not count}
+    assert left_to_hunt == {"offsets past 2^32", "shapes to refuse"}
+    assert all(coverage(suite("hunt"))["features"][feature] for feature in left_to_hunt)
     assert (set(covered["layout"]), set(covered["pattern"])) == (set(LAYOUTS), set(PATTERNS))
     assert set(suite("regression")) <= set(suite("pr")) <= set(suite("nightly"))
     assert all(suite(name) for name in shipped_suites())

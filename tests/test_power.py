@@ -1,14 +1,19 @@
 """`pr` catches planted faults and passes correct kernels."""
 
+from collections import Counter
+
 import faults
+import feature_faults
 import pytest
 from difftest.impls import eager, sdpa
 from support import bench, check, suite
 from tiled import kernel
 from variants import VARIANTS
 
-from difftest import Case
+from difftest import Case, implementation
 from difftest.adapter.function import Implementation
+from difftest.audit import serving
+from difftest.audit.planted import FAULTS, NEEDS, SERVING, has_a_feature
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
@@ -35,6 +40,39 @@ def test_pr_passes_correct_kernels(part):
                 assert result.status == "pass", (name, case.id, result.diagnosis or result.reason)
                 checked[name] += 1
     assert min(checked.values()) > len(cases) / 2
+
+
+@pytest.mark.parametrize("kind", NEEDS)
+def test_the_faults_of_a_feature_are_caught(kind):
+    names = [name for name in feature_faults.CASES if FAULTS[name] == kind]
+    for name in names:
+        assert (Case.parse(feature_faults.CASES[name]) in suite("pr")) != (name in feature_faults.OUTSIDE_PR)
+    caught = {name: check(getattr(feature_faults, name), feature_faults.CASES[name]) for name in names}
+    assert [name for name in names if caught[name].status != "fail"] == []
+    if kind == "the backward pass":
+        checks = Counter(check for result in caught.values() for check in result.failed_checks)
+        assert set(checks) == {"dq", "dk", "dv", "dsinks"}
+        assert min(checks.values()) >= 5
+
+
+def test_feature_cases_pass_correct_kernels():
+    cases = [*filter(has_a_feature, suite("pr")), *map(Case.parse, feature_faults.CASES.values())]
+    impls, checked = {name: Implementation(function) for name, function in SERVING.items()}, set()
+    for case in dict.fromkeys(cases):
+        shared = bench(case)
+        for name, impl in impls.items():
+            if not impl.declines(case):
+                result = shared.check(name, impl)
+                assert result.status == "pass", (name, case.id, result.diagnosis or result.reason)
+                checked.add(name)
+    assert checked == set(SERVING)
+
+
+def test_a_dq_that_varies_passes_only_if_that_is_declared():
+    case = "fp32-sq16-sk600-d16-bwd-rep4"
+    undeclared = implementation(dtypes="fp32", backward=True)(serving.kernel("dq_atomics", tile_n=64))
+    assert check(SERVING["dq_atomics"], case).status == "pass"
+    assert "nondeterministic=['dq']" in check(undeclared, case).diagnosis
 
 
 def test_a_lazy_kernel_that_never_rescales_passes_on_plain_noise():

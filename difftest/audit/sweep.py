@@ -7,16 +7,16 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..adapter.call import Call
+from ..adapter.call import Call, Outputs
+from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
 from ..case.model import Case
 from ..results.records import Result
 from ..worker.bench import Bench
 from ..worker.monitor import Monitor
-from .planted import CORRECT, FAULTS, faulty
-from .rules import ALLCLOSE, COSINE, FLASH, usual_rules
+from .planted import CORRECT, FAULTS, faulty, has_a_feature
+from .rules import ALLCLOSE, COSINE, FLASH, Rule, usual_rules
 
 OURS = "difftest"
 RULES = (OURS, COSINE, ALLCLOSE, FLASH)
@@ -43,14 +43,13 @@ class _Verdicts(Bench):
     def _renew(self) -> bool:
         return True
 
-    def rules(self) -> dict[str, Callable[[Tensor], bool]]:
-        return usual_rules(
-            self._problem, self._examiner(Implementation(CORRECT["plain"]).declared).judge.reference.out
-        )
+    def rules(self) -> dict[str, Rule]:
+        return usual_rules(self._problem, self._examiner(Declaration()))
 
-    def output(self, impl: Implementation) -> Tensor:
+    def outputs(self, impl: Implementation) -> Outputs:
         self._call_predecessor(impl)
-        return Call(impl, self.case, self._problem)()["out"]
+        call = Call(impl, self.case, self._problem)
+        return call.natural(call())
 
 
 def audit_case(case: Case, failed: Failed) -> Failed:
@@ -58,7 +57,7 @@ def audit_case(case: Case, failed: Failed) -> Failed:
     bench = _Verdicts(case, torch.device("cpu"), _Unwatched())
     rules, found = bench.rules(), {}
     # Where a rule fails a correct kernel too, failing a fault is no catch.
-    plain = bench.output(Implementation(CORRECT["plain"]))
+    plain = bench.outputs(Implementation(CORRECT["serving" if has_a_feature(case) else "plain"]))
     sound = {rule for rule, passes in rules.items() if passes(plain)}
     for name, done in failed.items():
         impl = Implementation(CORRECT.get(name) or faulty(name))
@@ -66,14 +65,16 @@ def audit_case(case: Case, failed: Failed) -> Failed:
             continue
         found[name] = {OURS} if OURS not in done and bench.check(name, impl).status == "fail" else set()
         if open_rules := (sound if name in FAULTS else set(rules)) - done:
-            out = bench.output(impl)
-            found[name] |= {rule for rule in open_rules if not rules[rule](out)}
+            outputs = bench.outputs(impl)
+            found[name] |= {rule for rule in open_rules if not rules[rule](outputs)}
     return found
 
 
-def audit(cases: Sequence[Case], workers: int, progress: Callable[[int], None]) -> Failed:
+def audit(
+    cases: Sequence[Case], kernels: Sequence[str], workers: int, progress: Callable[[int], None]
+) -> Failed:
     """Small cases go first, since a kernel that all the rules have failed need not run again."""
-    failed: Failed = {name: set() for name in (*FAULTS, *CORRECT)}
+    failed: Failed = {name: set() for name in kernels}
     waiting = iter(sorted(cases, key=lambda c: c.batch * c.heads_q * c.seqlen_q * c.seqlen_k * c.repeats))
     running: set[Future[Failed]] = set()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:

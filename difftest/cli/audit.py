@@ -21,13 +21,15 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
         raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
     listed = [case for name in arguments.suites or ["pr"] for case in load_suite(name).cases]
-    # torch's CPU matmul is not batch invariant, and no planted fault is about that.
-    cases = list(dict.fromkeys(replace(case, batch_invariant=False, lse_invariant=False) for case in listed))
+    # torch's CPU matmul is not batch invariant, and no planted fault is about that, or about far offsets.
+    cases = list(
+        dict.fromkeys(replace(case, batch_invariant=False, lse_invariant=False, far=None) for case in listed)
+    )
 
     import psutil
     import torch
 
-    from ..audit.planted import CORRECT, FAULTS
+    from ..audit.planted import CORRECT, FAULTS, runnable
     from ..audit.sweep import OURS, RULES, audit
     from ..report.terminal import columns
     from ..worker.room import too_big
@@ -43,20 +45,29 @@ def execute(arguments: argparse.Namespace) -> int:
         if sys.stderr.isatty():
             print(f"{done:,} of {len(cases):,}", end="\r", file=sys.stderr)
 
+    kernels = runnable(cases)
+    faults, correct = ([name for name in kernels if name in names] for names in (FAULTS, CORRECT))
     print(
-        f"{len(FAULTS)} planted faults and {len(CORRECT)} correct kernels, on {plural(len(cases), 'case')}\n",
-        flush=True,
+        f"{plural(len(faults), 'planted fault')} and {plural(len(correct), 'correct kernel')}, "
+        f"on {plural(len(cases), 'case')}"
     )
-    failed = audit(cases, workers, progress)
-    kinds = {kind: [name for name in FAULTS if FAULTS[name] == kind] for kind in FAULTS.values()}
-    groups = {**kinds, "all faults": list(FAULTS), "correct kernels (false alarms)": list(CORRECT)}
+    if absent := [kind for name, kind in FAULTS.items() if name not in faults]:
+        print(
+            f"{plural(len(absent), 'fault')} left out, for want of a case: {'; '.join(dict.fromkeys(absent))}"
+        )
+    print(flush=True)
+    failed = audit(cases, kernels, workers, progress)
+    kinds = {
+        kind: [name for name in faults if FAULTS[name] == kind] for kind in map(FAULTS.__getitem__, faults)
+    }
+    groups = {**kinds, "all faults": faults, "correct kernels (false alarms)": correct}
     rows = [
         [label, f"{len(names)}", *(f"{sum(rule in failed[name] for name in names)}" for rule in RULES)]
         for label, names in groups.items()
     ]
     print("\n".join(columns([["failed by", "of", *RULES], *rows])), end="\n\n")
     missed = {kind: [name for name in names if OURS not in failed[name]] for kind, names in kinds.items()}
-    alarms = [name for name in CORRECT if OURS in failed[name]]
+    alarms = [name for name in correct if OURS in failed[name]]
     for label, names in {
         **{f"missed, {kind}": names for kind, names in missed.items()},
         "false alarms": alarms,

@@ -3,13 +3,13 @@
 from tiled import kernel
 
 import difftest
-from difftest.audit.planted import CORRECT
+from difftest.audit.planted import DENSE, SERVING
 
-VARIANTS = CORRECT | {
+VARIANTS = DENSE | {
     "unnormalized": difftest.implementation(normalized=False)(kernel("lse", "lazy", "unnormalized")),
     "declared_prescale": difftest.implementation(numerics="prescale_q")(
         kernel("lse", "q_scaled_and_rounded")
     ),
     "declared_base_2": difftest.implementation(lse_base=2)(kernel("lse", "lse_base_2")),
 }
-globals().update(VARIANTS)
+globals().update(VARIANTS | SERVING)
