@@ -1,4 +1,7 @@
-"""Shrink each planted fault from the case that catches it, and run its script: python benchmarks/shrink.py"""
+"""Shrink each planted fault from the case that catches it, and run its script: python benchmarks/shrink.py
+
+Names choose some faults, which may be those of the serving and training features.
+"""
 
 import statistics
 import sys
@@ -21,15 +24,20 @@ KERNELS = Path(__file__).parents[1] / "tests" / "kernels"
 def main() -> None:
     sys.path.insert(0, str(KERNELS))
     from faults import FAULTS
+    from feature_faults import CASES
 
-    specs = {name: resolve([f"{KERNELS}/faults.py:{name}"])[0] for name in sys.argv[1:] or FAULTS}
+    cases = CASES | {name: case for name, (case, _) in FAULTS.items()}
+    specs = {
+        name: resolve([f"{KERNELS}/{'faults' if name in FAULTS else 'feature_faults'}.py:{name}"])[0]
+        for name in sys.argv[1:] or FAULTS
+    }
     first, *others = specs
     seconds, shown = [], 0
     with closing(Runner(specs[first], "cpu", Limits(), 0, False)) as runner:
         runner.admit({name: specs[name] for name in others})
         for name in specs:
             runner.subject, runner.runs, started = runner.subjects[name], 0, time.monotonic()
-            start, rate = reproduce(runner, Case.parse(FAULTS[name][0]), None, 30, print)
+            start, rate = reproduce(runner, Case.parse(cases[name]), None, 30, print)
             search = Search(runner, start, rate, 300, lambda steps: None)
             search.run()
             seconds.append(time.monotonic() - started)
