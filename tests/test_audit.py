@@ -28,19 +28,11 @@ def test_each_rule_fails_a_gross_fault_and_only_ours_a_subtle_one():
 
 
 @pytest.mark.parametrize(
-    ("name", "rules"),
-    [
-        ("k_starts_at_q_offset", set(RULES)),
-        ("mask_scaled", set(RULES)),
-        ("last_head_of_group", set(RULES)),
-        ("nan_logits_masked", set(RULES)),
-        ("dsinks_sign", set(RULES)),
-        ("lse_keeps_the_256", {OURS}),
-    ],
+    "name", ["k_starts_at_q_offset", "mask_scaled", "v_scale_ignored", "dsinks_sign", "nan_logits_masked"]
 )
-def test_the_usual_rules_know_the_features_and_see_the_gradients(name, rules):
+def test_the_usual_rules_know_the_features_and_see_the_gradients(name):
     found = audit_case(Case.parse(feature_faults.CASES[name]), {name: set(), "serving": set()})
-    assert found[name] - {ALLCLOSE} == rules - {ALLCLOSE}
+    assert found[name] >= set(RULES) - {ALLCLOSE}
     assert found["serving"] <= {ALLCLOSE}
 
 

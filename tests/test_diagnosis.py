@@ -1,18 +1,29 @@
 """A wrong output gets its cause, or "unexplained", and always a place."""
 
+import functools
+
 import faults
+import feature_faults
 import pytest
 import torch
-from causes import CAUSES, MORE
+from causes import CAUSES, FEATURE_CAUSES, MORE
 from support import check
 from tiled import kernel
 
 import difftest
+from difftest.audit import serving
+from difftest.audit.planted import FAULTS, NEEDS
 from difftest.diagnosis.maps import error_map
 from difftest.oracle.locate import place
 
 PLAIN = "bf16-h2-sq384-sk512-d64"
 OTHER_CASES = {"mask_ignored": f"{PLAIN}-causal", "window_halved": f"{PLAIN}-win100_0"}
+
+# Their recorded cases fit several faults, or they are roundings that no hypothesis replays.
+MAY_BE_UNEXPLAINED = {
+    *("combined_without_max", "empty_split_lse_is_zero", "empty_split_unwritten", "topk_inside_window"),
+    *("descaled_after_softcap", *(name for name, cause in FEATURE_CAUSES.items() if cause == "precision")),
+}
 
 
 def test_most_planted_faults_are_named_and_none_wrongly():
@@ -26,6 +37,64 @@ def test_most_planted_faults_are_named_and_none_wrongly():
         named += result.cause == CAUSES[name]
     print(f"{named} of {len(faults.FAULTS)}")
     assert named >= 0.8 * len(faults.FAULTS)
+
+
+@pytest.mark.parametrize("kind", NEEDS)
+def test_the_faults_of_a_feature_are_named_and_none_wrongly(kind):
+    for name in (name for name in FAULTS if FAULTS[name] == kind):
+        result = check(getattr(feature_faults, name), feature_faults.CASES[name])
+        allowed = [FEATURE_CAUSES[name], *["unexplained"] * (name in MAY_BE_UNEXPLAINED)]
+        assert result.cause in allowed, (name, result.diagnosis)
+        assert not result.diagnosis.startswith("where")
+
+
+def serving_with(before=lambda **_: {}, after=lambda out: out):
+    """The correct serving kernel, with its keywords or its output changed."""
+    right = serving.kernel()
+
+    @difftest.implementation(backward=True)
+    @functools.wraps(right)
+    def attention(q, k, v, **given):
+        return after(right(q, k, v, **given | before(**given))[0])
+
+    return attention
+
+
+@pytest.mark.parametrize(
+    "feature", ["len_ragged-packed", "len_ragged-page256", "len_ragged-mask_random", "mask_bias", "topk20"]
+)
+def test_a_wrong_window_is_named_whatever_else_hides_keys(feature):
+    case = f"bf16-b3-h2-sq40-sk200-d32-causal-win50_0-{feature}"
+    assert check(serving_with(lambda **_: {"window": (49, 0)}), case).cause == "mask_off_by_one"
+    assert check(serving_with(lambda **_: {"top_left": True}), case).cause == "mask_alignment"
+
+
+def test_a_fault_of_the_backward_pass_names_each_gradient_that_it_explains():
+    diagnosis = check(feature_faults.delta_omitted, "fp16-sq40-sk70-d32-kisv-bwd").diagnosis
+    assert diagnosis.startswith("dQ, dK: delta")
+
+
+def with_dout(change):
+    def hooked(out):
+        out.register_hook(change)
+        return out
+
+    return serving_with(after=hooked)
+
+
+def test_a_wrong_gradient_that_no_hypothesis_gives_is_unexplained():
+    result = check(with_dout(lambda dout: dout.clamp(-1, 1).roll(1, 2)), "bf16-h4-sq70-sk140-d32-sinks-bwd")
+    assert result.cause == "unexplained"
+    assert "\nwhere: dQ" in result.diagnosis
+
+
+def test_a_dq_that_is_always_nan_is_not_blamed_on_low_logits():
+    always = with_dout(lambda dout: dout * torch.nan)
+    assert check(always, feature_faults.CASES["padded_keys_unmasked"]).cause == "unexplained"
+
+
+def test_the_lse_of_a_single_row_is_not_called_the_same_in_every_row():
+    assert check(kernel("lse", "lse_rounded"), "bf16-b8-sq1-sk70-d32-high").cause == "precision"
 
 
 @pytest.mark.parametrize("name", MORE)

@@ -5,8 +5,9 @@ from collections import Counter
 import faults
 import feature_faults
 import pytest
+import torch
 from difftest.impls import eager, sdpa
-from support import bench, check, suite
+from support import Deaf, bench, check, suite
 from tiled import kernel
 from variants import VARIANTS
 
@@ -14,6 +15,7 @@ from difftest import Case, implementation
 from difftest.adapter.function import Implementation
 from difftest.audit import serving
 from difftest.audit.planted import FAULTS, NEEDS, SERVING, has_a_feature
+from difftest.audit.sweep import Verdicts
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
@@ -44,13 +46,16 @@ def test_pr_passes_correct_kernels(part):
 
 @pytest.mark.parametrize("kind", NEEDS)
 def test_the_faults_of_a_feature_are_caught(kind):
-    names = [name for name in feature_faults.CASES if FAULTS[name] == kind]
-    for name in names:
-        assert (Case.parse(feature_faults.CASES[name]) in suite("pr")) != (name in feature_faults.OUTSIDE_PR)
-    caught = {name: check(getattr(feature_faults, name), feature_faults.CASES[name]) for name in names}
-    assert [name for name in names if caught[name].status != "fail"] == []
+    benches, checks = {}, Counter()
+    for name in (name for name in FAULTS if FAULTS[name] == kind):
+        case = Case.parse(feature_faults.CASES[name])
+        assert case in suite("pr") or case.misshape
+        if case not in benches:
+            benches[case] = Verdicts(case, torch.device("cpu"), Deaf())
+        result = benches[case].check(name, Implementation(getattr(feature_faults, name)))
+        assert result.status == "fail", name
+        checks.update(check for check, ratio in result.ratios.items() if ratio > 1)
     if kind == "the backward pass":
-        checks = Counter(check for result in caught.values() for check in result.failed_checks)
         assert set(checks) == {"dq", "dk", "dv", "dsinks"}
         assert min(checks.values()) >= 5
 

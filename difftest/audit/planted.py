@@ -53,9 +53,8 @@ _KINDS |= {
     ),
     "pages and spare rows": (
         "page_table_ignored pages_of_first_entry one_lookup_for_each_tile offset_in_page_lost v_page_lags "
-        "partial_page_dropped page_tail_counts k_tail_not_cleared v_tail_not_cleared"
+        "partial_page_dropped page_tail_counts k_tail_not_cleared v_tail_not_cleared evicted_pages_read"
     ),
-    "pages before the window": "evicted_pages_read",
     "splits": (
         "splits_averaged combined_in_base_2 combined_without_max remainder_tiles_dropped splits_overlap "
         "empty_split_unwritten empty_split_lse_is_zero hidden_split_gives_nan sink_in_every_split "
@@ -94,7 +93,6 @@ _KINDS |= {
 NEEDS: dict[str, Callable[[Case], bool]] = {
     "packed lengths": FEATURES["packed"],
     "pages and spare rows": FEATURES["paged KV"],
-    "pages before the window": lambda case: bool(case.page_size and case.window and "nan" in case.spare),
     "splits": FEATURES["split-KV"],
     "boolean masks": FEATURES["boolean mask"],
     "additive masks": FEATURES["additive mask"],

@@ -102,7 +102,7 @@ def _cached(options: Options, name: str, x: Tensor, number: int, length: int, sh
         found = x[number, :, : len(key)]
     else:
         pages, rows = _addresses(options, options.page_table, name, number, key, size)
-        found = x[pages.clamp(max=len(x) - 1), :, rows].transpose(0, 1)
+        found = x[pages % len(x), :, rows].transpose(0, 1).masked_fill(pages[:, None] >= len(x), 0)
     unused = (key >= length) & (not on(f"{name}_tail_not_cleared"))
     if options.window and options.indices is None and not on("evicted_pages_read"):
         unused |= key < shift - options.window[0]
@@ -112,7 +112,7 @@ def _cached(options: Options, name: str, x: Tensor, number: int, length: int, sh
 def _addresses(
     options: Options, table: Tensor, name: str, number: int, key: Tensor, size: int
 ) -> tuple[Tensor, Tensor]:
-    on, slot, row = options.on, key // size, key % size
+    on, slot, row = options.on, (key // size).clamp(max=table.shape[1] - 1), key % size
     if on("page_table_ignored"):
         return number * table.shape[1] + slot, row
     pages = table[0 if on("pages_of_first_entry") else number].long()

@@ -31,7 +31,7 @@ class _Unwatched(Monitor):
         pass
 
 
-class _Verdicts(Bench):
+class Verdicts(Bench):
     """Only the status matters here, and no planted fault writes beyond the guard bands."""
 
     def _explain(self, result: Result, *unused: Any) -> None:
@@ -54,7 +54,7 @@ class _Verdicts(Bench):
 
 def audit_case(case: Case, failed: Failed) -> Failed:
     torch.set_num_threads(1)
-    bench = _Verdicts(case, torch.device("cpu"), _Unwatched())
+    bench = Verdicts(case, torch.device("cpu"), _Unwatched())
     rules, found = bench.rules(), {}
     # Where a rule fails a correct kernel too, failing a fault is no catch.
     plain = bench.outputs(Implementation(CORRECT["serving" if has_a_feature(case) else "plain"]))

@@ -1,8 +1,8 @@
 """From a failed verdict to a cause, a place and a map."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,14 +12,32 @@ from ..inputs.problem import Problem
 from ..oracle.checks import Verdict
 from ..oracle.examiner import NAMES, Examiner
 from ..oracle.locate import place
-from . import keys, misplaced, precision, softmax, sources, special
+from . import (
+    fp8,
+    gradients,
+    keys,
+    mask_tensor,
+    misplaced,
+    precision,
+    sink_gradient,
+    softmax,
+    sources,
+    special,
+    splits,
+    storage,
+    topk,
+)
+from .context import Context
 from .evidence import Evidence, Finding, Hypothesis
+from .gradient_model import GradientEvidence, Suspect
 from .maps import error_map
 
 Family = Callable[[Evidence], Iterator[Hypothesis]]
 Finder = Callable[[Evidence], Iterator[Finding]]
+H = TypeVar("H", Hypothesis, Suspect)
 UNEXPLAINED = "unexplained"
 _HYPOTHESES = (
+    *(storage.lengths, storage.addresses, splits.splits, mask_tensor.mask_tensor, topk.topk, fp8.scales),
     *(softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch, softmax.sinks_and_softcap),
     *(
         keys.ranges,
@@ -31,7 +49,7 @@ _HYPOTHESES = (
         precision.inputs,
     ),
 )
-_BY_TILE = (softmax.rescale, keys.ranges, keys.edges)
+_BY_TILE = (splits.splits, softmax.rescale, keys.ranges, keys.edges)
 _GROSS = 32
 _FINDERS = (precision.roundings, misplaced.columns, misplaced.rows, special.special_values)
 _DESCRIPTIONS = ("rows_permuted", "heads_permuted", "lse_same_in_every_row")
@@ -40,9 +58,15 @@ _IMPLIED = (
     ("o_not_rescaled", "nothing_rescaled", "and perhaps the row sum is not either"),
     ("sum_not_rescaled", "nothing_rescaled", "and perhaps O is not either"),
     ("tile_unmasked", "mask_ignored", "or the mask is ignored altogether"),
+    ("wrong_batch", "wrong_page", "perhaps through the page table"),
+    ("wrong_batch", "wrong_offset", "perhaps through its offset"),
+    ("wrong_tile", "wrong_page", "or the wrong page"),
+    ("wrong_length", "tile_dropped", "so its last keys are dropped"),
+    ("split_combine", "tile_dropped", "so the other keys do not count"),
 )
 # Hypotheses are many small steps, which a shared GPU makes slow.
 _ON_THE_CPU = 2**22
+_NO_MEMORY = "unexplained: there was no memory to test hypotheses"
 
 
 @dataclass
@@ -60,12 +84,15 @@ def diagnose(
     declared: Declaration,
     strided: Sequence[Tensor] = (),
     explain: bool = True,
+    context: Context | None = None,
 ) -> Diagnosis:
     """For outputs of the right form. The subject is the first that is wrong: O, the LSE, a gradient."""
     judge, out, lse = examiner.judge, outputs["out"], outputs.get("lse")
     reference, forward = judge.reference, verdict.failures.keys() - set(GRADIENTS)
+    context = context or Context()
     if not forward:
-        return _of_gradients(problem, examiner, verdict, outputs, declared, explain)
+        wrong = {name: outputs[name] for name in GRADIENTS if name in verdict.failures}
+        return _of_gradients(problem, examiner, wrong, declared, context, explain)
     if lse is not None and forward == {"lse"}:
         of, tensors = (
             "lse",
@@ -78,7 +105,7 @@ def diagnose(
     got, right, limit, ratios = (x.to(problem.q.device) for x in tensors)
     evidence = Evidence(
         *(problem, of, got, right, limit, ratios),
-        *(declared.numerics, declared.normalized, declared.tile_m, declared.tile_n, strided),
+        *(declared.numerics, declared.normalized, declared.tile_m, declared.tile_n, strided, context),
     )
     where = place(evidence.wrong, declared.tile_m) if evidence.wrong.any() else ""
     where = f"where: {'the LSE' if of == 'lse' else 'the output'}, {where or 'throughout'}"
@@ -91,45 +118,73 @@ def diagnose(
             evidence.odd_tiles = True
             findings = _findings(evidence, _BY_TILE, (precision.roundings, special.special_values))
     except (MemoryError, torch.OutOfMemoryError):
-        return Diagnosis(UNEXPLAINED, ["unexplained: there was no memory to test hypotheses", where], picture)
+        return Diagnosis(UNEXPLAINED, [_NO_MEMORY, where], picture)
+    cause, lines = _conclusion(findings, of.replace("lse", "LSE"), "the output")
+    return Diagnosis(cause, [*lines, where], picture)
+
+
+def _conclusion(findings: list[Finding], subject: str, whole: str) -> tuple[str, list[str]]:
     if not findings:
-        return Diagnosis(
-            UNEXPLAINED,
-            [f"unexplained: no known fault gives this {of.replace('lse', 'LSE')}", where],
-            picture,
-        )
+        return UNEXPLAINED, [f"unexplained: no known fault gives this {subject}"]
     if len(findings) > 1:
-        candidates = [f"  - {finding.text}" for finding in findings]
         headline = f"unexplained: this case cannot tell apart {len(findings)} faults that each fit"
-        return Diagnosis(UNEXPLAINED, [headline, *candidates, where], picture)
+        return UNEXPLAINED, [headline, *(f"  - {finding.text}" for finding in findings)]
     ((cause, text, partial),) = findings
-    return Diagnosis(cause, [text + ", in part of the output" * partial, where], picture)
+    return cause, [text + f", in part of {whole}" * partial]
 
 
 def _of_gradients(
     problem: Problem,
     examiner: Examiner,
-    verdict: Verdict,
-    outputs: dict[str, Tensor],
+    wrong: dict[str, Tensor],
     declared: Declaration,
+    context: Context,
     explain: bool,
 ) -> Diagnosis:
-    name = next(name for name in GRADIENTS if name in verdict.failures)
-    ratios = examiner.gradient_ratios(name, outputs[name])
-    where = f"where: {NAMES[name]}, {place(~(ratios <= 1), declared.tile_m) or 'throughout'}"
-    picture = error_map(ratios.view(1, -1, 1, 1) if name == "dsinks" else ratios, name)
-    headline = [f"unexplained: no known fault gives this {NAMES[name]}"] if explain else []
-    return Diagnosis(UNEXPLAINED, [*headline, where], picture)
+    reference = examiner.judge.reference
+
+    def evidence_of(name: str) -> GradientEvidence:
+        tensors = (wrong[name], *examiner.gradients[name], examiner.gradient_ratios(name, wrong[name]))
+        return GradientEvidence(problem, name, *tensors, reference.out, reference.lse, declared, context)
+
+    name, *others = wrong
+    evidence = evidence_of(name)
+    where = f"where: {NAMES[name]}, {place(evidence.wrong, declared.tile_m) or 'throughout'}"
+    picture = error_map(evidence.ratios.view(1, -1, 1, 1) if name == "dsinks" else evidence.ratios, name)
+    if not explain:
+        return Diagnosis(UNEXPLAINED, [where], picture)
+    try:
+        suspects = [] if name == "dsinks" else [s for family in gradients.SUSPECTS for s in family(evidence)]
+        found = _fitting(suspects, evidence.test)
+        for finding in sink_gradient.findings(evidence) if name == "dsinks" else ():
+            found.setdefault(finding.cause, finding)
+        found |= {finding.cause: finding for finding in gradients.special_values(evidence)}
+        findings, named = _best(found), [name]
+        if len(findings) == 1:
+            same = [suspect for suspect in suspects if suspect.text == findings[0].text]
+            named += [x for x in others if x != "dsinks" and any(map(evidence_of(x).test, same))]
+    except (MemoryError, torch.OutOfMemoryError):
+        return Diagnosis(UNEXPLAINED, [_NO_MEMORY, where], picture)
+    cause, lines = _conclusion(findings, NAMES[name].removeprefix("the "), "it")
+    if cause != UNEXPLAINED:
+        lines[0] = f"{', '.join(NAMES[x] for x in named)}: {lines[0]}"
+    return Diagnosis(cause, [*lines, where], picture)
+
+
+def _fitting(hypotheses: Iterable[H], test: Callable[[H], Finding | None]) -> dict[str, Finding]:
+    """The first of each cause that fits, unless a later one fits everywhere."""
+    found: dict[str, Finding] = {}
+    for hypothesis in hypotheses:
+        known = found.get(hypothesis.cause)
+        if (known is None or known.partial) and (finding := test(hypothesis)):
+            found[finding.cause] = known if known and finding.partial else finding
+    return found
 
 
 def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[Finder]) -> list[Finding]:
     """One for each cause that fits."""
-    found: dict[str, Finding] = {}
-    for family in families if evidence.probe else ():
-        for hypothesis in family(evidence):
-            known = found.get(hypothesis.cause)
-            if (known is None or known.partial) and (finding := evidence.test(hypothesis)):
-                found[finding.cause] = known if known and finding.partial else finding
+    hypotheses = (hypothesis for family in families if evidence.probe for hypothesis in family(evidence))
+    found = _fitting(hypotheses, evidence.test)
     # An extra rounding is the costliest to test, and cannot pass for a gross error that has a cause.
     gross = (
         any(not finding.partial for finding in found.values()) and evidence.ratios.nan_to_num().max() > _GROSS
@@ -138,6 +193,10 @@ def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[
         for finding in finder(evidence):
             if finding.cause not in found or found[finding.cause].partial:
                 found[finding.cause] = finding
+    return _best(found)
+
+
+def _best(found: dict[str, Finding]) -> list[Finding]:
     # A fault that also predicts the right rows beats one that doesn't, and a mere description.
     whole = {cause: finding for cause, finding in found.items() if not finding.partial}
     found = (

@@ -11,12 +11,13 @@ from torch import Tensor
 from ..case.model import TILE
 from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
+from .context import Context
 from .model import Rows, rows_of
 
 _PROBE_ROWS, _MOST_HEADS, _MOST_LOGITS = 8, 16, 2**21
 # A guess that lands within rounding of a value n roundings away has a chance of 1/n. In nats, the wrong
 # values must together be this unlikely to fit by luck, and one of them can give this much.
-_NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0}, 9.0
+NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0}, 9.0
 
 
 class Hypothesis(NamedTuple):
@@ -46,6 +47,7 @@ class Evidence:
     tile_m: int = TILE
     tile_n: int = TILE
     strided: Sequence[Tensor] = field(default_factory=list)  # q, k and v as the kernel got them
+    context: Context = field(default_factory=Context)
     odd_tiles: bool = False  # set for a second search, with the unusual sizes
 
     @cached_property
@@ -67,6 +69,8 @@ class Evidence:
         usual = list(dict.fromkeys((self.tile_n, 128, 64)))
         if self.problem.k.shape[2] > 8192:
             return [] if self.odd_tiles else usual[:1]
+        if self.odd_tiles and self.problem.q_scale is not None:
+            return []  # FP8's bounds are so wide that one of many sizes would fit by luck.
         return [tile for tile in range(256, 0, -16) if tile not in usual] if self.odd_tiles else usual
 
     def rows(self, batch: int, head: int, positions: Tensor) -> Rows:
@@ -96,9 +100,9 @@ class Evidence:
         """All the rows, or in a large problem a spread of wrong and of right ones."""
         wrong, heads_q = self.wrong_rows.flatten(0, 1), self.wrong.shape[1]
         budget = max(_MOST_LOGITS // self.problem.k.shape[2], _PROBE_ROWS)
-        heads = _both_kinds(wrong.any(-1), min(_MOST_HEADS, max(2, budget // 64)))
+        heads = both_kinds(wrong.any(-1), min(_MOST_HEADS, max(2, budget // 64)))
         return [
-            self.rows(head // heads_q, head % heads_q, _both_kinds(wrong[head], budget // len(heads)))
+            self.rows(head // heads_q, head % heads_q, both_kinds(wrong[head], budget // len(heads)))
             for head in heads.tolist()
         ]
 
@@ -126,12 +130,16 @@ class Evidence:
                 return None
             everywhere &= bool(fits.all())
             if rows is not self.probe:
-                window = limit + torch.finfo(got.dtype).eps * got.abs() / 2
-                luck = ((got - self.at(rows, self.right)).abs() / window).log().nan_to_num(0.0)
-                support += float(luck[wrong].clamp(0, _MOST_FROM_ONE).sum())
-        if support < _NEEDED[self.of]:
+                support += luck(got, self.at(rows, self.right), limit, wrong)
+        if support < NEEDED[self.of]:
             return None
         return Finding(hypothesis.cause, hypothesis.text, partial=not everywhere)
+
+
+def luck(got: Tensor, right: Tensor, limit: Tensor, wrong: Tensor) -> float:
+    """In nats, how unlikely a guess is to come within `limit` of the wrong values."""
+    window = limit + torch.finfo(got.dtype).eps * got.abs() / 2
+    return float(((got - right).abs() / window).log().nan_to_num(0.0)[wrong].clamp(0, _MOST_FROM_ONE).sum())
 
 
 def spread(indices: Tensor, count: int) -> Tensor:
@@ -141,7 +149,7 @@ def spread(indices: Tensor, count: int) -> Tensor:
     return indices[torch.linspace(0, len(indices) - 1, count, dtype=torch.float64).round().long()]
 
 
-def _both_kinds(wrong: Tensor, count: int) -> Tensor:
+def both_kinds(wrong: Tensor, count: int) -> Tensor:
     bad, good = wrong.nonzero()[:, 0], (~wrong).nonzero()[:, 0]
     bad = spread(bad, count - min(len(good), count // 4))
     return torch.cat([bad, spread(good, count - len(bad))]).sort().values

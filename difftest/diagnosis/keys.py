@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,35 +11,35 @@ from torch import Tensor
 from ..oracle.visibility import hidden_keys
 from .evidence import Evidence, Hypothesis
 from .model import Rows
+from .sight import OPEN
 
-_OPEN = 2**40
 _DIRECTIONS = 8
 
 
-def _masked(rows: Rows, shift: int, left: int, right: int) -> Rows:
-    ahead = rows.keys - (rows.positions[:, None] + shift)
-    return rows.but(hidden=(ahead < -left) | (ahead > right))
+def _masked(rows: Rows, diagonal: int, step: int, left: int, right: int) -> Rows:
+    """`diagonal` is 1 for bottom-right, 0 for top-left, and -1 for an offset with the wrong sign."""
+    sight = rows.sight
+    shift = diagonal * (sight.length - sight.queries) + step
+    return rows.seeing(sight._replace(shift=shift, left=left, right=right))
 
 
 def masks(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
-    bottom_right = problem.k.shape[2] - problem.q.shape[2]
-    shift = 0 if problem.top_left else bottom_right
-    left, window_right = problem.window or (_OPEN, _OPEN)
+    diagonal = int(not problem.top_left)
+    left, window_right = problem.window or (OPEN, OPEN)
     right = 0 if problem.causal else window_right
 
     def mask(cause: str, text: str, **changes: int) -> Hypothesis:
-        return Hypothesis(
-            cause,
-            text,
-            lambda rows: _masked(rows, **{"shift": shift, "left": left, "right": right} | changes),
-        )
+        edges = {"diagonal": diagonal, "step": 0, "left": left, "right": right} | changes
+        return Hypothesis(cause, text, lambda rows: _masked(rows, **edges))
 
     if not problem.causal:
-        for other in {0, bottom_right}:
+        for other in (0, 1):
             yield mask(
-                "mask_unasked", "a causal mask is applied, though none was asked for", shift=other, right=0
+                "mask_unasked", "a causal mask is applied, though none was asked for", diagonal=other, right=0
             )
+    if problem.causal or problem.window or problem.mask is not None:
+        yield from _finite_masks()
     if not (problem.causal or problem.window):
         return
     edge = "the causal mask" if problem.causal else "the window's right edge"
@@ -51,7 +52,7 @@ def masks(evidence: Evidence) -> Iterator[Hypothesis]:
                 left=left + step,
             )
     for step in (1, -1) if problem.window else ():
-        yield mask("mask_off_by_one", f"the whole mask is off by one, by {step:+} keys", shift=shift + step)
+        yield mask("mask_off_by_one", f"the whole mask is off by one, by {step:+} keys", step=step)
         yield mask(
             "mask_off_by_one",
             "both edges of the window are off by one",
@@ -62,32 +63,39 @@ def masks(evidence: Evidence) -> Iterator[Hypothesis]:
     yield mask(
         "mask_alignment",
         "the mask is aligned {}, and should be {}".format(*names),
-        shift=bottom_right - shift,
+        diagonal=1 - diagonal,
     )
-    yield mask("mask_alignment", "the mask's diagonal is offset by Sq - Sk, not by Sk - Sq", shift=-shift)
-    yield mask("mask_ignored", "the mask is ignored", left=_OPEN, right=_OPEN)
+    if problem.indices is None:  # Beside listed keys, this would be no more than a lost window.
+        text = "the mask's diagonal is offset by Sq - Sk, not by Sk - Sq"
+        yield mask("mask_alignment", text, diagonal=-diagonal)
+    name = "the mask" if problem.mask is None else "the causal mask" if problem.causal else "the window"
+    yield mask("mask_ignored", f"{name} is ignored", left=OPEN, right=OPEN)
     if problem.window:
-        yield mask("mask_ignored", "the window's left edge is ignored", left=_OPEN)
-        yield mask("mask_ignored", f"{edge} is ignored", right=window_right if problem.causal else _OPEN)
+        yield mask("mask_ignored", "the window's left edge is ignored", left=OPEN)
+        yield mask("mask_ignored", f"{edge} is ignored", right=window_right if problem.causal else OPEN)
         yield mask("mask_alignment", "the window's two sides are swapped", left=window_right, right=left)
+
+
+def _finite_masks() -> Iterator[Hypothesis]:
+    text = "the mask adds a finite value, and not -inf, so a hidden key can still win"
     for value in (-1e3, -1e4, -5e4, -65504.0):
-        text = "the mask adds a finite value, and not -inf, so a hidden key can still win"
         yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=1, value=value))
     text = "hidden keys get a logit of 0, and not -inf"
     yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=0, value=0))
+    text = "hidden keys get one very low logit, and not -inf, so a row with no key gives the mean of V"
+    yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=0, value=-1e9))
 
 
 def _softly_masked(rows: Rows, factor: int, value: float) -> Rows:
-    hidden = rows.hidden
-    return rows.but(
-        hidden=hidden & False, reweigh=lambda s: (torch.where(hidden, s * factor + value, s),) * 2
-    )
+    absent = rows.absent
+    hidden = rows.hidden & ~absent
+    return rows.but(hidden=absent, reweigh=lambda s: (torch.where(hidden, s * factor + value, s),) * 2)
 
 
 def _edge_tile(rows: Rows, tile: int, last: bool) -> Tensor:
     """(rows, keys) flags of the first or last tile in which each row sees a key."""
     tiles = (rows.keys // tile).expand_as(rows.hidden)
-    seen = tiles.masked_fill(rows.hidden, -1 if last else _OPEN)
+    seen = tiles.masked_fill(rows.hidden, -1 if last else OPEN)
     return tiles == (seen.amax(-1, keepdim=True) if last else seen.amin(-1, keepdim=True))
 
 
@@ -95,47 +103,63 @@ def _edge_dropped(rows: Rows, tile: int, last: bool) -> Rows:
     return rows.but(hidden=rows.hidden | _edge_tile(rows, tile, last))
 
 
+def _unmasked(rows: Rows, where: Tensor) -> Rows:
+    """Without the causal mask and the window there. Lengths and a mask tensor still apply."""
+    problem = rows.problem
+    if problem.sequences or problem.mask is not None:
+        where = where & ~rows.as_if(causal=False, window=None, indices=None).hidden
+    return rows.but(hidden=rows.hidden & ~where)
+
+
 def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
-    return rows.but(
-        hidden=rows.hidden & ~torch.stack([_edge_tile(rows, tile, last) for last in sides]).any(0)
-    )
+    return _unmasked(rows, torch.stack([_edge_tile(rows, tile, last) for last in sides]).any(0))
 
 
 def _visited_unmasked(rows: Rows, tile_m: int, tile: int) -> Rows:
     top = rows.positions // tile_m * tile_m
-    bottom = (top + tile_m).clamp(max=rows.problem.q.shape[2]) - 1
+    bottom = (top + tile_m).clamp(max=max(1, rows.sight.queries)) - 1
     start, stop = (_seen(rows, positions) for positions in (top, bottom))
     first = start.int().argmax(-1, keepdim=True) // tile
     last = torch.where(stop.any(-1), len(rows.k) - 1 - stop.flip(-1).int().argmax(-1), -1)[:, None] // tile
-    return rows.but(hidden=rows.hidden & ((rows.keys // tile < first) | (rows.keys // tile > last)))
+    return _unmasked(rows, (rows.keys // tile >= first) & (rows.keys // tile <= last))
 
 
 def _seen(rows: Rows, positions: Tensor) -> Tensor:
-    hidden = hidden_keys(rows.problem, positions, rows.batch, rows.head)
+    hidden = hidden_keys(replace(rows.problem, mask=None), positions, rows.batch, rows.head)
     assert hidden is not None
     return ~hidden
 
 
 def _tile_unmasked(rows: Rows, tile: int, index: int) -> Rows:
-    return rows.but(hidden=rows.hidden & (rows.keys // tile != index))
+    return _unmasked(rows, rows.keys // tile == index)
 
 
 def _padded(rows: Rows, tile: int, repeat_last: bool) -> Rows:
-    gap = -len(rows.k) % tile
-    k, v = (torch.cat([x, x[-1:].expand(gap, -1) * repeat_last]) for x in (rows.k, rows.v))
-    return rows.but(k=k, v=v, hidden=torch.nn.functional.pad(rows.hidden, (0, gap)))
+    if not (length := rows.sight.length):
+        return rows
+    gap = -length % tile
+    k, v = (torch.cat([x[:length], x[length - 1].expand(gap, -1) * repeat_last]) for x in (rows.k, rows.v))
+    bias = None if rows.bias is None else rows.bias[:, :length]
+    return rows.but(k=k, v=v, bias=bias, hidden=torch.nn.functional.pad(rows.hidden[:, :length], (0, gap)))
+
+
+def _last_dropped(rows: Rows, tile: int) -> Rows:
+    return rows.but(hidden=rows.hidden | (rows.keys >= max(1, rows.sight.length // tile) * tile))
 
 
 def edges(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
     keys = problem.k.shape[2]
     for tile in (*evidence.tiles, 8):
-        for repeat_last in (False, True) if keys % tile else ():
+        for repeat_last in (False, True) if keys % tile or problem.sequences else ():
             text = (
                 f"the last tile is unmasked: its padded keys count, as "
                 f"{'copies of the last key' if repeat_last else 'zeros'} (assuming tiles of {tile} keys)"
             )
             yield Hypothesis("tile_unmasked", text, partial(_padded, tile=tile, repeat_last=repeat_last))
+        if problem.sequences and tile < keys:
+            text = f"each sequence's last, partial tile is dropped (assuming tiles of {tile} keys)"
+            yield Hypothesis("tile_dropped", text, partial(_last_dropped, tile=tile))
     if not (problem.causal or problem.window):
         return
     for tile in (tile for tile in evidence.tiles if tile <= evidence.tile_n):

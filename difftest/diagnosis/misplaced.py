@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..inputs.storage import packed, unpacked
 from ..oracle.checks import excess_error
 from .evidence import Evidence, Finding, spread
 
@@ -89,7 +90,7 @@ def _lse(evidence: Evidence) -> Iterator[Finding]:
     row = torch.arange(length, device=got.device)
     for size in (length, evidence.tile_m, 64, 32):
         leaders = (row // size * size, (row // size * size + size - 1).clamp(max=length - 1))
-        if size > 1 and torch.equal(got, got[..., leaders[0]]) and got.isfinite().any():
+        if length > 1 and size > 1 and torch.equal(got, got[..., leaders[0]]) and got.isfinite().any():
             span = "head" if size >= length else f"{size} rows"
             fit = [((got - right[..., i]).abs() <= limit[..., i]) | (got == right[..., i]) for i in leaders]
             whose = ": the first row's" if fit[0].all() else ": the last row's" if fit[1].all() else ""
@@ -104,6 +105,11 @@ def _lse(evidence: Evidence) -> Iterator[Finding]:
         "every head holds the first head's": lambda x: x[:, :1].expand_as(x),
         "every batch entry holds the first one's": lambda x: x[:1].expand_as(x),
     }
+    if (case := evidence.context.case) and case.packed:
+        queries = [count for count, _ in case.sequences]
+        layouts["it is stored as (total rows, H)"] = lambda x: unpacked(
+            packed(x, queries).mT.reshape(1, heads, -1), queries, x.clone()
+        )
     for words, move in layouts.items():
         if (((got - move(right)).abs() <= move(limit)) | (got == move(right))).all():
             yield Finding("lse_misplaced", f"the LSE has right values in the wrong places: {words}")

@@ -13,6 +13,7 @@ from ..inputs.problem import Problem
 from ..oracle.logits import Logits, masked_logits, precision_of
 from ..oracle.reference import reference_block
 from ..oracle.visibility import added_bias, hidden_keys
+from .sight import Sight, hidden_by, sight_of
 
 
 class Softmax(NamedTuple):
@@ -55,6 +56,32 @@ class Rows:
     def keys(self) -> Tensor:
         return torch.arange(len(self.k), device=self.k.device)
 
+    @property
+    def sight(self) -> Sight:
+        return sight_of(self.problem, self.batch)
+
+    @property
+    def absent(self) -> Tensor:
+        """(rows, keys) flags of what lies beyond the lengths of this batch entry."""
+        return (self.keys >= self.sight.length) | (self.positions[:, None] >= self.sight.queries)
+
+    def seeing(self, sight: Sight) -> "Rows":
+        return self.but(
+            hidden=hidden_by(sight, self.problem, self.positions, self.batch, self.head, len(self.k))
+        )
+
+    def as_if(self, **changes: Any) -> "Rows":
+        """With the masks of a problem that differs in these fields."""
+        problem, place = replace(self.problem, **changes), (self.positions, self.batch, self.head)
+        hidden = hidden_keys(problem, *place)
+        return self.but(
+            hidden=self.hidden & False if hidden is None else hidden, bias=added_bias(problem, *place)
+        )
+
+    def with_zero_keys(self, count: Tensor) -> "Rows":
+        """With this many more keys whose logits and values are 0. They act as a sink does."""
+        return self.but(sink=count.log() if self.sink is None else torch.logaddexp(self.sink, count.log()))
+
     def but(self, **changes: Any) -> "Rows":
         new = replace(self, **changes)
         if changes.keys() & {"q", "k", "hidden", "scale", "softcap", "bias"}:
@@ -78,7 +105,13 @@ class Rows:
     def predict(self, of: str) -> Tensor:
         """The "output" or the "lse", with a column axis."""
         for_o, softmax, divisor = self._weights()
-        return self.lse(softmax) if of == "lse" else (for_o - divisor).exp() @ self.v
+        found = self.lse(softmax) if of == "lse" else (for_o - divisor).exp() @ self.v
+        if self.problem.sequences is None:
+            return found
+        # No kernel computes the rows that packing leaves out.
+        sinks = self.problem.sinks
+        filler = 0.0 if of != "lse" else -math.inf if sinks is None else float(sinks[self.head])
+        return found.masked_fill(self.positions[:, None] >= self.sight.queries, filler)
 
     def limit(self, of: str) -> Tensor:
         """How far rounding can take a kernel with these faults from `predict`."""

@@ -133,7 +133,8 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
                 yield Finding("precision", f"precision is lost: the LSE is rounded to {words}")
                 return
         return
-    if not (got - right).norm() <= _NEAR * right.norm():
+    # The replay has no P in FP8, and within FP8's bounds every suspect would agree.
+    if evidence.problem.q_scale is not None or not (got - right).norm() <= _NEAR * right.norm():
         return
     heads = sorted(evidence.sample, key=lambda rows: -int(evidence.at(rows, evidence.wrong).sum()))
     worst = evidence.at(heads[0], evidence.wrong).sum(-1).argsort(descending=True, stable=True)

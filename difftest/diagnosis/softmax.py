@@ -204,9 +204,11 @@ def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
     if cap := problem.softcap:
         yield _setting("softcap", "the softcap is ignored", softcap=None)
         yield _setting("softcap", "the softcap is applied before the scale", softcap=cap * abs(problem.scale))
-        yield _setting(
-            "softcap", "the softcap is applied after the mask", reweigh=lambda s: (s.clamp(min=-cap),) * 2
-        )
+        yield Hypothesis("softcap", "the softcap is applied after the mask", partial(_capped_late, cap=cap))
+
+
+def _capped_late(rows: Rows, cap: float) -> Rows:
+    return rows.but(reweigh=lambda s: (s.masked_fill(rows.hidden & ~rows.absent, -cap),) * 2)
 
 
 def lse(evidence: Evidence) -> Iterator[Hypothesis]:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .context import dense_strides, restrided
 from .evidence import Evidence, Hypothesis
 from .model import Rows
 
@@ -68,28 +69,17 @@ def _restrided(rows: Rows, tensors: dict[str, Tensor]) -> Rows:
 
 def strides(evidence: Evidence) -> Iterator[Hypothesis]:
     given = dict(zip("qkv", evidence.strided, strict=False))
-
-    def dense(x: Tensor, order: tuple[int, ...]) -> tuple[int, ...]:
-        return torch.empty([x.shape[i] for i in order], device="meta").permute(order).stride()
-
     mistakes: dict[str, Callable[[Tensor], tuple[int, ...]]] = {
-        "as if dense, in the order BHSD": partial(dense, order=(0, 1, 2, 3)),
-        "as if dense, in the order BSHD": partial(dense, order=(0, 2, 1, 3)),
+        "as if dense, in the order BHSD": partial(dense_strides, order=(0, 1, 2, 3)),
+        "as if dense, in the order BSHD": partial(dense_strides, order=(0, 2, 1, 3)),
         **{
             f"with the strides of {name.upper()}": partial(lambda _, y: y.stride(), y=y)
             for name, y in given.items()
         },
     }
     for words, strides_for in mistakes.items():
-        views = {}
-        for name, x in given.items():
-            wrong = strides_for(x)
-            last = x.storage_offset() + sum(
-                (size - 1) * step for size, step in zip(x.shape, wrong, strict=True)
-            )
-            differs = any(size > 1 and a != b for size, a, b in zip(x.shape, wrong, x.stride(), strict=True))
-            if differs and last * x.element_size() < x.untyped_storage().nbytes():
-                views[name] = x.as_strided(x.shape, wrong)
+        found = {name: restrided(x, strides_for(x)) for name, x in given.items()}
+        views = {name: x for name, x in found.items() if x is not None}
         for names in dict.fromkeys(("q", "k", "v", "kv", "qkv")):
             if set(names) <= views.keys():
                 text = f"the strides of {' and '.join(names.upper())} are ignored: it is read {words}"

@@ -1,12 +1,14 @@
 """Zeros, NaNs and infinities. Such values say little, so a cause must predict exactly where they are."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .evidence import Evidence, Finding
 from .model import Rows
+from .splits import split_size
 
 # Below the first, fp32's exp loses precision or gives 0. Above the second, it overflows.
 _UNDERFLOW, _OVERFLOW, _MARGIN = -87.3, 88.7, 17.0
@@ -18,12 +20,14 @@ def _peak(rows: Rows) -> Tensor:
 
 def special_values(evidence: Evidence) -> Iterator[Finding]:
     got, wrong, sample = evidence.got, evidence.wrong, evidence.sample
-    broken = torch.cat([~evidence.at(rows, got).isfinite().all(-1) for rows in sample])
-    wrong_rows = torch.cat([evidence.at(rows, evidence.wrong_rows) for rows in sample])
     only_special, zeros = not got[wrong].isfinite().any(), not got[wrong].any()
 
     def over(test: Callable[[Rows], Tensor]) -> Tensor:
-        return torch.cat([test(rows) for rows in sample])
+        """The rows that packing leaves out are no evidence."""
+        return torch.cat([test(rows)[rows.positions < rows.sight.queries] for rows in sample])
+
+    broken = over(lambda rows: ~evidence.at(rows, got).isfinite().all(-1))
+    wrong_rows = over(lambda rows: evidence.at(rows, evidence.wrong_rows))
 
     def exactly(flags: Tensor) -> bool:
         return torch.equal(flags, wrong_rows) and not wrong_rows.all()
@@ -38,7 +42,15 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
     if only_special and exactly(empty):
         yield Finding("empty_rows", "a row that sees no key gives NaN, and should give 0")
         return
-    for tile in evidence.tiles if only_special and evidence.problem.window else ():
+    count = evidence.context.case and evidence.context.case.splits
+    for tile in evidence.tiles if only_special else ():
+        if count and exactly(over(partial(_has_hidden_split, count=count, tile=tile))):
+            yield Finding(
+                "empty_rows", f"a row gives NaN if it sees no key in a split (tiles of {tile} keys)"
+            )
+            return
+    hides_the_start = evidence.problem.window or evidence.problem.mask is not None
+    for tile in evidence.tiles if only_special and hides_the_start else ():
         # The walk may start at key 0, or at the first tile that the row's M tile needs.
         for skips in (False, True):
             if exactly(over(lambda rows: _starts_hidden(rows, evidence, tile, skips))):  # noqa: B023
@@ -72,6 +84,11 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("underflow", "exp underflows in rows with very low logits: the row maximum starts at 0")
     if zeros and wrong.sum() > 1:
         yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")
+
+
+def _has_hidden_split(rows: Rows, count: int, tile: int) -> Tensor:
+    parts = rows.hidden[:, : max(1, rows.sight.length)].split(split_size(rows, count, tile), -1)
+    return torch.stack([part.all(-1) for part in parts]).any(0)
 
 
 def _starts_hidden(rows: Rows, evidence: Evidence, tile: int, skips: bool) -> Tensor:

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from ..adapter.call import Call, Outputs
 from ..adapter.function import Implementation
 from ..case.features import SPARES
 from ..case.model import Case
-from ..diagnosis.diagnose import diagnose
+from ..diagnosis.context import Context
+from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.examiner import Examiner
@@ -28,36 +31,49 @@ class Failure:
         found = list(trial.breaches)
         if verdict.failures and trial.outputs:
             outputs = call.natural(trial.outputs)
-            if self.examiner.lost_nan(outputs["out"]):
+            if lost := self.examiner.lost_nan(outputs["out"]):
                 found.append(("nan_lost", ""))
-            elif not found and (leak := self._leak(outputs)):
-                found.append(("spare_rows", leak))
-            dense = not (self.case.packed or self.case.page_size or self.case.dtype == "fp8")
-            strided = [call.buffers[name].tensor.detach() for name in "qkv" if dense and name in call.buffers]
-            clean = self.examiner.unspoiled(outputs)
-            diagnosis = diagnose(
-                self.problem, self.examiner, verdict, clean, self.impl.declared, strided, explain=not found
-            )
-            found += [(diagnosis.cause, line) for line in diagnosis.lines]
+            elif not found:
+                found += self._leak(outputs)
+            diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
+            # The verdict already says where a NaN is lost.
+            found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
             result.error_map = diagnosis.error_map
         result.status, result.cause = "fail", found[0][0] if found else "form"
         result.diagnosis = "\n".join([*(text for _, text in found if text), *verdict.failures.values()])
         result.failed_checks = ["contract"] * bool(trial.breaches) + list(verdict.failures)
 
-    def _leak(self, outputs: Outputs) -> str | None:
+    def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
+        case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
+        dense = not (case.packed or case.page_size or case.dtype == "fp8")
+        strided = [buffers[name] for name in "qkv" if dense and name in buffers]
+        context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
+        clean = self.examiner.unspoiled(outputs)
+        return diagnose(
+            self.problem, self.examiner, verdict, clean, self.impl.declared, strided, explain, context
+        )
+
+    def _outputs(self, call: Call) -> Outputs:
+        return call.natural(run_trial(call, self.monitor).outputs)
+
+    def _leak(self, outputs: Outputs) -> list[tuple[str, str]]:
         """Call it again with zeros in the spare rows. If that changes anything, it reads them."""
         case = self.case
         if not case.cached or case.spare == "zeros":
-            return None
+            return []
         call = Call(self.impl, replace(case, spare="zeros"), self.problem)
-        if not (other := call.natural(run_trial(call, self.monitor).outputs)):
-            return None
+        if not (other := self._outputs(call)):
+            return []
         holders = [name for name, kind in zip("KV", SPARES[case.spare], strict=True) if kind != "zeros"]
         what = f"{'a NaN' if 'nan' in case.spare else 'a value'} in the spare rows of {' or '.join(holders)}"
-        if not self.examiner(other).failures:
-            return f"unused memory leaks in: {what} reaches the result, which is right when they hold zeros"
-        if self.impl.declared.deterministic and (as_bits(other["out"]) != as_bits(outputs["out"])).any():
-            return (
-                f"keys outside the sequence count: {what} changes the output, which is also wrong with zeros"
-            )
-        return None
+        if not (verdict := self.examiner(other)).failures:
+            text = f"unused memory leaks in: {what} reaches the result, which is right when they hold zeros"
+            return [("spare_rows", text)]
+        if not self.impl.declared.deterministic or torch.equal(
+            as_bits(other["out"]), as_bits(outputs["out"])
+        ):
+            return []
+        text = f"keys outside the sequence count: {what} changes the output, which is also wrong with zeros"
+        # Junk and NaN drown the numbers, so the call with zeros may tell why those rows are read.
+        why = self._diagnose(call, verdict, other)
+        return [(why.cause, why.lines[0])] * (why.cause != UNEXPLAINED) + [("spare_rows", text)]

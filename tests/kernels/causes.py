@@ -4,6 +4,7 @@ A fault that maps to no cause is beyond every hypothesis, and must be "unexplain
 """
 
 import faults
+import feature_faults
 import torch
 from tiled import kernel
 
@@ -38,6 +39,58 @@ _PLANTED = {
 }
 CAUSES = dict.fromkeys(faults.FAULTS, "precision") | {
     name: cause for cause, names in _PLANTED.items() for name in names.split()
+}
+_OF_FEATURES = {
+    "wrong_length": (
+        "next_sequence_leaks length_of_first_entry length_is_last_index partial_page_dropped page_tail_counts"
+    ),
+    "wrong_offset": "k_starts_at_q_offset",
+    "wrong_page": (
+        "page_table_ignored pages_of_first_entry one_lookup_for_each_tile offset_in_page_lost v_page_lags"
+    ),
+    "spare_rows": "k_tail_not_cleared v_tail_not_cleared evicted_pages_read",
+    "unwritten": "stops_at_empty_sequence keyless_sequence_unwritten dsinks_is_zero",
+    "race": "empty_split_unwritten",
+    "empty_rows": "keyless_lse_is_zero hidden_split_gives_nan backward_empty_rows_nan",
+    "lse_misplaced": "packed_lse_transposed",
+    "lse_formula": "lse_keeps_the_256",
+    "split_combine": "splits_averaged combined_in_base_2 empty_split_lse_is_zero lse_of_first_split",
+    "underflow": "combined_without_max",
+    "overflow": "padded_keys_unmasked",
+    "tile_dropped": (
+        "remainder_tiles_dropped dq_last_tile_dropped dkv_partial_q_tile_dropped dsinks_of_first_tile"
+    ),
+    "tile_doubled": "splits_overlap",
+    "sink": "sink_in_every_split backward_without_sink dsinks_in_base_2",
+    "softcap": "mask_before_softcap softcap_derivative_omitted",
+    "mask_alignment": "diagonal_from_longest",
+    "mask_off_by_one": "backward_diagonal_off_by_one",
+    "mask_ignored": (
+        "mask_tensor_ignored mask_replaces_causal backward_ignores_causal backward_ignores_window "
+        "backward_ignores_mask_tensor"
+    ),
+    "mask_misread": "mask_of_first_head mask_of_first_entry mask_rows_assumed_dense fp32_mask_read_as_bf16",
+    "mask_formula": "boolean_mask_inverted boolean_mask_added mask_scaled mask_without_log2e",
+    "mask_finite": "masked_rows_average",
+    "topk_unused": "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused",
+    "topk_misread": "last_slots_dropped indices_of_first_row indices_of_first_entry",
+    "topk_window": "topk_drops_window topk_inside_window",
+    "fp8_scale": (
+        "k_scale_ignored v_scale_ignored v_takes_k_scale scales_of_first_entry scales_by_query_head "
+        "scales_in_powers_of_two descaled_after_softcap"
+    ),
+    "gradient_factor": (
+        "dq_scale_missing dk_scale_missing dk_keeps_log2e dv_scaled group_averaged dsinks_sign dsinks_scaled"
+    ),
+    "gradient_delta": "delta_omitted delta_of_64_columns delta_of_first_head",
+    "gradient_group": "last_head_of_group",
+    "wrong_strides": "dout_assumed_dense",
+    "wrong_batch": "dsinks_of_last_entry",
+    "nan_lost": "nan_logits_masked nan_sum_gives_zeros",
+    "not_refused": "shapes_unchecked",
+}
+FEATURE_CAUSES = dict.fromkeys(feature_faults.CASES, "precision") | {
+    name: cause for cause, names in _OF_FEATURES.items() for name in names.split()
 }
 
 

@@ -31,14 +31,14 @@ _CAUGHT = {
         "hidden_split_gives_nan sink_in_every_split"
     ),
     "bf16-b2-h4-hkv2-sq5-sk2000-d64-scale0.03-split2-v_offset": ("partial_outputs_rounded"),
-    "bf16-b2-h2-sq72-sk200-d64-causal-mask_random-mlayout_padded": (
+    "bf16-b2-h2-sq136-sk264-d64-causal-mask_random-mlayout_padded": (
         "mask_tensor_ignored boolean_mask_inverted boolean_mask_added mask_of_first_head "
         "mask_of_first_entry mask_rows_assumed_dense mask_replaces_causal"
     ),
-    "bf16-b2-h2-sq72-sk200-d64-mask_blocks-mlayout_shared": ("masked_rows_average"),
-    "bf16-b2-h2-sq72-sk200-d64-mask_bias-mtype_same-mlayout_per_head": ("mask_scaled mask_without_log2e"),
-    "bf16-b2-h2-sq72-sk200-d64-cap2-mask_bias-mtype_same-mlayout_transposed": ("mask_before_softcap"),
-    "bf16-b2-h2-sq72-sk200-d64-mask_bias-mtype_fp32-high": ("fp32_mask_read_as_bf16 mask_added_in_bf16"),
+    "bf16-b2-h2-sq136-sk264-d64-mask_blocks-mlayout_shared": ("masked_rows_average"),
+    "bf16-b2-h2-sq136-sk264-d64-mask_bias-mtype_same-mlayout_per_head": ("mask_scaled mask_without_log2e"),
+    "bf16-b2-h2-sq136-sk264-d64-cap2-mask_bias-mtype_same-mlayout_transposed": ("mask_before_softcap"),
+    "bf16-b2-h2-sq136-sk264-d64-mask_bias-mtype_fp32-high": ("fp32_mask_read_as_bf16 mask_added_in_bf16"),
     "bf16-b2-h4-hkv1-sq20-sk300-d128-topk80": (
         "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused "
         "last_slots_dropped indices_of_first_row indices_of_first_entry"
@@ -75,10 +75,9 @@ _CAUGHT = {
     "bf16-sq8300-sk16-d64-scale0.03-bwd": ("dkv_accumulated_in_dtype"),
     "bf16-h2-sq72-sk200-d64-nan_q": ("nan_logits_masked"),
     "bf16-h2-sq72-sk200-d64-nan_k": ("nan_sum_gives_zeros"),
-    # These two cases are not in `pr`.
     "bf16-b3-h4-hkv2-sq5-sk600-d64-causal-win200_0-len_holes-page128-spare_nan": ("evicted_pages_read"),
+    # `pr` has no shapes to refuse.
     "bf16-sq8-sk20-d64-bad_more_values": ("shapes_unchecked"),
 }
 CASES = {name: case for case, names in _CAUGHT.items() for name in names.split()}
-OUTSIDE_PR = ("evicted_pages_read", "shapes_unchecked")
 globals().update({name: faulty(name) for name in CASES})

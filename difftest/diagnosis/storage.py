@@ -1,0 +1,139 @@
+"""Hypotheses about where a sequence's keys lie: its length, its offset among packed ones, and its pages."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .evidence import Evidence, Hypothesis
+from .model import Rows
+
+# From a batch entry and its keys to the first and the third axis of the buffer that the kernel got.
+Address = Callable[[int, Tensor], tuple[Tensor, Tensor]]
+
+
+def _read(rows: Rows, evidence: Evidence, names: str, address: Address, count: int = 0) -> Rows:
+    """With K, V or both from those places, and zeros from outside the buffer."""
+    buffers, found = evidence.context.buffers, {}
+    for name in names:
+        x = buffers.get(name, buffers["k"])
+        outer, row = address(rows.batch, torch.arange(max(count, len(rows.k)), device=x.device))
+        inside = (outer >= 0) & (outer < len(x)) & (row >= 0) & (row < x.shape[2])
+        # Bytes can be indexed whatever the dtype.
+        read = x[:, rows.kv_head].view(torch.uint8)[outer * inside, row * inside].view(x.dtype).double()
+        read = read.masked_fill(~inside[:, None], 0).to(rows.k.device)
+        read[count or rows.sight.length :] = 0
+        scale = getattr(rows.problem, f"{name}_scale")
+        found[name] = read if scale is None else read * scale[rows.batch, rows.kv_head]
+    return rows.but(**found, hidden=torch.nn.functional.pad(rows.hidden, (0, len(read) - len(rows.k))))
+
+
+def _right_address(evidence: Evidence) -> Address:
+    buffers = evidence.context.buffers
+    if "page_table" in buffers:
+        table, size = buffers["page_table"][0, 0].long(), buffers["k"].shape[2]
+        return lambda batch, key: (table[batch, (key // size).clamp(max=table.shape[1] - 1)], key % size)
+    if "cu_seqlens_k" in buffers:
+        return lambda batch, key: (0 * key, buffers["cu_seqlens_k"].flatten()[batch] + key)
+    return lambda batch, key: (0 * key + batch, key)
+
+
+def _with_length(rows: Rows, evidence: Evidence, mistake: Callable[[int, int], int], moves: bool) -> Rows:
+    sight = rows.sight
+    length = max(0, mistake(sight.length, rows.batch))
+    if length > sight.length:
+        rows = _read(rows, evidence, "kv", _right_address(evidence), length)
+    return rows.seeing(sight._replace(length=length, shift=sight.shift + moves * (length - sight.length)))
+
+
+def _with_shift(rows: Rows, shift: int) -> Rows:
+    return rows.seeing(rows.sight._replace(shift=shift))
+
+
+def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
+    problem, case = evidence.problem, evidence.context.case
+    if not (problem.sequences and case and evidence.context.buffers["k"].numel()):
+        return
+    queries, keys = zip(*problem.sequences, strict=True)
+    aligned = (problem.causal or problem.window is not None) and not problem.top_left
+    for shift in {max(keys) - max(queries), case.seqlen_k - case.seqlen_q} if aligned else ():
+        text = "the mask's diagonal comes from the longest lengths, and not from the entry's own"
+        yield Hypothesis("mask_alignment", text, partial(_with_shift, shift=shift))
+    mistakes: dict[str, Callable[[int, int], int]] = {
+        "is that of the first entry": lambda n, batch: keys[0],
+        "is that of the entry before": lambda n, batch: keys[max(0, batch - 1)],
+        "is ignored: the longest is used": lambda n, batch: max(keys),
+        "is one too short": lambda n, batch: n - 1,
+        "is one too long": lambda n, batch: n + 1,
+    }
+    if case.cached:
+        mistakes["is ignored: the whole cache counts"] = lambda n, batch: case.seqlen_k
+    if page := case.page_size:
+        mistakes["is rounded up to whole pages"] = lambda n, batch: n + -n % page
+        mistakes["is rounded down to whole pages"] = lambda n, batch: n - n % page * (n > page)
+    for tile in () if case.cached else evidence.tiles:
+        words = f"is rounded up to a tile of {tile}, so the next sequence leaks in"
+        mistakes[words] = partial(lambda n, batch, tile: n + -n % tile, tile=tile)
+    for words, mistake in mistakes.items():
+        for moves in {False, aligned}:
+            apply = partial(_with_length, evidence=evidence, mistake=mistake, moves=moves)
+            yield Hypothesis("wrong_length", f"a sequence's length {words}", apply)
+
+
+def _wrong_offsets(evidence: Evidence) -> dict[str, Address]:
+    of_q, of_k = (evidence.context.buffers[f"cu_seqlens_{side}"].flatten() for side in "qk")
+    starts = {
+        "its offset in Q": of_q,
+        "the entry's number times the longest length": torch.arange(len(of_k)).to(of_k) * of_k.diff().max(),
+        "the start of the next sequence": of_k[1:],
+        "row 0": 0 * of_k,
+    }
+    return {
+        f"a packed sequence is read from {words}": partial(
+            lambda batch, key, at: (0 * key, at[batch] + key), at=at
+        )
+        for words, at in starts.items()
+    }
+
+
+def _wrong_pages(evidence: Evidence) -> dict[str, Address]:
+    right, buffers = _right_address(evidence), evidence.context.buffers
+    size, width = buffers["k"].shape[2], buffers["page_table"].shape[-1]
+
+    def one_lookup(batch: int, key: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+        first = key // tile * tile
+        return right(batch, first)[0] + key // size - first // size, key % size
+
+    def offset_lost(batch: int, key: Tensor, tile: int) -> tuple[Tensor, Tensor]:
+        return right(batch, key)[0], key % size % tile
+
+    mistakes: dict[str, Address] = {
+        "the page table is ignored": lambda batch, key: (batch * width + key // size, key % size),
+        "the first entry's pages are read": lambda batch, key: right(0, key),
+        "the page before is read": lambda batch, key: right(batch, key.where(key < size, key - size)),
+        "the next page is read": lambda batch, key: right(batch, key + size),
+        "only an entry's first page is looked up": partial(one_lookup, tile=width * size),
+    }
+    for tile in evidence.tiles:
+        if tile > size:
+            mistakes[f"only the first page of each tile of {tile} is looked up"] = partial(
+                one_lookup, tile=tile
+            )
+        elif tile < size:
+            mistakes[f"each tile of {tile} is read from the start of its page"] = partial(
+                offset_lost, tile=tile
+            )
+    return mistakes
+
+
+def addresses(evidence: Evidence) -> Iterator[Hypothesis]:
+    buffers = evidence.context.buffers
+    for table, cause, mistakes in (
+        ("cu_seqlens_k", "wrong_offset", _wrong_offsets),
+        ("page_table", "wrong_page", _wrong_pages),
+    ):
+        for words, address in mistakes(evidence).items() if table in buffers and buffers["k"].numel() else ():
+            for names in ("kv", "k", "v"):
+                apply = partial(_read, evidence=evidence, names=names, address=address)
+                yield Hypothesis(cause, f"{words}, for {' and '.join(names.upper())}", apply)
