@@ -28,7 +28,7 @@ def test_each_rule_fails_a_gross_fault_and_only_ours_a_subtle_one():
 
 
 @pytest.mark.parametrize(
-    "name", ["k_starts_at_q_offset", "mask_scaled", "v_scale_ignored", "dsinks_sign", "nan_logits_masked"]
+    "name", ["k_starts_at_q_offset", "mask_scaled", "k_scale_ignored", "dsinks_sign", "nan_logits_masked"]
 )
 def test_the_usual_rules_know_the_features_and_see_the_gradients(name):
     found = audit_case(Case.parse(feature_faults.CASES[name]), {name: set(), "serving": set()})

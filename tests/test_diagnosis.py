@@ -66,7 +66,8 @@ def serving_with(before=lambda **_: {}, after=lambda out: out):
 def test_a_wrong_window_is_named_whatever_else_hides_keys(feature):
     case = f"bf16-b3-h2-sq40-sk200-d32-causal-win50_0-{feature}"
     assert check(serving_with(lambda **_: {"window": (49, 0)}), case).cause == "mask_off_by_one"
-    assert check(serving_with(lambda **_: {"top_left": True}), case).cause == "mask_alignment"
+    if "topk" not in feature:  # A window that has moved would count some listed keys twice.
+        assert check(serving_with(lambda **_: {"top_left": True}), case).cause == "mask_alignment"
 
 
 def test_a_fault_of_the_backward_pass_names_each_gradient_that_it_explains():
