@@ -105,6 +105,7 @@ def cutlass_blackwell(
             mask_type=mask,
             enable_ex2_emulation=False,
             enable_skip_correction=True,
+            use_tma_store=not packed,  # TMA would store a partial tile over the next sequence.
         )
         _compiled[key] = cute.compile(kernel, *arguments, options="--opt-level=2")
     difftest.report_backend(f"BlackwellFusedMultiHeadAttentionForward, persistent, lazy rescale, {mask.name}")
