@@ -41,23 +41,27 @@ def assert_attention_close(
     from .adapter.declaration import Declaration
     from .case.model import TILE
     from .diagnosis.diagnose import diagnose
+    from .fused.checker import Checker
     from .inputs.problem import Problem
-    from .oracle.examiner import Examiner
+    from .oracle.checks import form_fault
 
     check_problem(q, k, v, sinks, window)
     declared = read_numerics(numerics)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap, mask=checked_mask(mask, q, k))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        examiner = Examiner(problem, declared, normalized, TILE)
-        verdict = examiner.judge(out, lse)
-        if lines := list(verdict.failures.values()):
-            if not verdict.malformed:
-                kernel = Declaration(normalized=normalized, numerics=declared)
-                outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
-                lines[:0] = diagnose(problem, examiner, verdict, outputs, kernel, (q, k, v)).lines
-            raise AssertionError("\n".join(lines))
-        if "zeros" in examiner.judge.blind_spots:
+        outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
+        fault = form_fault("the output", out, (*q.shape[:3], v.shape[3]), q.dtype, q)
+        if lse is not None:
+            fault = fault or form_fault("the LSE", lse, q.shape[:3], torch.float32, q)
+        if fault:
+            raise AssertionError(fault)
+        checker = Checker(problem, declared, normalized, TILE)
+        if (verdict := checker(outputs)).failures:
+            kernel = Declaration(normalized=normalized, numerics=declared)
+            lines = diagnose(problem, checker.exact, verdict, outputs, kernel, (q, k, v)).lines
+            raise AssertionError("\n".join([*lines, *verdict.failures.values()]))
+        if "zeros" in checker.blind_spots(list(outputs)):
             raise AssertionError(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "
                 "or a few keys that dominate."
@@ -78,7 +82,9 @@ def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window:
         raise ValueError("q, k, v and sinks must be on one device")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise ValueError(f"sinks must have shape ({q.shape[1]},), not {tuple(sinks.shape)}")
-    if not all(x.isfinite().all() for x in (q, k, v)):
+    if not all(
+        math.isfinite(extreme) for extreme in [bound for x in (q, k, v) for bound in x.detach().aminmax()]
+    ):
         raise ValueError("q, k and v must be finite")
 
 

@@ -44,7 +44,7 @@ class Verdicts(Bench):
         return True
 
     def rules(self) -> dict[str, Rule]:
-        return usual_rules(self._problem, self._examiner(Declaration()))
+        return usual_rules(self._problem, self._checker(Declaration()).exact)
 
     def outputs(self, impl: Implementation) -> Outputs:
         self._call_predecessor(impl)

@@ -176,6 +176,21 @@ def needles(t: Draft) -> None:
 
 
 @pattern
+def beacons(t: Draft) -> None:
+    """One key in every tile scores about 24 with every 128th query. So any 128 rows need every tile."""
+    batch, heads, length, dim = t.k.shape
+    queries = t.q.reshape(batch, heads, -1, dim)
+    kinds = t.rows.new_ones(queries.shape[2]).cumsum(0).sub(1) % TILE
+    # A kind of query owns every second channel. The rest stay noise, so that its keys' values differ.
+    owned = (kinds[:, None] + t.rows.new_ones(dim).cumsum(0)) % 2 == 1
+    t.q = queries[:, :, kinds].where(owned, queries * 0.25).reshape(t.q.shape)
+    tiles = t.keys[: -(-length // TILE)]
+    places, kind = (tiles * TILE + tiles * 37 % TILE).clamp(max=length - 1), tiles % min(TILE, len(kinds))
+    lever = 48 / ((t.case.softmax_scale or dim**-0.5) * dim)
+    t.k[:, :, places] = (queries[:, :, kind] * lever).where(owned[kind], t.k[:, :, places])
+
+
+@pattern
 def uniform(t: Draft) -> None:
     """q is 0: every logit ties, and the output is the mean of the visible values."""
     t.q.zero_()

@@ -1,7 +1,7 @@
 """The float32 values that a pattern edits, before they are rounded to the case's dtype."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,12 +12,14 @@ from . import noise
 # The query's value in the channel that shifts logits. It keeps the key's value inside fp16's range.
 _LEVER = 16
 
+Normal = Callable[[int, str, Sequence[int], torch.device], Tensor]
+
 
 class Draft:
     mask: Tensor  # of a captured call, as logits to add
 
-    def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self._device = case, device
+    def __init__(self, case: Case, device: torch.device, normal: Normal = noise.normal) -> None:
+        self.case, self._device, self._normal = case, device, normal
         heads_kv = 1 if case.layout == "stride0" else case.heads_kv
         self.q = self.normal("q", (case.batch, case.heads_q, case.seqlen_q, case.head_dim))
         self.k = self.normal("k", (case.batch, heads_kv, case.seqlen_k, case.head_dim))
@@ -28,7 +30,7 @@ class Draft:
         self.keys = torch.arange(case.seqlen_k, device=device)
 
     def normal(self, name: str, shape: Sequence[int]) -> Tensor:
-        return noise.normal(self.case.seed, name, shape, self._device)
+        return self._normal(self.case.seed, name, shape, self._device)
 
     def integers(self, name: str, shape: Sequence[int], below: int) -> Tensor:
         return noise.integers(self.case.seed, name, shape, self._device, below)

@@ -27,11 +27,19 @@ def _mix(x: Tensor) -> Tensor:
     return x
 
 
+def hashed(x: Tensor) -> Tensor:
+    return _mix((x + 1) * _GAMMA)
+
+
+def key_of(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8], "little", signed=True)
+
+
 def _draw(
     seed: int, name: str, shape: Sequence[int], out: Tensor, convert: Callable[[Tensor], Tensor]
 ) -> Tensor:
     batch, heads, length, dim = shape
-    key = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:8], "little", signed=True)
+    key = key_of(seed, name)
     b, h, s, d = (torch.arange(size, device=out.device) for size in shape)
     rows = _mix(((b[:, None, None] << 40) + (h[:, None] << 26) + s).view(-1, 1) * _GAMMA + key)
     columns = (d + 1) * _GAMMA

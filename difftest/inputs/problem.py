@@ -9,8 +9,8 @@ from torch import Tensor
 from ..case.features import MASK_LAYOUTS
 from ..case.model import DTYPES, Case
 from ..case.patterns import PATTERNS
-from . import captured, extras
-from .draft import Draft
+from . import captured, extras, noise
+from .draft import Draft, Normal
 
 # Correct fp16 kernels may overflow from 2^15 on.
 _FP16_LARGEST = 2.0**15 - 16
@@ -49,7 +49,7 @@ class Problem:
 
     def cpu(self) -> "Problem":
         moved: dict[str, Any] = {name: x.cpu() for name, x in self.tensors.items()}
-        return replace(self, **moved)
+        return replace(self, **moved | ({"v": moved["k"]} if self.k is self.v else {}))
 
     def entry(self, index: int, copies: int) -> "Problem":
         """A batch of copies of one entry."""
@@ -88,8 +88,9 @@ def _assemble(case: Case, tensors: dict[str, Any]) -> Problem:
     )
 
 
-def generate(case: Case, device: torch.device) -> Problem:
-    draft, dtype = Draft(case, device), _output_dtype(case)
+def generate(case: Case, device: torch.device, normal: Normal = noise.normal) -> Problem:
+    """`normal` may be a faster function with the same bits."""
+    draft, dtype = Draft(case, device, normal), _output_dtype(case)
     if case.capture:
         captured.fill(draft, case.capture)
     PATTERNS[case.pattern](draft)

@@ -31,6 +31,10 @@ def excess_error(out: Tensor, exact: Tensor) -> Tensor:
     return ((wide - exact).abs_() - (neighbour.double() - size.double()).abs_() * 0.5).clamp_(min=0)
 
 
+def bias_limit(distinct_rows: int) -> float:
+    return 0.1 + 3 / math.sqrt(distinct_rows)
+
+
 def form_fault(what: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> str | None:
     if x is None:
         return f"{what} is None, not a tensor"
@@ -91,7 +95,7 @@ class Judge:
             return
         signed = (out.double() - ref.out).sign_() * ref.out.sign() * excess / ref.deviation
         bias = float(signed[ref.averaged[..., 0]].mean())
-        limit = 0.1 + 3 / math.sqrt(self._distinct_rows)
+        limit = bias_limit(self._distinct_rows)
         verdict.ratios["bias"] = abs(bias) / limit
         if not abs(bias) <= limit:
             verdict.failures["bias"] = (

@@ -1,7 +1,5 @@
 """One case in a worker: its inputs and references, shared by the implementations that run it."""
 
-import hashlib
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,10 @@ from ..adapter.call import Call, Outputs
 from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
 from ..case.model import Case
+from ..fused.checker import Checker
+from ..fused.passes import digest, distance, normal
 from ..inputs.problem import generate
-from ..oracle.checks import Verdict, as_bits, distance
-from ..oracle.examiner import Examiner
+from ..oracle.checks import Verdict, as_bits
 from ..results.records import Result
 from .explain import Failure
 from .invariance import invariances
@@ -21,18 +20,11 @@ from .refusal import unrefused
 from .trial import Trial, run_trial, synchronize
 
 
-def _digest(outputs: list[Tensor]) -> str:
-    state = hashlib.sha256()
-    for x in outputs:
-        state.update(as_bits(x).contiguous().cpu().numpy().data)
-    return state.hexdigest()[:16]
-
-
 class Bench:
     def __init__(self, case: Case, device: torch.device, monitor: Monitor) -> None:
         self.case, self._device, self._monitor = case, device, monitor
-        self._problem = generate(case, device)
-        self._examiners: dict[tuple[object, ...], Examiner] = {}
+        self._problem = generate(case, device, normal)
+        self._checkers: dict[tuple[object, ...], Checker] = {}
         self._outputs: dict[str, Tensor] = {}
 
     def close(self) -> None:
@@ -41,12 +33,11 @@ class Bench:
 
     def check(self, name: str, impl: Implementation, second_try: bool = False) -> Result:
         case, declared = self.case, impl.declared
-        self._examiner(declared)
         call = Call(impl, case, self._problem)
         self._call_predecessor(impl)
 
         def judged(outputs: Outputs) -> Verdict:
-            return self._examiner(declared)(call.natural(outputs))
+            return self._checker(declared)(call.natural(outputs))
 
         synchronize(self._device)
         trial = run_trial(call, self._monitor, case.repeats, lambda outputs: not judged(outputs).failures)
@@ -57,23 +48,24 @@ class Bench:
                 return self.check(name, impl, second_try=True)
             verdict = judged(trial.outputs)
 
-        outputs, examiner = call.natural(trial.outputs), self._examiner(declared)
+        outputs, checker = call.natural(trial.outputs), self._checker(declared)
         if not (verdict.failures or trial.breaches):
             trial.breaches += invariances(impl, case, self._problem, outputs, self._monitor)
             trial.breaches += unrefused(impl, case, self._problem, self._monitor)
 
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
         if outputs and declared.deterministic:
-            result.digest = _digest([x for key, x in trial.outputs.items() if not declared.may_vary(key)])
+            result.digest = digest(x for key, x in trial.outputs.items() if not declared.may_vary(key))
         if trial.breaches or verdict.failures:
             self._explain(result, trial, verdict, call, impl)
-        if outputs:
-            self._measure(result, examiner.unspoiled(outputs)["out"].clone(), declared)
-        for x in (*trial.outputs.values(), *outputs.values()):
+        kept = checker.unspoiled(outputs)["out"] if outputs else None
+        for x in {*trial.outputs.values(), *outputs.values()} - {kept}:
             poison(x)
+        if kept is not None:
+            self._measure(result, kept, declared)
         if result.status == "fail":
             return result
-        result.blind_spots = examiner.blind_spots(list(outputs))
+        result.blind_spots = checker.blind_spots(list(outputs))
         if "zeros" in result.blind_spots:
             result.status, result.reason = "inconclusive", "an output of zeros would pass too"
         return result
@@ -81,21 +73,21 @@ class Bench:
     def _explain(
         self, result: Result, trial: Trial, verdict: Verdict, call: Call, impl: Implementation
     ) -> None:
-        failure = Failure(impl, self.case, self._problem, self._examiner(impl.declared), self._monitor)
+        failure = Failure(impl, self.case, self._problem, self._checker(impl.declared).exact, self._monitor)
         self._monitor.enter("diagnose")
         failure.explain(result, trial, verdict, call)
         self._monitor.enter("judge")
 
-    def _examiner(self, declared: Declaration) -> Examiner:
+    def _checker(self, declared: Declaration) -> Checker:
         key = (declared.numerics, declared.normalized, declared.tile_n)
-        if key not in self._examiners:
-            self._examiners[key] = Examiner(self._problem, *key)
-        return self._examiners[key]
+        if key not in self._checkers:
+            self._checkers[key] = Checker(self._problem, *key)
+        return self._checkers[key]
 
     def _renew(self) -> bool:
         """Make the inputs again and forget the references. Returns whether the inputs were intact."""
-        old, self._problem = self._problem.tensors, generate(self.case, self._device)
-        self._examiners.clear()
+        old, self._problem = self._problem.tensors, generate(self.case, self._device, normal)
+        self._checkers.clear()
         return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self._problem.tensors.items())
 
     def _call_predecessor(self, impl: Implementation) -> None:
@@ -103,14 +95,14 @@ class Bench:
         if before is None or impl.declines(before):
             return
         try:
-            trial = run_trial(Call(impl, before, generate(before, self._device)), self._monitor)
+            trial = run_trial(Call(impl, before, generate(before, self._device, normal)), self._monitor)
         except NotImplementedError:
             return
         for x in trial.outputs.values():
             poison(x)
 
     def _measure(self, result: Result, out: Tensor, declared: Declaration) -> None:
-        result.metrics = dict(distance(out, self._examiner(declared).judge.reference.out))
+        result.metrics = dict(distance(out, self._checker(declared).right))
         if declared.normalized:
             result.differences = {
                 other: dict(distance(out, theirs)) for other, theirs in self._outputs.items()

@@ -52,7 +52,7 @@ def run_trial(
             trial.breaches.append(("unwritten", text))
         if allocations.overrun(x):
             trial.breaches.append(("stray_write", f"the kernel wrote past the end of {NAMES[name]}"))
-    trial.outputs = {name: x.clone() for name, x in returned.items()}
+    trial.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
     _release(returned, call)
     del returned, x
     if not trial.breaches:
@@ -67,8 +67,8 @@ def _repeat(
     device, names = call.arguments[0].device, list(trial.outputs)
     steady = {name: x for name, x in trial.outputs.items() if not call.declared.may_vary(name)}
     varies = len(steady) < len(names)
-    differing = {name: torch.zeros_like(x, dtype=torch.bool) for name, x in steady.items()}
-    gaps = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in steady.items()}
+    differing: Outputs = {}
+    gaps: Outputs = {}
     for _ in range(count):
         if varies and not accept(trial.outputs):
             break
@@ -78,8 +78,13 @@ def _repeat(
             trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
             break
         for name, original in steady.items():
-            differing[name] |= as_bits(returned[name]) != as_bits(original)
-            torch.maximum(gaps[name], (returned[name].float() - original).abs(), out=gaps[name])
+            if count == 1 and torch.equal(as_bits(returned[name]), as_bits(original)):
+                continue
+            flags, gap = (
+                as_bits(returned[name]) != as_bits(original),
+                (returned[name].float() - original).abs(),
+            )
+            differing[name], gaps[name] = flags | differing.get(name, flags), gap.maximum(gaps.get(name, gap))
         if varies:
             synchronize(device)
             monitor.enter("judge")

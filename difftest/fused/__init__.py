@@ -1,0 +1,1 @@
+"""CUDA kernels for what torch does in many small steps. The torch code stays the rule, and their test."""

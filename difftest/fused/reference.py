@@ -1,0 +1,139 @@
+"""The reference and its bounds. The logits and the output are float64 products, and the bounds bf16 ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..inputs.problem import Problem
+from ..oracle.blocks import by_kv_head
+from ..oracle.logits import precision_of
+from . import structures
+from .launch import DTYPES, Kernels, grid
+from .structures import Block
+
+_OPEN, _ALIGN = 2**40, 16
+# A block takes 12 or 14 bytes for each logit. With many keys it grows, since few rows would idle the GPU.
+_LOGITS, _ROWS, _SHARE_OF_MEMORY = 2**25, 4096, 256
+
+
+@dataclass
+class Bounds:
+    """As `Reference`, with the output's shape, but for `rows`."""
+
+    out: Tensor
+    limit: Tensor
+    deviation: Tensor
+    truncated: Tensor  # already rounded
+    rows: Tensor  # (rows, structures.ROW)
+
+
+def covers(problem: Problem, numerics: frozenset[str]) -> bool:
+    others = (problem.mask, problem.indices, problem.q_scale, problem.dout, problem.nan)
+    return problem.q.element_size() == 2 and not numerics and all(x is None for x in others)
+
+
+def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n: int) -> Bounds:
+    q, k, v = (by_kv_head(problem, x) for x in (problem.q, problem.k, problem.v))
+    (heads, rows, head_dim), (keys, head_dim_v) = q.shape, v.shape[1:]
+    block, shape = _whole(problem, normalized, tile_n), (*problem.q.shape[:3], head_dim_v)
+    dtypes = (torch.float64, torch.float32, torch.float32, q.dtype)
+    out, limit, deviation, truncated = (q.new_empty(shape, dtype=dtype) for dtype in dtypes)
+    bounds = Bounds(out, limit, deviation, truncated, out.new_empty(heads * rows, len(structures.ROW)))
+    sequences = problem.sequences and torch.tensor(problem.sequences, device=q.device)
+    sinks = None if problem.sinks is None else problem.sinks.double().contiguous()
+
+    padded = -(-keys // _ALIGN) * _ALIGN
+    budget = max(_LOGITS, min(_ROWS * padded, kernels.memory // _SHARE_OF_MEMORY))
+    # The copies and the products cost about as much for each column as two logits do.
+    columns = 2 * (head_dim + head_dim_v)
+    row_step = min(rows, max(1, budget // max(padded, 2 * columns)))
+    head_step = max(1, budget // (row_step * padded + (2 * rows + padded) * columns))
+    for block.first_head in range(0, heads, head_step):
+        h = slice(block.first_head, block.first_head + head_step)
+        operands = (
+            _widened(kernels, q[h], rows, 1),
+            _widened(kernels, k[h], padded, 1),
+            _widened(kernels, v[h], padded, 2),
+        )
+        for block.first_row, block.rows in _row_blocks(rows, problem.q.shape[2], row_step):
+            block.first_key, block.width = _keys_seen(block, padded, banded=not problem.sequences)
+            _fill(kernels, block, operands, (sequences, sinks), bounds)
+    return bounds
+
+
+def _whole(problem: Problem, normalized: bool, tile_n: int) -> Block:
+    (_, heads_q, seqlen_q, head_dim), (_, heads_kv, seqlen_k, head_dim_v) = problem.q.shape, problem.v.shape
+    precision, (left, right) = precision_of(problem), problem.window or (_OPEN, _OPEN)
+    return Block(
+        **{"heads_kv": heads_kv, "group": heads_q // heads_kv, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k},
+        **{"head_dim": head_dim, "head_dim_v": head_dim_v, "dtype": DTYPES[problem.q.dtype]},
+        **{"left": min(left, _OPEN), "right": 0 if problem.causal else min(right, _OPEN)},
+        **{name: getattr(precision, name) for name in ("rounding", "exp", "tanh", "underflow")},
+        top_left=bool(problem.top_left),
+        normalized=bool(normalized),
+        cut=(seqlen_k - 1) // tile_n * tile_n,
+        scale=problem.scale,
+        softcap=problem.softcap or 0.0,
+    )
+
+
+def _widened(kernels: Kernels, x: Tensor, padded: int, moments: int) -> tuple[Tensor, Tensor]:
+    heads, rows, width = x.shape
+    wide = x.new_empty(heads, padded, width, dtype=torch.float64)
+    narrow = x.new_empty(heads, padded, moments * width, dtype=torch.bfloat16)
+    sizes = (heads, rows, padded, width, moments)
+    kernels("widen", *grid(wide.numel()), x.contiguous(), DTYPES[x.dtype], *sizes, wide, narrow)
+    return wide, narrow
+
+
+def _row_blocks(rows: int, seqlen_q: int, step: int) -> Iterator[tuple[int, int]]:
+    """Where a block is less than a query head, it stays within one, so that a mask can spare it keys."""
+    span = seqlen_q if step < seqlen_q else rows
+    for start in range(0, rows, span):
+        yield from ((start + row, min(step, span - row)) for row in range(0, span, step))
+
+
+def _keys_seen(block: Block, padded: int, banded: bool) -> tuple[int, int]:
+    """The first key that a row of the block may see, and how many from there on."""
+    first, last = 0, block.seqlen_q - 1
+    if block.first_row % block.seqlen_q + block.rows <= block.seqlen_q:
+        first = block.first_row % block.seqlen_q
+        last = first + block.rows - 1
+    shift = 0 if block.top_left else block.seqlen_k - block.seqlen_q
+    low, high = (first + shift - block.left, last + shift + block.right + 1) if banded else (0, padded)
+    low = min(max(low, 0), padded - 1) // _ALIGN * _ALIGN
+    return low, -(-(min(max(high, low + 1), padded) - low) // _ALIGN) * _ALIGN
+
+
+def _fill(
+    kernels: Kernels,
+    block: Block,
+    operands: tuple[tuple[Tensor, Tensor], ...],
+    small: tuple[object, ...],
+    bounds: Bounds,
+) -> None:
+    q, q_sizes = (x.narrow(1, block.first_row, block.rows) for x in operands[0])
+    k, k_sizes, v, moments = (x.narrow(1, block.first_key, block.width) for x in (*operands[1], *operands[2]))
+    logits, sizes = torch.bmm(q, k.mT), torch.bmm(q_sizes, k_sizes.mT)
+    weights = torch.empty_like(sizes)
+    # In bf16, t is below 2^-119. To leave it out only makes the limit smaller.
+    tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
+    count, width = len(q) * block.rows, block.head_dim_v
+    weighed = q.new_empty(count, len(structures.WEIGHED))
+    kernels("weigh", count, _threads(block.width // 16), block, *small, logits, sizes, weights, tiny, weighed)
+
+    cut = min(max(block.cut - block.first_key, 0), block.width)
+    products = (
+        torch.bmm(logits[..., :cut], v[:, :cut]),
+        torch.bmm(logits[..., cut:], v[:, cut:]),
+        kernels.product(weights, moments),
+        kernels.product(sizes, moments[..., width:]),
+        None if tiny is None else kernels.product(tiny, moments[..., :width]),
+    )
+    kernels("bound", count, _threads(width // 4), block, weighed, *products, *vars(bounds).values())
+
+
+def _threads(wanted: int) -> int:
+    return min(1024, max(32, 1 << (wanted - 1).bit_length()))

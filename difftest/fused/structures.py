@@ -1,0 +1,39 @@
+"""What the host and the kernels pass to each other. The kernels' header is written from this."""
+
+import ctypes
+
+_INTEGERS = (
+    "dtype heads_kv group seqlen_q seqlen_k head_dim head_dim_v left right top_left normalized cut "
+    "first_head first_row rows first_key width"
+)
+_REALS = "scale softcap rounding exp tanh underflow"
+
+# Records of doubles, which the host sees as the columns of a tensor.
+WEIGHED = "visible magnitude error lse factor sum before_cut ties lost p_sink sink_error".split()  # noqa: SIM905
+ROW = ["lse", "lse_limit", "signature", "flags"]
+JUDGED = ["malformed", "element", "bias", "averaged", "lse"]
+APART = ["most", "squares", "ab", "aa", "bb"]
+FLAGS = {
+    name: 1 << bit
+    for bit, name in enumerate(("EMPTY", "AVERAGED", "NONZERO", "HAS_DECOY", "DECOY_DIFFERS", "OVERFLOWED"))
+}
+
+
+class Block(ctypes.Structure):
+    """A problem, and the heads, rows and keys of it that one launch covers."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _INTEGERS.split()),
+        *((name, ctypes.c_double) for name in _REALS.split()),
+    )
+
+
+def header() -> str:
+    records = {"Weighed": WEIGHED, "Row": ROW, "Judged": JUDGED, "Apart": APART}
+    lines = [
+        "#pragma once",
+        f"struct Block {{ i64 {', '.join(_INTEGERS.split())}; double {', '.join(_REALS.split())}; }};",
+        *(f"struct {name} {{ double {', '.join(fields)}; }};" for name, fields in records.items()),
+        *(f"constexpr i64 {name} = {value};" for name, value in FLAGS.items()),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,21 @@
+// Enough of CUDA to run difftest's fused kernels on a CPU, with one thread in each block.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+using std::max, std::min;
+
+#define KERNEL extern "C" void
+#define __device__
+#define __shared__
+struct Index { unsigned x; };
+Index blockIdx, gridDim;
+constexpr Index threadIdx{0}, blockDim{1};
+
+inline void __syncthreads() {}
+template <class T> T __shfl_xor_sync(unsigned, T x, int) { return x; }
+inline void atomicAdd(float *sum, float x) { *sum += x; }
+inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
+inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
+inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
+inline float from_fp16(unsigned short x) { return std::bit_cast<_Float16>(x); }
+inline unsigned short to_fp16(float x) { return std::bit_cast<unsigned short>((_Float16)x); }
