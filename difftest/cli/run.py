@@ -2,10 +2,14 @@
 
 import argparse
 import os
+from contextlib import closing
 from pathlib import Path
 
 from ..errors import UsageError
 from ..flags import OPTIONS
+
+# Kernels run in other processes, and each of these would cost time for every case.
+_UNUSED_PLUGINS = ("logging", "warnings", "unraisableexception", "threadexception", "skipping", "tmpdir")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    import pytest
+    from ..worker.nursery import Nursery
 
     if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
         raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
@@ -42,6 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
         "-rN",
         f"-n{arguments.n}",
     ]
+    words += ["--capture=no", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
     words.append("-v" if arguments.v else "-q")
     suites = arguments.suites or ([] if arguments.case or arguments.resume else ["smoke"])
     words += [f"--difftest-suite={suite}" for suite in suites]
@@ -54,7 +59,10 @@ def execute(arguments: argparse.Namespace) -> int:
     words += ["-x"] * arguments.x + ["--lf"] * arguments.lf
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
-    return int(pytest.main(words))
+    with closing(Nursery()) as nursery:  # It imports torch while this process imports pytest.
+        import pytest
+
+        return int(pytest.main(words, plugins=[nursery]))
 
 
 def _check_writable(path: Path) -> None:

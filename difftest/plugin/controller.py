@@ -1,14 +1,10 @@
 """The role that stores results and gives the verdict. There is one for each run."""
 
-import json
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import psutil
 import pytest
 
 from ..errors import UsageError
@@ -17,36 +13,70 @@ from ..report.terminal import summary_lines
 from ..results.records import Result
 from ..results.store import Store, read_results
 from ..results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED, Summary, plural
-from ..worker.sharing import usable_cores, worker_count
+from ..worker.survey import Survey
+from .agreement import joined
+from .crew import Crew
 from .dealer import Dealer
-from .executor import NODE, RESULT_ATTRIBUTE
+from .executor import NODE
 from .options import Request
 from .plan import Plan
-from .planning import Earlier
-
-WORKER_INPUT = "difftest_plan"
-# A worker takes seconds to start, which fewer cases than this do not repay.
-_CASES_FOR_A_WORKER = 4
+from .planning import Earlier, check_surveyed
 
 
 class Controller:
     def __init__(
-        self, config: pytest.Config, request: Request, plan: Plan, folder: Path, earlier: Earlier | None
+        self,
+        config: pytest.Config,
+        request: Request,
+        plan: Plan,
+        folder: Path,
+        earlier: Earlier | None,
+        nursery: str,
     ) -> None:
         self._config, self._request, self._plan, self._earlier = config, request, plan, earlier
         self._folder = folder
         self._results = list(earlier[1]) if earlier else []
         self._store: Store | None = None
         self._summary: Summary | None = None
-        self.dealer: Dealer | None = None
         self._lost_a_worker = False
-        if plan.draws and plan.run.duration:
-            # If nothing can run, one case says so as well as hours of them.
-            idle = all(info.unavailable for info in plan.run.impls)
-            self.dealer = Dealer(list(islice(plan.draws, 1)) if idle else plan.draws, plan.run.duration)
-        # A folder that the user named is opened now, while a refusal can still be a usage error.
-        if (request.out is not None or request.resume) and not config.option.collectonly:
+        self._surveyed = False
+        self.crew = Crew(config, plan, nursery, self.store)
+        self.dealer = Dealer(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
+
+    def admit(self, news: dict[str, Any], worker: str = "") -> None:
+        """Take a worker's survey. The first describes the run, and every other must agree with it."""
+        try:
+            if "usage" in news:
+                raise UsageError(news["usage"])
+            if self._surveyed:
+                self._admit_another(Survey.from_json(news))
+            else:
+                self._admit_first(Survey.from_json(news))
+        except UsageError as error:
+            raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
+
+    def _admit_first(self, found: Survey) -> None:
+        self._plan.adopt(found)
+        check_surveyed(self._plan, self._folder, self._earlier)
+        self._surveyed = True
+        # If nothing can run, one case says so as well as hours of them.
+        if self.dealer and all(info.unavailable for info in self._plan.run.impls):
+            self.dealer.deal_only_one()
+        if (self._request.out is not None or self._request.resume) and not self._config.option.collectonly:
             self._open()
+
+    def _admit_another(self, found: Survey) -> None:
+        run = self._plan.run
+        if (environment := joined(run, found)) != run.environment:
+            run.environment = environment
+            if self._summary:
+                self._summary.run.environment = environment
+                self._open().describe(self._summary.run)
+
+    def store(self, result: Result) -> None:
+        self._open().append(result)
+        if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
+            self._results.append(result)
 
     def _open(self) -> Store:
         if self._store is None:
@@ -54,18 +84,8 @@ class Controller:
             self._config.add_cleanup(self._store.close)
         return self._store
 
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_xdist_auto_num_workers(self) -> int | None:
-        if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
-            return None
-        count = worker_count(usable_cores(), psutil.virtual_memory().available, self._plan.gpu_free)
-        if not (self._config.args or self.dealer):
-            count = min(count, len(self._plan.run.cases) // _CASES_FOR_A_WORKER)
-        return count if count > 1 else 0
-
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput[WORKER_INPUT] = json.dumps(self._plan.to_json())
         if self.dealer:
             self.dealer.serve(node)
 
@@ -83,16 +103,21 @@ class Controller:
         self._lost_a_worker |= error is not None
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+    def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
+        line = self.crew.lines[node]
+        self.admit(line.survey, self.crew.name(node))
         self._begin(ids)
+        line.open()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._begin(item.nodeid for item in session.items)
 
     def _begin(self, node_ids: Iterable[str]) -> None:
         """The run's cases are those that -k and --lf have left."""
+        if self._summary:
+            return
         chosen = {node.removeprefix(f"{NODE}::") for node in node_ids if node.startswith(f"{NODE}::")}
-        if self._summary or self._config.option.collectonly or not chosen:
+        if self._config.option.collectonly or not chosen:
             return
         chosen.update(self._earlier[0].cases if self._earlier else [])
         run = replace(self._plan.run, cases=[case for case in self._plan.run.cases if case in chosen])
@@ -110,11 +135,12 @@ class Controller:
             terminal.write_line(f"difftest: {what} for {names}, on {where}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (data := getattr(report, RESULT_ATTRIBUTE, None)) is not None:
-            result = Result.from_json(data)
-            self._open().append(result)
-            if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
-                self._results.append(result)
+        if line := self.crew.lines.get(node := getattr(report, "node", None)):
+            if line.error:
+                raise line.error
+            # xdist passes over the collection of a worker that joins as the run ends.
+            if not line.is_open and report.when == "setup":
+                self.pytest_xdist_node_collection_finished(node, ())
 
     def pytest_runtest_logfinish(self) -> None:
         if self.dealer and (self._session.shouldfail or self._session.shouldstop):
@@ -135,6 +161,7 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.crew.hang_up()
         if self._summary and self.dealer:
             self._summary = self._settle(self.dealer)
         if self._summary:

@@ -40,6 +40,9 @@ class Dealer:
             self._count += 1
             return case_id
 
+    def deal_only_one(self) -> None:
+        self._remaining = islice(self._remaining, 1)
+
     def stop(self) -> None:
         self._stopped = True
 

@@ -1,38 +1,72 @@
 """The role that collects and runs cases. A pytest item is a case, with a result for each implementation."""
 
-import os
-from collections.abc import Generator, Iterator
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import pytest
 
 from ..case.model import Case
+from ..errors import UsageError
 from ..results.ledger import Entry, consult, parse_entry
 from ..results.records import CHECKED, FAILING, Result
 from ..results.summary import replay_command
-from ..worker.sharing import DeviceLock, gpu_slots, usable_cores, visible_device
+from ..worker.nursery import Nursery
 from ..worker.supervisor import Supervisor
 from .dealer import Deal
 from .plan import Plan
+from .planning import shipped_ledger
+from .station import Seat, occupy
 
 NODE = "difftest"
-RESULT_ATTRIBUTE = "difftest_result"
+
+
+class Link(NamedTuple):
+    """An executor's way to the controller, which may be on another machine."""
+
+    seat: Callable[[], Seat]
+    announce: Callable[[dict[str, Any]], None]  # its survey, or why there is none
+    store: Callable[[Result], None]
+    deal: Deal | None
 
 
 class Executor:
-    def __init__(self, config: pytest.Config, plan: Plan, deal: Deal | None = None) -> None:
-        self._config, self.plan, self._deal = config, plan, deal
-        entries = [parse_entry(table) for table in plan.ledger]
-        self._ledger: dict[str, list[Entry]] = {
-            info.name: [entry for entry in entries if entry.applies(info.name, info.version, plan.run.device)]
-            for info in plan.run.impls
+    _supervisor: Supervisor
+
+    def __init__(self, config: pytest.Config, plan: Plan, nursery: Nursery, link: Link) -> None:
+        self._config, self.plan, self._nursery = config, plan, nursery
+        self._seat, self._announce, self._store, self._deal = link
+        self._ledger: dict[str, list[Entry]] = {}
+        self._able = False
+
+    def _survey(self) -> bool:
+        """Whether this worker can run cases."""
+        stack = ExitStack()
+        self._config.add_cleanup(stack.close)
+        try:
+            self._supervisor, found = occupy(self._seat(), self.plan, self._nursery, stack)
+        except UsageError as error:
+            self._announce({"usage": str(error)})
+            return False
+        self.plan.adopt(found)
+        entries = [parse_entry(table) for table in self.plan.ledger + shipped_ledger(found.subjects)]
+        self._ledger = {
+            info.name: [entry for entry in entries if entry.applies(info.name, info.version, found.device)]
+            for info in self.plan.run.impls
         }
+        self._announce(found.to_json())
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, Any, Any]:
+        # xdist's controller collects nothing, and its machine may be nothing like its workers'.
+        self._able = not self._config.pluginmanager.has_plugin("dsession") and self._survey()
+        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         report = yield
-        if isinstance(collector, pytest.Session) and report.passed:
+        if isinstance(collector, pytest.Session) and report.passed and self._able:
             report.result.append(Sweep.from_parent(collector, name=NODE, nodeid=NODE, executor=self))
         return report
 
@@ -51,36 +85,14 @@ class Executor:
             session.items[place] = item
         return True
 
-    @cached_property
-    def _supervisor(self) -> Supervisor:
-        identity = getattr(self._config, "workerinput", {})
-        index, count = int(identity.get("workerid", "gw0")[2:]), identity.get("workercount", 1)
-        threads = str(max(1, min(8, usable_cores() // count)))
-        environment = {
-            key: os.environ.get(key, threads) for key in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
-        }
-        lock = None
-        if slots := gpu_slots(self.plan.gpu_free):
-            gpu = environment["CUDA_VISIBLE_DEVICES"] = visible_device(slots[index % len(slots)])
-            lock = DeviceLock.of(gpu)
-            environment |= lock.turns
-        supervisor = Supervisor(
-            self.plan.run.device, self.plan.limits, environment, lock, self.plan.run.delay_seed
-        )
-        self._config.add_cleanup(supervisor.close)
-        return supervisor
-
     def results(self, item: pytest.Item) -> list[Result]:
         case, done = Case.parse(item.name), self.plan.done.get(item.name, {})
-        results = [Result(case.id, name, status, diagnosis) for name, (status, diagnosis) in done.items()]
+        results = [Result(item.name, name, status, diagnosis) for name, (status, diagnosis) in done.items()]
 
         def emit(result: Result) -> None:
             result.mode = self.plan.run.impl(result.impl).mode
             results.append(consult(self._ledger[result.impl], case, result))
-            # Each result travels at once, in a report of its own. Plugins ignore a passed set-up.
-            extra: dict[str, Any] = {RESULT_ATTRIBUTE: results[-1].to_json()}
-            report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup", **extra)
-            item.ihook.pytest_runtest_logreport(report=report)
+            self._store(results[-1])
 
         self._supervisor.run(case, [s for s in self.plan.subjects if s.info.name not in done], emit)
         return results

@@ -1,39 +1,50 @@
 """Everything that a pytest worker needs for a sweep. It travels as JSON, so workers need no shared disk."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ..adapter.registry import Spec
 from ..case.draws import Draws
 from ..results.records import Run
 from ..worker.process import Limits
-from ..worker.survey import Subject
+from ..worker.survey import Subject, Survey
 
 
 @dataclass
 class Plan:
+    """Until it adopts a survey, its run has no implementations, and only the device that was asked for."""
+
     run: Run
-    subjects: list[Subject]
+    specs: list[Spec]
     limits: Limits
-    gpu_free: list[int]
-    ledger: list[dict[str, Any]]
+    ledger: list[dict[str, Any]]  # the user's own
+    lenient: bool  # whether a named implementation that does not load is only unavailable
     # For a resumed run: case -> implementation -> [status, diagnosis].
     done: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     # Under --for. It stays with the controller, which deals its cases to the workers.
     draws: Draws | None = None
+    subjects: list[Subject] = field(default_factory=list)
+
+    def adopt(self, found: Survey) -> None:
+        self.subjects = found.subjects
+        impls = [subject.info for subject in found.subjects]
+        self.run = replace(self.run, device=found.device, environment=found.environment, impls=impls)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "run": self.run.to_json(),
-            "subjects": [subject.to_json() for subject in self.subjects],
+        return {
+            "run": vars(self.run),
+            "specs": list(map(asdict, self.specs)),
             "limits": asdict(self.limits),
-            "draws": None,
+            "ledger": self.ledger,
+            "lenient": self.lenient,
+            "done": self.done,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":
         parts: dict[str, Any] = {
             "run": Run.from_json(data["run"]),
-            "subjects": [Subject.from_json(subject) for subject in data["subjects"]],
+            "specs": [Spec(**spec) for spec in data["specs"]],
             "limits": Limits(**data["limits"]),
         }
         return cls(**data | parts)

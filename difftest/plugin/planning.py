@@ -31,6 +31,15 @@ Earlier = tuple[Run, list[Result]]
 
 
 def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
+    """A draft that has been surveyed, for a caller that has no pytest workers to do that."""
+    plan, folder, earlier = draft(request)
+    run = plan.run
+    plan.adopt(survey(plan.specs, run.device or None, plan.limits, run.compile_only, lenient=plan.lenient))
+    check_surveyed(plan, folder, earlier)
+    return plan, folder, earlier
+
+
+def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     duration = _duration(request)
     folder = _folder(request)
@@ -62,17 +71,11 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
     # In one side of a gate, a kernel that does not load is a finding, not bad usage.
     if pinned := pin.VARIABLE in os.environ:
         specs = pin.keep_apart(specs)
-    device = "cpu" if request.compile_only else request.device
-    found = survey(specs, device, limits, request.compile_only, lenient=pinned)
-    emulated = any(subject.info.mode == "emulated" for subject in found.subjects)
-    unloaded = pinned and any(subject.info.unavailable for subject in found.subjects)
-    if request.delay_seed and not (emulated or unloaded):
-        raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
     run = Run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        device=found.device,
-        environment=found.environment,
-        impls=[subject.info for subject in found.subjects],
+        device="cpu" if request.compile_only else request.device or "",
+        environment={},
+        impls=[],
         cases=cases,
         suites=suites,
         ledgers=request.ledger,
@@ -81,17 +84,27 @@ def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
         compile_only=request.compile_only,
         delay_seed=request.delay_seed or 0,
     )
-    plan = Plan(run, found.subjects, limits, found.gpu_free, own_ledger + _shipped_ledger(found.subjects))
+    plan = Plan(run, specs, limits, own_ledger, lenient=pinned)
     if draws:
         plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
         plan.draws = draws
     if earlier:
-        _check_resumable(earlier[0], run, folder)
-        plan.run = replace(earlier[0], cases=cases, timeout=limits.run, ledgers=request.ledger)
         for result in earlier[1]:
             diagnosis = result.diagnosis if result.status in FAILING else ""
             plan.done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis]
     return plan, folder, earlier
+
+
+def check_surveyed(plan: Plan, folder: Path, earlier: Earlier | None) -> None:
+    """What could not be checked in the draft. A resumed run then takes on its earlier description."""
+    run = plan.run
+    emulated = any(info.mode == "emulated" for info in run.impls)
+    unloaded = plan.lenient and any(info.unavailable for info in run.impls)
+    if run.delay_seed and not (emulated or unloaded):
+        raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
+    if earlier:
+        _check_resumable(earlier[0], run, folder)
+        plan.run = replace(earlier[0], cases=run.cases, timeout=run.timeout, ledgers=run.ledgers)
 
 
 def _duration(request: Request) -> float | None:
@@ -159,6 +172,7 @@ def _check_resumable(before: Run, now: Run, folder: Path) -> None:
         f"{key} was {before.environment.get(key)} and is {now.environment.get(key)}"
         for key in sorted(before.environment.keys() | now.environment.keys())
         if before.environment.get(key) != now.environment.get(key)
+        and not (key == "gpu" and now.environment.get(key) in before.environment.get(key, "").split(", "))
     ]
     if (before.compile_only, before.delay_seed) != (now.compile_only, now.delay_seed):
         changes.append("it had another --compile-only or --delay-seed")
@@ -232,7 +246,7 @@ def _seconds(flag: str, value: float | None, default: float) -> float:
     return value or default
 
 
-def _shipped_ledger(subjects: list[Subject]) -> list[dict[str, Any]]:
+def shipped_ledger(subjects: list[Subject]) -> list[dict[str, Any]]:
     """Its entries follow the adapter and not the name, so they never excuse a user's own `fa4`."""
     return [
         entry | {"impl": subject.info.name}

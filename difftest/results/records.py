@@ -1,7 +1,7 @@
 """What a run stores: a `Run` in run.json, and a `Result` on each line of results.jsonl."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 FORMAT = 1
@@ -13,27 +13,27 @@ STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported"
 
 def _plain(value: Any) -> Any:
     """Strict JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
     return value.to_json() if isinstance(value, Record) else value
 
 
 @dataclass
 class Record:
     def to_json(self) -> dict[str, Any]:
-        values = ((f.name, getattr(self, f.name)) for f in fields(self))
-        return {key: _plain(value) for key, value in values if value not in (None, "", [], {})}
+        return {key: _plain(value) for key, value in vars(self).items() if value or value == 0}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         """Unknown keys are ignored: a later release may add some without a new format version."""
-        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
+        known = cls.__dataclass_fields__.keys()
+        return cls(**data if data.keys() <= known else {key: data[key] for key in data.keys() & known})
 
 
 @dataclass

@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from .schema import Damaged, check_results, check_run
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
 _BATCH = 2**18  # bytes
 _DAMAGE = (ValueError, RecursionError)
-_FIELDS = frozenset(field.name for field in fields(Result))
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
@@ -85,7 +83,7 @@ def _read_singly(lines: list[bytes], first: int, path: Path) -> Iterator[Result]
 
 def _results(rows: list[Any]) -> list[Result]:
     check_results(rows)
-    return [Result(**row) if row.keys() <= _FIELDS else Result.from_json(row) for row in rows]
+    return list(map(Result.from_json, rows))
 
 
 def read_folder(folder: Path) -> tuple[Run, list[Result]]:
@@ -150,7 +148,9 @@ class Store:
         write_atomically(self.folder / RUN, json.dumps(run.to_json(), indent=1) + "\n")
 
     def append(self, result: Result) -> None:
-        self._file.write(json.dumps(result.to_json(), allow_nan=False).encode() + b"\n")
+        unwritten = _encode(result.to_json()).encode() + b"\n"
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
 
     def extend(self, results: Iterable[Result]) -> None:
         with open(self._file.fileno(), "a", encoding="ascii", closefd=False) as buffered:

@@ -1,6 +1,7 @@
-"""Where a worker starts: boot.py SYS_PATH REQUESTS REPLIES LIFELINE. A nursery: boot.py SYS_PATH ORDERS."""
+"""Where a worker starts: boot.py SYS_PATH REQUESTS REPLIES LIFELINE. A nursery has two descriptors."""
 
 import faulthandler
+import gc
 import json
 import os
 import resource
@@ -42,13 +43,16 @@ def main() -> None:
     sys.path[:] = json.loads(sys.argv[1])
     descriptors = list(map(int, sys.argv[2:]))
     del sys.argv[1:]  # A kernel's file may parse the command line.
-    if len(descriptors) > 1:
+    if len(descriptors) == 3:
         work(*descriptors)
     else:
+        gc.disable()  # Importing torch makes a great many objects, and little garbage.
         import difftest.worker.server  # noqa: F401
         from difftest.worker.nursery import breed
 
-        breed(descriptors[0], work)
+        gc.freeze()  # Otherwise each fork's collector would walk them, and so copy them.
+        gc.enable()
+        breed(descriptors[0], descriptors[1], work)
 
 
 if __name__ == "__main__":

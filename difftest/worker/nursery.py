@@ -2,14 +2,20 @@
 
 import json
 import os
+import secrets
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, NoReturn, Self
+
+THREADS = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 
 
 def boot(
@@ -56,19 +62,47 @@ class Fork:
 
 
 class Nursery:
-    """It never loads a kernel or starts CUDA, so each fork is as clean as a new interpreter."""
+    """It never loads a kernel or starts CUDA, so each fork is as clean as a new interpreter.
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    This user's other processes can order forks too, at its address.
+    """
+
+    _process: subprocess.Popen[bytes] | None = None
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        if environment is None:  # Each fork will get its own number of threads.
+            environment = {key: os.environ.get(key, "1") for key in THREADS}
+        self.address = f"\0difftest-{secrets.token_hex(16)}"  # An abstract one leaves no file behind.
         self._orders, theirs = socket.socketpair()
-        with theirs:
-            self._process = boot([theirs.fileno()], subprocess.DEVNULL, environment)
+        with theirs, socket.socket(socket.AF_UNIX) as door:
+            door.bind(self.address)
+            door.listen(socket.SOMAXCONN)
+            self._process = boot([theirs.fileno(), door.fileno()], subprocess.DEVNULL, environment)
 
-    def fork(self, descriptors: Sequence[int], log: IO[bytes], patience: float) -> Fork | None:
+    @classmethod
+    def at(cls, address: str) -> Self | None:
+        """Another process's nursery, if there is one."""
+        orders = socket.socket(socket.AF_UNIX)
+        with suppress(OSError):
+            if address and orders.connect_ex(address) == 0 and _is_this_user(orders):
+                nursery = cls.__new__(cls)
+                nursery.address, nursery._orders = address, orders
+                return nursery
+        orders.close()
+        return None
+
+    def fork(
+        self, descriptors: Sequence[int], log: IO[bytes], patience: float, environment: Mapping[str, str]
+    ) -> Fork | None:
         """None if the nursery has died. A worker that is started the slow way then shows why."""
         news, theirs = os.pipe()
         try:
             try:
-                socket.send_fds(self._orders, [b"."], [theirs, log.fileno(), *descriptors])
+                with tempfile.TemporaryFile("w+") as setting:
+                    json.dump([{**os.environ, **environment}, list(map(str, sys.path))], setting)
+                    setting.seek(0)
+                    sent = [theirs, log.fileno(), setting.fileno(), *descriptors]
+                    socket.send_fds(self._orders, [b"."], sent)
             finally:
                 os.close(theirs)
         except OSError:
@@ -82,23 +116,53 @@ class Nursery:
 
     def close(self) -> None:
         self._orders.close()
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
 
 
-def breed(descriptor: int, work: Callable[..., None]) -> None:
+def _is_this_user(peer: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
+
+
+def breed(owner: int, door: int, work: Callable[..., None]) -> None:
     """The nursery's own loop. It ends when its owner does."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with socket.socket(fileno=descriptor) as orders:
-        while descriptors := socket.recv_fds(orders, 1, 8)[1]:
+    lines = {each: socket.socket(fileno=each) for each in (owner, door)}
+    poll = select.poll()
+    for each in lines:
+        poll.register(each, select.POLLIN)
+    while owner in lines:
+        ready = poll.poll()[0][0]
+        if ready == door:
+            guest = lines[door].accept()[0]
+            if _is_this_user(guest):
+                lines[guest.fileno()] = guest
+                poll.register(guest, select.POLLIN)
+            else:
+                guest.close()
+        elif descriptors := _order(lines[ready]):
             if os.fork() == 0:
-                orders.close()
+                for line in lines.values():
+                    line.close()
                 _keep(work, *descriptors)
             for each in descriptors:
                 os.close(each)
+        else:
+            poll.unregister(ready)
+            lines.pop(ready).close()
 
 
-def _keep(work: Callable[..., None], news: int, log: int, *pipes: int) -> NoReturn:
+def _order(line: socket.socket) -> list[int]:
+    """Empty once the other end has gone."""
+    try:
+        return socket.recv_fds(line, 1, 8)[1]
+    except ConnectionError:
+        return []
+
+
+def _keep(work: Callable[..., None], news: int, log: int, setting: int, *pipes: int) -> NoReturn:
     """Be one worker's parent, since only a parent learns how a process died."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -109,10 +173,11 @@ def _keep(work: Callable[..., None], news: int, log: int, *pipes: int) -> NoRetu
             os.dup2(log, 2)
             os.close(news)
             os.close(log)
-            _reseed()
+            with open(setting) as file:
+                _become(*json.load(file))
             work(*pipes)
         else:
-            for each in (log, *pipes):
+            for each in (log, setting, *pipes):
                 os.close(each)
             os.write(news, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     except BaseException:
@@ -121,8 +186,14 @@ def _keep(work: Callable[..., None], news: int, log: int, *pipes: int) -> NoRetu
         os._exit(1)
 
 
-def _reseed() -> None:
-    """Otherwise every fork would draw the same random numbers, as no two new processes do."""
-    sys.modules["torch"].default_generator.seed()
+def _become(environment: dict[str, str], path: list[str]) -> None:
+    """What a new process would be. CUDA has yet to read its variables, but OpenMP has read its own."""
+    torch, threads = sys.modules["torch"], environment.get("OMP_NUM_THREADS")
+    if threads and threads != os.environ.get("OMP_NUM_THREADS") and threads.isdecimal() and int(threads):
+        torch.set_num_threads(int(threads))
+    os.environ.update(environment)
+    sys.path[:] = path + [entry for entry in sys.path if entry not in path]
+    # No two new processes draw the same random numbers.
+    torch.default_generator.seed()
     if random := sys.modules.get("numpy.random"):
         random.seed()

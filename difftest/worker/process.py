@@ -36,7 +36,8 @@ class Worker:
     def __init__(
         self, limits: Limits, environment: Mapping[str, str], nursery: Nursery | None = None
     ) -> None:
-        self.limits, self._parent = limits, os.getppid()
+        self.limits = limits
+        self._parent = os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else None
         self.name = secrets.token_hex(4)  # Process ids repeat, across machines and resumed runs.
         self.longest_call = 0.0  # seconds, of the calls that returned
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -44,18 +45,22 @@ class Worker:
         self._replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
         theirs = (requests, replies, lifeline)
-        forked = nursery.fork(theirs, self._log, limits.compile) if nursery else None
+        forked = nursery.fork(theirs, self._log, limits.compile, environment) if nursery else None
         self._process = forked or boot(theirs, self._log, environment)
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False
+        self._poll = select.poll()
+        self._poll.register(self._replies, select.POLLIN)
 
     def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
         """The reply. If there is none, the process is killed and WorkerLost is raised."""
         self._log.truncate(0)
         try:
-            with contextlib.suppress(BrokenPipeError), open(self._requests, "wb", closefd=False) as pipe:
-                pipe.write(json.dumps({"method": method, **arguments}).encode() + b"\n")
+            unsent = json.dumps({"method": method, **arguments}).encode() + b"\n"
+            with contextlib.suppress(BrokenPipeError):
+                while unsent:
+                    unsent = unsent[os.write(self._requests, unsent) :]
             return self._await_reply()
         except BaseException:
             self.close()
@@ -84,8 +89,10 @@ class Worker:
     def _await_reply(self) -> dict[str, Any]:
         stage, compiling, where = "prepare", False, ""
         spent = {"run": 0.0, "compile": 0.0}
+        messages: list[dict[str, Any]] | None = [{}]
         while True:
-            started, ended = time.monotonic(), self._process.poll() is not None
+            # A child of the kernel's may hold the pipe open, so silence needs a look at the process.
+            started, ended = time.monotonic(), not messages and self._process.poll() is not None
             messages = self._receive()
             clock = "run" if stage == "kernel" and not compiling else "compile"
             # If this process was suspended, so was the clock.
@@ -105,14 +112,12 @@ class Worker:
                 doing = "still compiling" if compiling else "no answer"
                 text = f"{doing} after {limit:g} s ({flag})" + (f", in {where}" if where else "")
                 raise WorkerLost("timeout", stage, text, self.output())
-            if "PYTEST_XDIST_WORKER" in os.environ and os.getppid() != self._parent:
+            if self._parent and os.getppid() != self._parent:
                 raise KeyboardInterrupt  # The controller was killed, and nobody is left to tell.
 
     def _receive(self) -> list[dict[str, Any]] | None:
         """The messages that arrive within one poll, or None once the pipe has closed."""
-        poll = select.poll()
-        poll.register(self._replies, select.POLLIN)
-        if not poll.poll(_POLL_SECONDS * 1000):
+        if not self._poll.poll(_POLL_SECONDS * 1000):
             return []
         if not (data := os.read(self._replies, 2**16)):
             return None
@@ -130,3 +135,23 @@ class Worker:
         return f"the worker was killed by {name}" + (
             ", perhaps for lack of memory" if name == "SIGKILL" else ""
         )
+
+
+class Workers:
+    """A worker for each value of `Spec.process`. One is started when it is first needed, or has been lost."""
+
+    def __init__(
+        self, limits: Limits, environment: Mapping[str, str], nursery: Nursery | None = None
+    ) -> None:
+        self.limits, self._environment, self._nursery = limits, environment, nursery
+        self.started: dict[str, Worker] = {}
+
+    def __getitem__(self, process: str) -> Worker:
+        if process not in self.started or self.started[process].closed:
+            self.started[process] = Worker(self.limits, self._environment, self._nursery)
+        self.started[process].limits = self.limits
+        return self.started[process]
+
+    def close(self) -> None:
+        for worker in self.started.values():
+            worker.close()

@@ -5,6 +5,7 @@ import json
 import platform
 import sys
 import traceback
+from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -32,6 +33,7 @@ from .trial import synchronize
 
 # Cached GPU memory above this goes back after a case, for the other workers.
 _KEPT_BYTES = 2**29
+_parse = lru_cache(maxsize=1)(Case.parse)  # Each implementation in turn gets the same case.
 
 
 def serve(requests: BinaryIO, replies: BinaryIO) -> None:
@@ -109,10 +111,10 @@ class Server:
 
     def run(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
-        self._monitor.enter("prepare")
+        self._monitor.stage = "prepare"  # The supervisor takes that for granted.
         facts.current.backend = None
         try:
-            result = self._run(Case.parse(case), name, torch.device(device), source)
+            result = self._run(_parse(case), name, torch.device(device), source)
         except Unavailable as remedy:
             result = Result(case, name, "unavailable", reason=str(remedy))
         except BaseException as error:

@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import asdict
 from typing import Any
 
 from ..case.model import Case
 from ..results.records import FAILING, Result
 from .nursery import Nursery
-from .process import Limits, Worker, WorkerLost
+from .process import Limits, WorkerLost, Workers
 from .sharing import DeviceLock
 from .survey import Subject
 
@@ -26,9 +25,9 @@ class Supervisor:
         delay_seed: int = 0,
         nursery: Nursery | None = None,
     ) -> None:
-        self._device, self.limits, self._environment, self._lock = device, limits, environment, lock
-        self._delay_seed, self._nursery = delay_seed, nursery
-        self._workers: dict[str, Worker] = {}
+        self.device, self.limits, self._lock, self._delay_seed = device, limits, lock, delay_seed
+        self.workers = Workers(limits, environment, nursery)
+        self._workers = self.workers.started
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
         """Emit one result for each subject, as soon as it is known."""
@@ -63,8 +62,7 @@ class Supervisor:
         return max((worker.longest_call for worker in self._workers.values()), default=0.0)
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.close()
+        self.workers.close()
 
     def _hold(self, *, alone: bool) -> AbstractContextManager[None]:
         return self._lock.hold(alone=alone) if self._lock else nullcontext()
@@ -76,18 +74,15 @@ class Supervisor:
                     worker.ask("rest")
 
     def _ask(self, method: str, case: Case, subject: Subject) -> dict[str, Any] | WorkerLost:
-        info, process = subject.info, subject.spec.process
-        if process not in self._workers or self._workers[process].closed:
-            self._workers[process] = Worker(self.limits, self._environment, self._nursery)
-        worker = self._workers[process]
-        worker.limits = self.limits
-        source = {"spec": asdict(subject.spec), "files": subject.files, "expected": info.fingerprint}
+        self.workers.limits = self.limits
+        info, worker = subject.info, self.workers[subject.spec.process]
+        source = {"spec": vars(subject.spec), "files": subject.files, "expected": info.fingerprint}
         try:
             return worker.ask(
                 method,
                 case=case.id,
                 name=info.name,
-                device=self._device,
+                device=self.device,
                 delay_seed=self._delay_seed,
                 **source,
             )
@@ -118,7 +113,7 @@ class Supervisor:
             if retry and reply["stage"] == "prepare":
                 return self._start_afresh(case, subject, result.diagnosis)
         if result.status != "unsupported":
-            result.seconds = round(time.monotonic() - started, 3)
+            result.seconds = round(time.monotonic() - started, 4)
         return result, reply.get("out_of_memory", False)
 
     def _start_afresh(self, case: Case, subject: Subject, cause: str) -> tuple[Result, bool]:

@@ -1,6 +1,7 @@
 """Before a sweep: ask a worker what the machine has, and what each implementation is."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from ..adapter.registry import Spec
 from ..errors import UsageError
 from ..results.records import ImplInfo
 from .nursery import Nursery
-from .process import Limits, Worker, WorkerLost
+from .process import Limits, Worker, WorkerLost, Workers
 
 
 @dataclass
@@ -34,6 +35,14 @@ class Survey:
     gpu_free: list[int]
     subjects: list[Subject]
 
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"subjects": [subject.to_json() for subject in self.subjects]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Survey":
+        subjects = list(map(Subject.from_json, data["subjects"]))
+        return cls(data["device"], data["environment"], data["gpu_free"], subjects)
+
 
 def survey(
     specs: Sequence[Spec],
@@ -45,23 +54,40 @@ def survey(
     environment: Mapping[str, str] | None = None,
     lenient: bool = False,
 ) -> Survey:
-    """If `lenient`, an implementation that does not load is unavailable, even though it was named."""
-    environment = environment or {}
-    workers = {"": Worker(limits, environment, nursery)}
-    try:
-        machine = _ask(workers[""], "machine", device=device)
-        if "usage" in machine:
-            raise UsageError(machine["usage"])
-        subjects = []
-        for spec in specs:
-            if spec.process not in workers or workers[spec.process].closed:
-                workers[spec.process] = Worker(limits, environment, nursery)
-            subjects.append(_inspect(workers[spec.process], spec, machine["device"], compile_only, lenient))
-    finally:
-        for worker in workers.values():
-            worker.close()
+    """In workers that end with it."""
+    with closing(Workers(limits, environment or {}, nursery)) as workers:
+        found = describe_machine(workers, device)
+        found.subjects = inspect_all(workers, specs, found.device, compile_only, lenient=lenient)
+    return found
+
+
+def describe_machine(workers: Workers, device: str | None) -> Survey:
+    machine = _ask(workers[""], "machine", device=device)
+    if "usage" in machine:
+        raise UsageError(machine["usage"])
+    return Survey(machine["device"], machine["environment"], machine["free"], [])
+
+
+def inspect_all(
+    workers: Workers, specs: Sequence[Spec], device: str, compile_only: bool, *, lenient: bool
+) -> list[Subject]:
+    """If `lenient`, an implementation that does not load is unavailable, even though it was named.
+
+    The workers that are left have loaded what they will run, and nothing that broke while it loaded.
+    """
+    subjects, spoiled = [], set()
+    for spec in specs:
+        reply = _ask(
+            workers[spec.process], "inspect", spec=asdict(spec), device=device, compile_only=compile_only
+        )
+        subjects.append(_subject(spec, reply, lenient))
+        if "usage" in reply:
+            spoiled.add(spec.process)
     _check_names(subjects)
-    return Survey(machine["device"], machine["environment"], machine["free"], subjects)
+    useful = {subject.spec.process for subject in subjects if not subject.info.unavailable} - spoiled
+    for process in workers.started.keys() - useful:
+        workers.started[process].close()
+    return subjects
 
 
 def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
@@ -72,8 +98,7 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
         return {"usage": f"while loading, {lost}. {last}".strip()}
 
 
-def _inspect(worker: Worker, spec: Spec, device: str, compile_only: bool, lenient: bool) -> Subject:
-    reply = _ask(worker, "inspect", spec=asdict(spec), device=device, compile_only=compile_only)
+def _subject(spec: Spec, reply: dict[str, Any], lenient: bool) -> Subject:
     if "usage" not in reply:
         return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"])
     if spec.named and not lenient:
