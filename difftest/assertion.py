@@ -57,7 +57,10 @@ def assert_attention_close(
         if fault:
             raise AssertionError(fault)
         checker = Checker(problem, declared, normalized, TILE)
-        if (verdict := checker(outputs)).failures:
+        if not (verdict := checker.clear_pass(outputs)):
+            check_finite(q, k, v)
+            verdict = checker.exact(outputs)
+        if verdict.failures:
             kernel = Declaration(normalized=normalized, numerics=declared)
             lines = diagnose(problem, checker.exact, verdict, outputs, kernel, (q, k, v)).lines
             raise AssertionError("\n".join([*lines, *verdict.failures.values()]))
@@ -82,9 +85,10 @@ def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window:
         raise ValueError("q, k, v and sinks must be on one device")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise ValueError(f"sinks must have shape ({q.shape[1]},), not {tuple(sinks.shape)}")
-    if not all(
-        math.isfinite(extreme) for extreme in [bound for x in (q, k, v) for bound in x.detach().aminmax()]
-    ):
+
+
+def check_finite(*tensors: Tensor) -> None:
+    if not all(x.isfinite().all() for x in tensors):
         raise ValueError("q, k and v must be finite")
 
 

@@ -70,6 +70,8 @@ def natural_lse(
     `keys` is one length, or one for each batch entry.
     """
     queries: Tensor | int = lse.shape[-1]
+    if isinstance(keys, int) and keys >= lse.shape[-1]:
+        return lse  # Every row sees the key on its diagonal.
     if cu_seqlens_q is None:
         rows = torch.arange(lse.shape[-1], device=lse.device)
         keys = keys.view(-1, 1, 1) if isinstance(keys, Tensor) else keys

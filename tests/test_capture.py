@@ -49,6 +49,19 @@ def test_a_replayed_case_is_the_call_that_was_made():
         assert_attention_close(out, *(problem.pop(name) for name in "qkv"), **problem)
 
 
+def test_any_other_mask_is_replayed_as_it_was():
+    padding = torch.arange(14) < torch.tensor([14, 9])[: len(noise()[0]), None, None, None] - 2
+    masks = [torch.randn(4, 9, 14).bfloat16(), torch.rand(9, 14) < 0.7, padding]
+    with capture():
+        outputs = [sdpa(*noise(), mask, enable_gqa=True) for mask in masks]
+    assert [(case.mask, case.mask_dtype) for case in captured()] == [
+        ("captured", x) for x in ("same", "bool", "bool")
+    ]
+    for case, out in zip(captured(), outputs, strict=True):
+        problem = generate(case, CPU)
+        assert_attention_close(out, problem.q, problem.k, problem.v, mask=problem.mask)
+
+
 def test_another_kernel_records_itself_and_fp32_replays_in_each_dtype():
     (q, k, _), sinks = noise(dtype=torch.float32), torch.arange(4.0)
     with capture() as record:
@@ -65,10 +78,10 @@ def test_another_kernel_records_itself_and_fp32_replays_in_each_dtype():
 def test_what_is_left_out_is_said_and_nothing_is_overwritten():
     with pytest.raises(RuntimeError, match="no attention call"), capture():
         torch.ones(1)
-    with pytest.raises(RuntimeError, match="1 because its mask adds a bias"), capture():
-        sdpa(*noise(), torch.randn(9, 14).bfloat16(), enable_gqa=True)
+    with pytest.raises(RuntimeError, match="1 because mask must hold no NaN"), capture():
+        sdpa(*noise(), torch.full((9, 14), torch.nan).bfloat16(), enable_gqa=True)
     with (  # noqa: PT031
-        pytest.warns(UserWarning, match="neither causal nor a window; 1 because the limit"),
+        pytest.warns(UserWarning, match="2 because the limit"),
         capture(limit=1),
     ):
         for mask in (torch.rand(9, 14) < 0.5, None, None):

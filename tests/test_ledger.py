@@ -120,4 +120,4 @@ def test_every_shipped_entry_has_a_version_range_and_a_control_that_a_suite_runs
     for entry in map(parse_entry, tables):
         assert entry.impl in BUILT_IN
         assert entry.versions
-        assert entry.control in suite("nightly")
+        assert entry.control in {*suite("nightly"), *suite("hunt")}

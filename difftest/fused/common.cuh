@@ -51,7 +51,10 @@ struct Sum {
   template <class T> __device__ T operator()(T a, T b) const { return a + b; }
 };
 struct Most {  // NaN wins
-  __device__ double operator()(double a, double b) const { return a > b || a != a ? a : b; }
+  template <class T> __device__ T operator()(T a, T b) const { return a > b || a != a ? a : b; }
+};
+struct Any {
+  __device__ unsigned operator()(unsigned a, unsigned b) const { return a | b; }
 };
 
 // Over the block, in a fixed order. Every thread gets the result.

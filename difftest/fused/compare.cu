@@ -15,7 +15,7 @@ __device__ inline double sign(double x) { return (x > 0) - (x < 0); }
 
 // Judges `out`, or if that is null, the right output times `gain`. `lse` may be null too.
 KERNEL judge(const u16 *out, double gain, const float *lse, i64 dtype, i64 count, i64 width, const double *exact,
-             const float *limit, const float *deviation, const Row *rows, Judged *results) {
+             const float *limit, const float *deviation, const Row *rows, const unsigned *tally, Judged *results) {
   double malformed = 0, element = 0, bias = 0, averaged = 0, of_lse = 0;
   EACH(i, count * width) {
     double o = exact[i], flags = rows[i / width].flags;
@@ -29,6 +29,7 @@ KERNEL judge(const u16 *out, double gain, const float *lse, i64 dtype, i64 count
     if (lse[i] != rows[i].lse) of_lse = Most()(of_lse, fabs(lse[i] - rows[i].lse) / rows[i].lse_limit);
   }
   Judged result;
+  result.flags = tally[0], result.distinct = tally[1];
   result.malformed = reduced<Sum>(malformed), result.element = reduced<Most>(element);
   result.bias = reduced<Sum>(bias), result.averaged = reduced<Sum>(averaged), result.lse = reduced<Most>(of_lse);
   if (!threadIdx.x) results[blockIdx.x] = result;

@@ -5,6 +5,13 @@
 constexpr int BINS = 1024;
 constexpr double LOG2E = 1.4426950408889634;
 
+// Neighbours in a row, which are loaded and stored as one.
+template <class T> struct alignas(4 * sizeof(T)) Four {
+  T values[4];
+  __device__ T &operator[](int i) { return values[i]; }
+};
+#define FOUR(i) _Pragma("unroll") for (int i = 0; i < 4; i++)
+
 // x is (heads, rows, width). The copies have `padded` rows: one in float64, and one in bf16 that holds |x|
 // and, if `moments` is 2, x^2 beside it.
 KERNEL widen(const u16 *x, i64 dtype, i64 heads, i64 rows, i64 padded, i64 width, i64 moments, double *wide,
@@ -20,8 +27,8 @@ KERNEL widen(const u16 *x, i64 dtype, i64 heads, i64 rows, i64 padded, i64 width
 
 // One block for each row of q.k, which it turns into e = exp(s - row maximum). `sizes` holds |q|.|k|, and
 // becomes e times the sum of e in its bin. `weights` gets e, and `tiny`, if it is given, t.
-KERNEL weigh(Block b, const i64 *sequences, const double *sinks, double *logits, u16 *sizes, u16 *weights, u16 *tiny,
-             Weighed *results) {
+KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *logits, Four<u16> *sizes,
+             Four<u16> *weights, Four<u16> *tiny, Weighed *results) {
   __shared__ float bins[BINS];
   i64 head = b.first_head + blockIdx.x / b.rows, row = b.first_row + blockIdx.x % b.rows;
   i64 batch = head / b.heads_kv, position = row % b.seqlen_q;
@@ -30,38 +37,50 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, double *logits,
   i64 low = max(diagonal - b.left, 0ll), high = position < queries ? min(diagonal + b.right + 1, keys) : 0;
   int first = min(max(low - b.first_key, 0ll), b.width), stop = max(min(high - b.first_key, b.width), (i64)first);
   int cut = b.cut - b.first_key, width = b.width;
-  i64 start = blockIdx.x * b.width;
+  i64 start = blockIdx.x * b.width / 4;
   logits += start, sizes += start, weights += start;
-  auto logit = [&](int j) {
-    double s = logits[j] * b.scale;
+  auto logit = [&](double product) {
+    double s = product * b.scale;
     return b.softcap ? tanh(s / b.softcap) * b.softcap : s;
   };
+  auto seen = [&](int j) { return (unsigned)(j - first) < (unsigned)(stop - first); };
 
-  double peak = -INFINITE, least = INFINITE;
-  float size = 0;
+  double most = -INFINITE, least = INFINITE;
+  unsigned size = 0;  // Numbers of one sign are ordered as their bits are.
   IN_BLOCK(j, BINS) bins[j] = 0;
-#pragma unroll 4
-  IN_BLOCK(j, stop) if (j >= first) {
-    double s = logit(j);
-    peak = fmax(peak, s), least = fmin(least, s), size = fmaxf(size, from_bf16(sizes[j]));
+#pragma unroll 2
+  IN_BLOCK(quad, width / 4) {
+    Four<double> products = logits[quad];
+    Four<u16> magnitudes = sizes[quad];
+    FOUR(i) if (seen(4 * quad + i)) {
+      most = products[i] > most ? products[i] : most, least = products[i] < least ? products[i] : least;
+      size = max(size, (unsigned)magnitudes[i]);
+    }
   }
-  peak = reduced<Most>(peak);
-  double magnitude = reduced<Most>((double)size) * fabs(b.scale);
+  double peak = -INFINITE, largest = 0;
+  if (stop > first) {
+    double one_end = logit(reduced<Most>(most)), other_end = logit(-reduced<Most>(-least));
+    peak = fmax(one_end, other_end), largest = fmax(fabs(one_end), fabs(other_end));
+  }
+  double magnitude = reduced<Most>(from_bf16(size)) * fabs(b.scale);
   double error = (b.head_dim / 16.0 + 4) * 0x1p-23 * magnitude;
-  if (b.softcap) error += b.tanh * fmax(fmax(reduced<Most>(-least), peak), 0.0) + 0x1p-22 * b.softcap;
+  if (b.softcap) error += b.tanh * largest + 0x1p-22 * b.softcap;
 
   double sum = 0, before_cut = 0;
-#pragma unroll 2
-  IN_BLOCK(j, width) {
-    double e = 0;
-    int bin = 0;
-    if (j >= first && j < stop) {
-      double s = logit(j);
-      e = exp(s - peak), bin = (i64)floor(s * (LOG2E * BINS)) & (BINS - 1);
-      sum += e, before_cut += j < cut ? e : 0;
-      if ((float)e > 0) atomicAdd(bins + bin, (float)e);
+  IN_BLOCK(quad, width / 4) {
+    Four<double> e = logits[quad];
+    Four<u16> rounded, places;
+    float narrow[4];
+    FOUR(i) {
+      double s = logit(e[i]);
+      // Adding 1.5 * 2^52 leaves the nearest integer in the low bits, with no slow conversion.
+      places[i] = __double_as_longlong(s * (LOG2E * BINS) - 0.5 + 0x1.8p52) & (BINS - 1);
+      e[i] = exp(seen(4 * quad + i) ? s - peak : 0.0) * seen(4 * quad + i);
+      sum += e[i], before_cut += 4 * quad + i < cut ? e[i] : 0;
+      narrow[i] = e[i], rounded[i] = to_bf16(narrow[i]);
     }
-    logits[j] = e, weights[j] = to_bf16(e), sizes[j] = bin;
+    logits[quad] = e, weights[quad] = rounded, sizes[quad] = places;
+    FOUR(i) if (narrow[i] > 0) atomicAdd(bins + places[i], narrow[i]);
   }
   sum = reduced<Sum>(sum), before_cut = reduced<Sum>(before_cut);
 
@@ -75,13 +94,17 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, double *logits,
   double factor = stop > first ? exp(peak - (b.normalized ? lse : of_keys)) : 0;
 
   float ties = 0, lost = 0, to_p = factor, underflow = b.underflow;
-#pragma unroll 4
-  IN_BLOCK(j, width) {
-    float e = from_bf16(weights[j]), w = e * bins[sizes[j]], t = 2 * fminf(e * to_p, underflow);
-    ties += w, lost += t, sizes[j] = to_bf16(w);
-    if (tiny) tiny[start + j] = to_bf16(t);
+#pragma unroll 2
+  IN_BLOCK(quad, width / 4) {
+    Four<u16> rounded = weights[quad], tied = sizes[quad], flushed;
+    FOUR(i) {
+      float e = from_bf16(rounded[i]), w = e * bins[tied[i]], t = 2 * fminf(e * to_p, underflow);
+      ties += w, lost += t, tied[i] = to_bf16(w), flushed[i] = to_bf16(t);
+    }
+    sizes[quad] = tied;
+    if (tiny) tiny[start + quad] = flushed;
   }
-  double all_ties = reduced<Sum>((double)ties), all_lost = reduced<Sum>((double)lost);
+  float all_ties = reduced<Sum>(ties), all_lost = reduced<Sum>(lost);
   if (threadIdx.x) return;
   Weighed &result = results[blockIdx.x];
   result.visible = stop - first, result.magnitude = magnitude, result.error = error;
@@ -92,16 +115,18 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, double *logits,
 
 // One block for each row. `early` and `late` are e @ v before the last tile and within it. `moments` is
 // e @ |v| beside e @ v^2, `tied` is the same with the ties and v^2, and `tiny` is t @ |v|.
+// `tally` starts as zeros: the flags of all rows, the number of distinct ones, and a hash set of those.
 KERNEL bound(Block b, const Weighed *weighed, const double *early, const double *late, const float *moments,
              const float *tied, const float *tiny, double *out, float *limit, float *deviation, u16 *truncated,
-             Row *rows) {
+             Row *rows, unsigned *tally) {
   const Weighed w = weighed[blockIdx.x];
   i64 row = (b.first_head + blockIdx.x / b.rows) * b.group * b.seqlen_q + b.first_row + blockIdx.x % b.rows;
   i64 from = blockIdx.x * b.head_dim_v, to = row * b.head_dim_v;
   double f = w.factor, u = b.rounding + b.exp, R = sqrt(w.ties * f * f + w.p_sink * w.p_sink);
   double c = u * fmin(4 * R, 1.0) + w.sink_error, e_a = (w.visible / 16 + 8) * 0x1p-23;
   double drift = expm1(fmin((b.normalized ? 1 : 2) * w.error, 20.0)), kept = w.before_cut * f + w.p_sink;
-  double total = 0, nonzero = 0, has_decoy = 0, decoy_differs = 0, overflowed = 0;
+  double total = 0;
+  unsigned flags = (w.visible == 0) * EMPTY | (b.normalized && w.visible && R < 0.25) * AVERAGED;
   IN_BLOCK(j, b.head_dim_v) {
     double part = early[from + j] * f, o = part + late[from + j] * f;
     double L1 = moments[2 * from + j] * f, squares = moments[2 * from + b.head_dim_v + j] * f;
@@ -116,17 +141,24 @@ KERNEL bound(Block b, const Weighed *weighed, const double *early, const double 
       o *= w.sum, part *= w.sum;
     }
     out[to + j] = o, limit[to + j] = most, deviation[to + j] = usual, truncated[to + j] = narrowed(part, b.dtype);
-    total += o, nonzero += o != 0, has_decoy += part != 0, decoy_differs += fabs(part - o) > 1e-12 * fabs(o);
-    overflowed += !(most + squares + L2 + w.magnitude < 1e38);
+    // A decoy's excess is at least its error less two roundings of it.
+    auto clearly_fails = [&](double x) { return (fabs(x - o) - 4 * b.rounding * fabs(x) - b.underflow) * CLEAR > most; };
+    total += o;
+    flags |= (o != 0) * NONZERO | (part != 0) * HAS_DECOY | (fabs(part - o) > 1e-12 * fabs(o)) * DECOY_DIFFERS;
+    flags |= clearly_fails(0) * ZEROS_FAIL | clearly_fails(1.1 * o) * GAIN_FAILS | clearly_fails(part) * DECOY_FAILS;
+    flags |= !(most + squares + L2 + w.magnitude + fabs(o) < 1e38) * OVERFLOWED;
   }
-  total = reduced<Sum>(total);
-  i64 flags = (w.visible == 0) * EMPTY | (b.normalized && w.visible && R < 0.25) * AVERAGED;
-  flags |= (reduced<Sum>(nonzero) > 0) * NONZERO;
-  flags |= (reduced<Sum>(has_decoy) > 0) * HAS_DECOY;
-  flags |= (reduced<Sum>(decoy_differs) > 0) * DECOY_DIFFERS;
-  flags |= (reduced<Sum>(overflowed) > 0) * OVERFLOWED;
+  total = reduced<Sum>(total), flags = reduced<Any>(flags);
   if (threadIdx.x) return;
   rows[row].lse = w.lse, rows[row].flags = flags;
   rows[row].lse_limit = c + b.exp + w.error + e_a + w.lost + (w.lse == -INFINITE ? 0 : 0x1p-22 * fabs(w.lse));
-  rows[row].signature = flags & AVERAGED ? (float)(w.lse + total) : INFINITE;
+  if (flags & ~tally[0]) atomicOr(tally, flags);
+  if (!(flags & AVERAGED)) return;
+  unsigned signature = ~__float_as_uint(w.lse + total), *set = tally + 2;
+  // The set has twice as many slots as there are rows, so a free one is always found.
+  for (u64 slot = mix(signature) % b.slots;; slot = (slot + 1) % b.slots) {
+    unsigned found = atomicCAS(set + slot, 0u, signature);
+    if (!found) atomicAdd(tally + 1, 1u);
+    if (!found || found == signature) return;
+  }
 }

@@ -27,6 +27,7 @@ class Bounds:
     deviation: Tensor
     truncated: Tensor  # already rounded
     rows: Tensor  # (rows, structures.ROW)
+    tally: Tensor  # see `bound` in reference.cu
 
 
 def covers(problem: Problem, numerics: frozenset[str]) -> bool:
@@ -40,7 +41,9 @@ def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n:
     block, shape = _whole(problem, normalized, tile_n), (*problem.q.shape[:3], head_dim_v)
     dtypes = (torch.float64, torch.float32, torch.float32, q.dtype)
     out, limit, deviation, truncated = (q.new_empty(shape, dtype=dtype) for dtype in dtypes)
-    bounds = Bounds(out, limit, deviation, truncated, out.new_empty(heads * rows, len(structures.ROW)))
+    block.slots = 2 * heads * rows
+    tally = q.new_zeros(2 + block.slots, dtype=torch.int32)
+    bounds = Bounds(out, limit, deviation, truncated, out.new_empty(heads * rows, len(structures.ROW)), tally)
     sequences = problem.sequences and torch.tensor(problem.sequences, device=q.device)
     sinks = None if problem.sinks is None else problem.sinks.double().contiguous()
 
@@ -51,11 +54,11 @@ def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n:
     row_step = min(rows, max(1, budget // max(padded, 2 * columns)))
     head_step = max(1, budget // (row_step * padded + (2 * rows + padded) * columns))
     for block.first_head in range(0, heads, head_step):
-        h = slice(block.first_head, block.first_head + head_step)
+        part = [_part(x, 0, block.first_head, min(head_step, heads - block.first_head)) for x in (q, k, v)]
         operands = (
-            _widened(kernels, q[h], rows, 1),
-            _widened(kernels, k[h], padded, 1),
-            _widened(kernels, v[h], padded, 2),
+            _widened(kernels, part[0], rows, 1),
+            _widened(kernels, part[1], padded, 1),
+            _widened(kernels, part[2], padded, 2),
         )
         for block.first_row, block.rows in _row_blocks(rows, problem.q.shape[2], row_step):
             block.first_key, block.width = _keys_seen(block, padded, banded=not problem.sequences)
@@ -77,6 +80,10 @@ def _whole(problem: Problem, normalized: bool, tile_n: int) -> Block:
         scale=problem.scale,
         softcap=problem.softcap or 0.0,
     )
+
+
+def _part(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    return x if length == x.shape[axis] else x.narrow(axis, start, length)
 
 
 def _widened(kernels: Kernels, x: Tensor, padded: int, moments: int) -> tuple[Tensor, Tensor]:
@@ -114,15 +121,15 @@ def _fill(
     small: tuple[object, ...],
     bounds: Bounds,
 ) -> None:
-    q, q_sizes = (x.narrow(1, block.first_row, block.rows) for x in operands[0])
-    k, k_sizes, v, moments = (x.narrow(1, block.first_key, block.width) for x in (*operands[1], *operands[2]))
+    q, q_sizes = (_part(x, 1, block.first_row, block.rows) for x in operands[0])
+    k, k_sizes, v, moments = (_part(x, 1, block.first_key, block.width) for x in (*operands[1], *operands[2]))
     logits, sizes = torch.bmm(q, k.mT), torch.bmm(q_sizes, k_sizes.mT)
     weights = torch.empty_like(sizes)
     # In bf16, t is below 2^-119. To leave it out only makes the limit smaller.
     tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
     count, width = len(q) * block.rows, block.head_dim_v
     weighed = q.new_empty(count, len(structures.WEIGHED))
-    kernels("weigh", count, _threads(block.width // 16), block, *small, logits, sizes, weights, tiny, weighed)
+    kernels("weigh", count, _threads(block.width // 32), block, *small, logits, sizes, weights, tiny, weighed)
 
     cut = min(max(block.cut - block.first_key, 0), block.width)
     products = (

@@ -4,19 +4,19 @@ import ctypes
 
 _INTEGERS = (
     "dtype heads_kv group seqlen_q seqlen_k head_dim head_dim_v left right top_left normalized cut "
-    "first_head first_row rows first_key width"
+    "first_head first_row rows first_key width slots"
 )
 _REALS = "scale softcap rounding exp tanh underflow"
 
 # Records of doubles, which the host sees as the columns of a tensor.
 WEIGHED = "visible magnitude error lse factor sum before_cut ties lost p_sink sink_error".split()  # noqa: SIM905
-ROW = ["lse", "lse_limit", "signature", "flags"]
-JUDGED = ["malformed", "element", "bias", "averaged", "lse"]
+ROW = ["lse", "lse_limit", "flags"]
+JUDGED = ["malformed", "element", "bias", "averaged", "lse", "flags", "distinct"]
 APART = ["most", "squares", "ab", "aa", "bb"]
-FLAGS = {
-    name: 1 << bit
-    for bit, name in enumerate(("EMPTY", "AVERAGED", "NONZERO", "HAS_DECOY", "DECOY_DIFFERS", "OVERFLOWED"))
-}
+_FLAGS = "EMPTY AVERAGED NONZERO HAS_DECOY DECOY_DIFFERS ZEROS_FAIL GAIN_FAILS DECOY_FAILS OVERFLOWED"
+FLAGS = {name: 1 << bit for bit, name in enumerate(_FLAGS.split())}
+# The fused limits differ from torch's by less than this factor; tests/test_fused.py holds them to it.
+CLEAR = 0.8
 
 
 class Block(ctypes.Structure):
@@ -34,6 +34,7 @@ def header() -> str:
         "#pragma once",
         f"struct Block {{ i64 {', '.join(_INTEGERS.split())}; double {', '.join(_REALS.split())}; }};",
         *(f"struct {name} {{ double {', '.join(fields)}; }};" for name, fields in records.items()),
-        *(f"constexpr i64 {name} = {value};" for name, value in FLAGS.items()),
+        f"constexpr double CLEAR = {CLEAR};",
+        *(f"constexpr unsigned {name} = {value};" for name, value in FLAGS.items()),
     ]
     return "\n".join(lines)

@@ -22,7 +22,7 @@ def mask_values(t: Draft, shape: tuple[int, ...], dtype: torch.dtype, exact_in: 
     entry = torch.arange(batch, device=key.device).view(-1, 1, 1, 1)
     bias = torch.zeros(shape, device=key.device)
     if kind == "captured":
-        bias += t.mask[:batch, :heads, :rows].float()
+        bias += t.mask[:batch, :heads, -rows:].float()
         hidden = bias == -math.inf
     elif kind == "causal":
         hidden = key > row + (keys - len(t.rows))

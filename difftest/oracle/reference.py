@@ -90,8 +90,10 @@ def reference_block(
     # The last term lets a kernel flush fp32 subnormals.
     F = (e_a + 2.0**-21 * M) * L1 + t @ v_abs + 2.0**-126
     lse_limit = c + precision.exp + e_s + e_a + t_sum + 2.0**-22 * lse.abs().nan_to_num(posinf=0.0)
+    cut_off: Tensor | float = 0.0
     if s.noise is not None:
-        F += (s.visible / 4 + 8) * precision.narrow * (o.abs() + torch.minimum(L1, 4 * L2))
+        cut_off = (s.visible / 4 + 8) * precision.narrow * (o.abs() + torch.minimum(L1, 4 * L2))
+        F += cut_off
         lse_limit += s.noise
     if s.flips is not None:
         moved = p * s.flips.clamp(max=20).expm1()
@@ -112,7 +114,8 @@ def reference_block(
     return Reference(
         out=o,
         limit=rounding + c * o.abs() + F,
-        deviation=u * (L2 + R * o.abs()) / math.sqrt(3) + F,
+        # A narrow accumulator truncates, so all of its loss may be bias. The bias check allows a tenth.
+        deviation=u * (L2 + R * o.abs()) / math.sqrt(3) + F + 9 * cut_off,
         averaged=(R < 0.25) & ~empty,
         lse=lse,
         lse_limit=lse_limit,

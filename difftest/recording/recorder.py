@@ -9,15 +9,27 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..assertion import check_problem
+from ..assertion import check_finite, check_problem, checked_mask
 from ..case.captures import SUFFIX
+from ..case.features import MASK_LAYOUTS
 from ..case.model import Case
 from ..errors import UsageError
 from ..inputs.captured import digest
 from ..results.store import write_atomically
 
 SUITE = "suite.toml"
+HIDDEN = -1e4  # an additive mask hides a key with any value up to this
 _DTYPES = {torch.bfloat16: ["bf16"], torch.float16: ["fp16"], torch.float32: ["fp32", "bf16", "fp16"]}
+
+
+def _as_logits(mask: Tensor) -> Tensor:
+    """Models hide a key with any large negative number, and such a row may see no other."""
+    hidden = ~mask if mask.dtype == torch.bool else mask <= HIDDEN
+    return (
+        (torch.zeros_like(hidden) if mask.dtype == torch.bool else mask)
+        .float()
+        .masked_fill(hidden, -torch.inf)
+    )
 
 
 class Recorder:
@@ -42,13 +54,16 @@ class Recorder:
         window: tuple[int, int] | None = None,
         sinks: Tensor | None = None,
         softcap: float | None = None,
+        mask: Tensor | None = None,
     ) -> None:
         """Record one call, in the one convention. Raises ValueError if it describes no attention problem."""
         if self.full:
             self.skipped[f"the limit of {self._limit} was reached"] += 1
             return
         check_problem(q, k, v, sinks, window)
-        named = {"q": q, "k": k, "v": v, "sinks": sinks}
+        check_finite(q, k, v)
+        mask = checked_mask(mask, q, k)
+        named = {"q": q, "k": k, "v": v, "sinks": sinks, "mask": None if mask is None else _as_logits(mask)}
         tensors = {
             name: x.detach().to("cpu", copy=True).contiguous() for name, x in named.items() if x is not None
         }
@@ -67,6 +82,12 @@ class Recorder:
             "layout": "bshd" if q.shape[1] > 1 and q.stride(1) < q.stride(2) else "bhsd",
             "capture": digest(tensors),
         }
+        if mask is not None:
+            shared = tuple(axis for axis in range(3) if mask.shape[axis] == 1)
+            layouts = [name for name, axes in MASK_LAYOUTS.items() if set(axes) <= set(shared)]
+            layout = max(layouts, key=lambda name: len(MASK_LAYOUTS[name]))
+            kind = "bool" if mask.dtype == torch.bool else "same"
+            fields |= {"mask": "captured", "mask_dtype": kind, "mask_layout": layout}
         try:
             ids = [Case(dtype=dtype, **fields).id for dtype in _DTYPES[q.dtype]]
         except UsageError as error:

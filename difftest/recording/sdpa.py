@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .recorder import Recorder
+from .recorder import HIDDEN, Recorder
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_HIDDEN = -1e4  # an additive mask hides a key with any value up to this
 
 
-def _band(mask: Tensor, rows: int, keys: int) -> dict[str, Any]:
-    """The options that give this mask. Raises ValueError if there are none."""
+def _band(mask: Tensor, rows: int, keys: int) -> dict[str, Any] | None:
+    """The options that give this mask, if it is causal or a window. More kernels take those."""
     if mask.dtype != torch.bool:
-        if not ((mask == 0) | (mask <= _HIDDEN)).all():
-            raise ValueError("its mask adds a bias")
+        if not ((mask == 0) | (mask <= HIDDEN)).all():
+            return None
         mask = mask == 0
     mask = mask.cpu().expand(*mask.shape[:-2], rows, keys).reshape(-1, rows, keys)
     if mask.all():
@@ -32,7 +31,7 @@ def _band(mask: Tensor, rows: int, keys: int) -> dict[str, Any]:
                 "top_left": top_left,
                 "window": None if only_causal else (left, right),
             }
-    raise ValueError("its mask is neither causal nor a window")
+    return None
 
 
 class Listener(TorchFunctionMode):
@@ -58,6 +57,7 @@ class Listener(TorchFunctionMode):
         if (mask := given.get("attn_mask")) is not None and not self._record.full:
             if options["causal"] or type(mask) is not Tensor:
                 raise ValueError("its mask is no plain tensor, or comes with is_causal")
-            options = _band(mask, q.shape[-2], k.shape[-2])
+            band = _band(mask, q.shape[-2], k.shape[-2])
+            options = {"mask": mask} if band is None else band
         q, k, v = (x.to(dtype) if x.dim() == 4 else x.to(dtype)[None] for x in (q, k, v))
         self._record(q, k, v, scale=given.get("scale"), **options)

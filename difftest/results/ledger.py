@@ -51,10 +51,12 @@ def read_ledger(path: Path) -> list[dict[str, Any]]:
     with at(path):
         table = read_toml(path)
         check_keys(table, ["known"])
-        tables = listed("known", table.get("known", []), dict)
-        for number, entry in enumerate(tables, 1):
+        tables = []
+        for number, entry in enumerate(listed("known", table.get("known", []), dict), 1):
             with at(f"known {number}"):
-                parse_entry(entry)
+                for name in listed("impl", entry.get("impl") or "", str):
+                    tables.append(entry | {"impl": name})
+                    parse_entry(tables[-1])
         return tables
 
 

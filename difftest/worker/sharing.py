@@ -11,6 +11,7 @@ GIB = 2**30
 # Compiling takes cores, so several workers share a GPU. Each holds a CUDA context of about 1 GiB.
 _WORKERS_FOR_A_GPU = 16
 _MOST_WORKERS = 32
+_FIRST_TURNS = 6
 _TURN = "DIFFTEST_GPU_TURN"
 _GPU_BYTES_FOR_A_WORKER = 4 * GIB
 _HOST_BYTES_FOR_A_WORKER = {"cpu": GIB, "cuda": 3 * GIB}
@@ -78,7 +79,11 @@ class Turn:
     def __init__(self) -> None:
         path = os.environ.get(_TURN)
         self._file = open(path, "a") if path else None  # noqa: SIM115
+        self._skipped = 0
 
     def hold(self, wanted: bool) -> None:
-        if self._file:
+        # A process loads its libraries during its first turns, and nobody should wait for that.
+        if wanted and self._skipped < _FIRST_TURNS:
+            self._skipped += 1
+        elif self._file:
             fcntl.flock(self._file, fcntl.LOCK_EX if wanted else fcntl.LOCK_UN)

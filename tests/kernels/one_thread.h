@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 using std::max, std::min;
 
 #define KERNEL extern "C" void
@@ -13,7 +14,12 @@ constexpr Index threadIdx{0}, blockDim{1};
 
 inline void __syncthreads() {}
 template <class T> T __shfl_xor_sync(unsigned, T x, int) { return x; }
-inline void atomicAdd(float *sum, float x) { *sum += x; }
+template <class T> void atomicAdd(T *sum, T x) { *sum += x; }
+inline void atomicOr(unsigned *flags, unsigned x) { *flags |= x; }
+inline unsigned atomicCAS(unsigned *slot, unsigned expected, unsigned x) {
+  return *slot == expected ? std::exchange(*slot, x) : *slot;
+}
+inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
 inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
