@@ -29,6 +29,7 @@ class Entry:
     checks: list[str]
     match: str
     control: Case | None  # a near case that passes, which shows that the adapter is not at fault
+    sometimes: bool = False  # not all of its cases fail, so a pass is no news
 
     def applies(self, impl: str, version: str | None, device: str) -> bool:
         if impl != self.impl or self.device not in (None, device):
@@ -61,7 +62,9 @@ def read_ledger(path: Path) -> list[dict[str, Any]]:
 
 
 def parse_entry(table: dict[str, Any]) -> Entry:
-    check_keys(table, [*_TEXT_KEYS, "status", "checks"])
+    check_keys(table, [*_TEXT_KEYS, "status", "checks", "sometimes"])
+    if not isinstance(table.get("sometimes", False), bool):
+        raise UsageError(f"sometimes = {table['sometimes']!r} has the wrong type. Use true or false.")
     for key in _TEXT_KEYS:
         if not isinstance(table.get(key, ""), str):
             raise UsageError(f"{key} = {table[key]!r} has the wrong type. Use text in quotes.")
@@ -100,6 +103,7 @@ def parse_entry(table: dict[str, Any]) -> Entry:
         checks,
         table.get("match", ""),
         control,
+        table.get("sometimes", False),
     )
 
 
@@ -110,6 +114,6 @@ def consult(entries: Sequence[Entry], case: Case, result: Result) -> Result:
             continue
         if entry.describes(result):
             return replace(result, status="known", reason=entry.reason, output="")
-        if result.status == "pass":
+        if result.status == "pass" and not entry.sometimes:
             return replace(result, fixed=entry.reason)
     return result
