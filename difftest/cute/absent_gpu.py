@@ -44,7 +44,7 @@ def _relabel(values: list[Any], device: str) -> None:
 
 
 @contextmanager
-def absent_gpu() -> Iterator[None]:
+def absent_gpu(sms: int = SMS) -> Iterator[None]:
     """Tensors made within have shapes and strides on a "cuda" device, and no memory."""
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
     answers = (
@@ -52,11 +52,11 @@ def absent_gpu() -> Iterator[None]:
         (torch.cuda, "current_device", lambda: 0),
         (torch.cuda, "synchronize", lambda device=None: None),
         (HardwareInfo, "__init__", lambda self, device_id=0: None),
-        (HardwareInfo, "get_device_multiprocessor_count", lambda self: SMS),
+        (HardwareInfo, "get_device_multiprocessor_count", lambda self: sms),
         (
             HardwareInfo,
             "get_max_active_clusters",
-            lambda self, cluster_size, stream=None: SMS // cluster_size,
+            lambda self, cluster_size, stream=None: sms // cluster_size,
         ),
     )
     with ExitStack() as stack:

@@ -4,12 +4,16 @@ import fcntl
 import hashlib
 import os
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 Entry = dict[str, bytes]
+
+LOG = "builds.log"  # a line for each real build: its entry, what that holds, who built it, and the seconds
+builder = "on-demand"
 
 
 def folder() -> Path:
@@ -43,11 +47,23 @@ def fetch(name: str, build: Callable[[], Entry]) -> Entry:
         with suppress(OSError):  # With no locks, it is only built twice.
             fcntl.flock(lock, fcntl.LOCK_EX)
         if (entry := _read(path)) is None:
+            started = time.monotonic()
             entry = build()
             with suppress(OSError):  # A full disk costs only time.
+                with path.with_name(LOG).open("a") as log:
+                    log.write(f"{name} {'+'.join(entry)} {builder} {time.monotonic() - started:.2f}\n")
                 _write(path, entry)
         lock_path.unlink(missing_ok=True)
     return entry
+
+
+def mark(name: str) -> None:
+    with suppress(OSError):
+        (folder() / f"{name}.done").touch()
+
+
+def is_marked(name: str) -> bool:
+    return (folder() / f"{name}.done").exists()
 
 
 def keep_text(name: str, text: str) -> Path:

@@ -35,6 +35,7 @@ def _machine() -> "Machine":
 class Session:
     # The innermost active one. A kernel may be built in one session and launched in another.
     current: "Session | None" = None
+    lowers = True  # False in a process that only builds, for a GPU that needs no emulation
 
     def __init__(self, mode: str, arch: str, delay_seed: int = 0) -> None:
         self.mode, self.arch, self.delay_seed = mode, arch, delay_seed
@@ -101,7 +102,7 @@ class Session:
             )
         ptx = self.edit(self._ptx)
         try:
-            cubin = build.hopper_cubin(ptx) if target_of(ptx) >= 100 else None
+            cubin = build.hopper_cubin(ptx) if self.lowers and target_of(ptx) >= 100 else None
         except Refusal as refusal:
             if self.mode != COMPILED:
                 self.fault = refusal

@@ -13,6 +13,7 @@ from ..results.records import CHECKED, FAILING, Result
 from ..results.summary import replay_command
 from ..worker.nursery import Nursery
 from ..worker.supervisor import Supervisor
+from .ahead import build_ahead, builder_count
 from .dealer import Deal
 from .plan import Plan
 from .planning import shipped_ledger
@@ -38,13 +39,16 @@ class Executor:
         self._seat, self._announce, self._store, self._deal = link
         self._ledger: dict[str, list[Entry]] = {}
         self._able = False
+        self._builders = self._sms = 0
 
     def _survey(self) -> bool:
         """Whether this worker can run cases."""
         stack = ExitStack()
         self._config.add_cleanup(stack.close)
         try:
-            self._supervisor, found = occupy(self._seat(), self.plan, self._nursery, stack)
+            seat = self._seat()
+            self._supervisor, found = occupy(seat, self.plan, self._nursery, stack)
+            self._builders, self._sms = builder_count(seat, found.device == "cuda"), found.sms
         except UsageError as error:
             self._announce({"usage": str(error)})
             return False
@@ -69,6 +73,17 @@ class Executor:
         if isinstance(collector, pytest.Session) and report.passed and self._able:
             report.result.append(Sweep.from_parent(collector, name=NODE, nodeid=NODE, executor=self))
         return report
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self._builders or self._config.option.collectonly:
+            return
+        plan, workers = self.plan, getattr(self._config, "workerinput", {}).get("workercount", 1)
+        names = (item.name for item in session.items if isinstance(item, CaseItem))
+        cases = [name for name in names if len(plan.done.get(name, ())) < len(plan.subjects)]
+        if builders := build_ahead(
+            self._builders, plan, cases or plan.run.suite_cases, workers, self._sms, self._nursery
+        ):
+            self._config.add_cleanup(builders.close)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:

@@ -222,11 +222,11 @@ def _select(cases: list[Case], shard: tuple[int, int]) -> list[str]:
     for digest in {case.capture for case in cases if case.capture}:
         captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
-    cases.sort(key=_kernel)
+    cases.sort(key=likely_kernel)
     return [case.id for case in cases]
 
 
-def _kernel(case: Case) -> tuple[object, ...]:
+def likely_kernel(case: Case) -> tuple[object, ...]:
     """What a library usually compiles in."""
     storage = (case.packed, case.cached, case.page_size or 0, bool(case.splits), bool(case.backward))
     options = (bool(case.window), case.causal, case.sinks, bool(case.softcap), case.group)

@@ -73,12 +73,17 @@ class Worker:
             errors="replace"
         )
 
+    def kill(self) -> None:
+        """Any thread may call this. The one that asks then finds the worker lost."""
+        if not self.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
     def close(self) -> None:
         if self.closed:
             return
+        self.kill()
         self.closed = True
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
         for descriptor in (self._requests, self._replies, self._lifeline):
             os.close(descriptor)
         self._log.close()

@@ -80,6 +80,7 @@ class Server:
             "device": device,
             "environment": environment,
             "free": [torch.cuda.mem_get_info(i)[0] for i in gpus],
+            "sms": torch.cuda.get_device_properties(0).multi_processor_count,
         }
 
     def inspect(self, spec: dict[str, Any], device: str, compile_only: bool) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class Server:
             return {"usage": f"its probe raised {describe(error)}. Raise difftest.Unavailable instead."}
         files = source_files(impl.function, wanted.file, set(sys.modules) - before)
         info.fingerprint = fingerprint(files)
-        return {"info": info.to_json(), "files": files}
+        return {"info": info.to_json(), "files": files, "buildable": _is_buildable(impl)}
 
     def run(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
@@ -142,6 +143,18 @@ class Server:
             "milliseconds": milliseconds,
             "gpu": hashlib.sha256(gpu.encode()).hexdigest()[:8] if gpu else "",
         }
+
+    def build(self, cases: list[str], name: str, sms: int, lower: bool, **source: Any) -> dict[str, Any]:
+        """Fill the cache for the first of these cases that is not declined, for a sweep on another's GPU."""
+        try:
+            impl = self._loaded.get(name) or self._load(name, torch.device("cpu"), delay_seed=0, **source)
+            from .compile_only import build_for_gpu
+
+            build_for_gpu(map(Case.parse, cases), name, impl, self._monitor, sms, lower)
+        except Exception:
+            traceback.print_exc()
+            return {"done": False}
+        return {"done": True}
 
     def recipe(self, spec: dict[str, Any], cases: list[str], device: str) -> dict[str, Any]:
         """How the implementation is called for these cases."""
@@ -233,8 +246,12 @@ class Server:
         }
 
 
+def _is_buildable(impl: Implementation) -> bool:
+    return impl.declared.cute_arch not in (None, "native")
+
+
 def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: bool) -> None:
-    buildable = impl.declared.cute_arch not in (None, "native")
+    buildable = _is_buildable(impl)
     if compile_only and not buildable:
         raise Unavailable('--compile-only builds only what declares cute_arch="sm_100a" or "sm_90a"')
     # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.

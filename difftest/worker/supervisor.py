@@ -76,7 +76,6 @@ class Supervisor:
     def _ask(self, method: str, case: Case, subject: Subject) -> dict[str, Any] | WorkerLost:
         self.workers.limits = self.limits
         info, worker = subject.info, self.workers[subject.spec.process]
-        source = {"spec": vars(subject.spec), "files": subject.files, "expected": info.fingerprint}
         try:
             return worker.ask(
                 method,
@@ -84,7 +83,7 @@ class Supervisor:
                 name=info.name,
                 device=self.device,
                 delay_seed=self._delay_seed,
-                **source,
+                **subject.source,
             )
         except WorkerLost as lost:
             return lost

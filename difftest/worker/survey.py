@@ -19,13 +19,19 @@ class Subject:
     spec: Spec
     info: ImplInfo
     files: list[str]
+    buildable: bool = False  # with no GPU
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """What a worker needs to load it, and to notice an edit."""
+        return {"spec": vars(self.spec), "files": self.files, "expected": self.info.fingerprint}
 
     def to_json(self) -> dict[str, Any]:
-        return {"spec": asdict(self.spec), "info": self.info.to_json(), "files": self.files}
+        return vars(self) | {"spec": asdict(self.spec), "info": self.info.to_json()}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Subject":
-        return cls(Spec(**data["spec"]), ImplInfo.from_json(data["info"]), data["files"])
+        return cls(Spec(**data["spec"]), ImplInfo.from_json(data["info"]), data["files"], data["buildable"])
 
 
 @dataclass
@@ -34,6 +40,7 @@ class Survey:
     environment: dict[str, str]
     gpu_free: list[int]
     subjects: list[Subject]
+    sms: int = 0  # of the first GPU
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"subjects": [subject.to_json() for subject in self.subjects]}
@@ -41,7 +48,7 @@ class Survey:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Survey":
         subjects = list(map(Subject.from_json, data["subjects"]))
-        return cls(data["device"], data["environment"], data["gpu_free"], subjects)
+        return cls(data["device"], data["environment"], data["gpu_free"], subjects, data["sms"])
 
 
 def survey(
@@ -65,7 +72,7 @@ def describe_machine(workers: Workers, device: str | None) -> Survey:
     machine = _ask(workers[""], "machine", device=device)
     if "usage" in machine:
         raise UsageError(machine["usage"])
-    return Survey(machine["device"], machine["environment"], machine["free"], [])
+    return Survey(machine["device"], machine["environment"], machine["free"], [], machine.get("sms", 0))
 
 
 def inspect_all(
@@ -100,7 +107,7 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
 
 def _subject(spec: Spec, reply: dict[str, Any], lenient: bool) -> Subject:
     if "usage" not in reply:
-        return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"])
+        return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"], reply.get("buildable", False))
     if spec.named and not lenient:
         raise UsageError(f"--impl {spec.argument}: {reply['usage']}")
     # Someone else's broken package must not stop a sweep that did not ask for it.

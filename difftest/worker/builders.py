@@ -1,0 +1,75 @@
+"""Processes with no GPU that fill the cache with the kernels that a sweep will need."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..cute import cache
+from .nursery import THREADS, Nursery
+from .process import Limits, WorkerLost, Workers
+from .survey import Subject
+
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREADS, "1")}
+
+
+class Job(NamedTuple):
+    subject: Subject
+    cases: list[str]  # They probably need one kernel, so the first that is not declined is enough.
+
+
+class Builders:
+    """They start at once. Whatever goes wrong here is left for the sweep to meet and report."""
+
+    def __init__(
+        self, count: int, plan: Callable[[], Iterable[Job]], sms: int, limits: Limits, nursery: Nursery
+    ) -> None:
+        self._sms, self._stopped = sms, False
+        self._jobs: deque[Job] = deque()
+        self._crews = [Workers(limits, _ENVIRONMENT, nursery) for _ in range(count)]
+        self._foreman = threading.Thread(target=self._oversee, args=(plan,), daemon=True)
+        self._foreman.start()
+
+    def close(self) -> None:
+        self._stopped = True
+        while self._foreman.is_alive():
+            for crew in self._crews:
+                for worker in list(crew.started.values()):
+                    worker.kill()
+            self._foreman.join(0.02)
+
+    def _oversee(self, plan: Callable[[], Iterable[Job]]) -> None:
+        self._jobs.extend(job for job in plan() if not cache.is_marked(self._mark(job)))
+        threads = [threading.Thread(target=self._work, args=(crew,), daemon=True) for crew in self._crews]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def _work(self, crew: Workers) -> None:
+        # No job is left, the machine has no room for a process, or the controller has died.
+        with suppress(IndexError, OSError, KeyboardInterrupt):
+            while not self._stopped:
+                with suppress(WorkerLost):
+                    self._build(self._jobs.popleft(), crew)
+        crew.close()
+
+    def _build(self, job: Job, crew: Workers) -> None:
+        subject, info = job.subject, job.subject.info
+        reply = crew[subject.spec.process].ask(
+            "build",
+            cases=job.cases,
+            name=info.name,
+            sms=self._sms,
+            lower=bool(info.mode),
+            **subject.source,
+        )
+        if reply["done"]:
+            cache.mark(self._mark(job))
+
+    def _mark(self, job: Job) -> str:
+        """It spares a warm run the tracing. A stale one only leaves a build to the sweep."""
+        subject, info = job.subject, job.subject.info
+        kernel = info.argument, subject.spec.variant, info.version, info.fingerprint, info.mode
+        return cache.key(repr((*kernel, self._sms)), *job.cases)
