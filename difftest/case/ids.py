@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import compress
+from operator import attrgetter, ne
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import UsageError
@@ -109,18 +111,21 @@ TOKENS = (
 )
 _FOLLOWS = {"heads_kv": "heads_q", "head_dim_v": "head_dim"}
 _BY_FIELD = {token.field: token for token in TOKENS}
+_FIELDS = list(_BY_FIELD)
+_LEADERS = [(_FIELDS.index(field), _FIELDS.index(leader)) for field, leader in _FOLLOWS.items()]
+_DEFAULTS = [token.default for token in TOKENS]
+_values = attrgetter(*_FIELDS)
 _REQUIRED = [token.field for token in TOKENS if token.default is ALWAYS]
 _WORD = re.compile("|".join(f"{token.prefix}(?P<{token.field}>{token.regex})" for token in TOKENS))
 _EXAMPLE = "An id looks like bf16-h8-hkv1-sq128-sk257-d64-causal; `difftest cases --ids SUITE` lists some."
 
 
 def encode(case: Case) -> str:
-    words = []
-    for token in TOKENS:
-        default = getattr(case, _FOLLOWS[token.field]) if token.field in _FOLLOWS else token.default
-        if (value := getattr(case, token.field)) != default:
-            words.append(token.prefix + token.write(value))
-    return "-".join(words)
+    values, defaults = _values(case), list(_DEFAULTS)
+    for place, leader in _LEADERS:
+        defaults[place] = values[leader]
+    given = compress(enumerate(values), map(ne, values, defaults))
+    return "-".join([TOKENS[place].prefix + TOKENS[place].write(value) for place, value in given])
 
 
 @lru_cache(maxsize=2**14)  # A report reads every id of a run, and they share most of their words.

@@ -18,7 +18,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for name, settings in OPTIONS.items():
         parser.add_argument(f"--{name}", **settings)
-    parser.add_argument("-n", default="auto", metavar="N|auto", help="workers (default: auto)")
+    parser.add_argument("-n", metavar="N|auto", help="workers (default: auto)")
+    parser.add_argument(
+        "--tx",
+        action="append",
+        metavar="SPEC",
+        help="in the place of -n, an xdist worker such as ssh=HOST or socket=HOST:PORT; may be repeated",
+    )
     parser.add_argument("-k", metavar="EXPRESSION", help="only the cases whose ids match, as in pytest")
     parser.add_argument("-x", action="store_true", help="stop at the first failure")
     parser.add_argument("-v", action="store_true", help="print each case as it ends")
@@ -29,24 +35,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from ..worker.nursery import Nursery
 
-    if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
+    if arguments.tx and arguments.n is not None:
+        raise UsageError(
+            "--tx names every worker, so leave -n out. For 4 on this machine, add --tx '4*popen'."
+        )
+    if arguments.n not in (None, "auto") and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
         raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
     if arguments.junitxml:
         _check_writable(Path(arguments.junitxml))
     # The project's own pytest settings, conftest files and plugins have no part in a sweep.
     os.environ.pop("PYTEST_ADDOPTS", None)
-    words = ["-c", os.devnull, f"--rootdir={Path.cwd()}", "--noconftest", "--disable-plugin-autoload"]
-    words += [
-        "-p",
-        "xdist.plugin",
-        "-p",
-        "difftest.plugin",
-        "--assert=plain",
-        "--tb=no",
-        "-rN",
-        f"-n{arguments.n}",
-    ]
-    words += ["--capture=no", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
+    words = [f"-c{os.devnull}", "--rootdir=.", "--noconftest", "--disable-plugin-autoload"]
+    words += ["-pxdist.plugin", "-pdifftest.plugin", "--assert=plain", "--tb=no", "-rN"]
+    words += (
+        ["-d", *(f"--tx={spec}" for spec in arguments.tx)] if arguments.tx else [f"-n{arguments.n or 'auto'}"]
+    )
+    words += ["--difftest-bare", "--capture=no", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
     words.append("-v" if arguments.v else "-q")
     suites = arguments.suites or ([] if arguments.case or arguments.resume else ["smoke"])
     words += [f"--difftest-suite={suite}" for suite in suites]

@@ -10,9 +10,9 @@ from ..results.store import encode_result
 from ..worker.nursery import Nursery
 from .controller import Controller
 from .crew import WORKER_INPUT
-from .dealer import WORKER_LINE, Deal, ask
+from .dealer import ask
 from .endless import EndlessTerminal
-from .executor import Executor, Link
+from .executor import Executor, Link, no_garbage_collection
 from .options import Request
 from .plan import Plan
 from .planning import draft
@@ -33,12 +33,14 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
     )
     config.add_cleanup(nursery.close)
     try:
-        plan, folder, earlier = draft(request)
+        with no_garbage_collection():
+            plan, folder, earlier = draft(request)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-    controller = Controller(config, request, plan, folder, earlier, nursery.address)
+    controller = Controller(config, request, plan, folder, earlier, nursery)
     config.pluginmanager.register(controller, "difftest-controller")
     config.pluginmanager.register(controller.crew, "difftest-crew")
+    config.pluginmanager.register(controller.losses, "difftest-losses")
     deal = controller.dealer.deal if controller.dealer else None
     return Executor(
         config, plan, nursery, Link(controller.crew.own_seat, controller.admit, controller.store, deal)
@@ -46,18 +48,20 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
 
 
 def _join(config: pytest.Config) -> Executor:
-    given = config.workerinput  # type: ignore[attr-defined]
-    plan_text, seat_fields, line = given[WORKER_INPUT]
-    plan, seat = Plan.from_json(json.loads(plan_text)), Seat(**seat_fields)
+    given = config.workerinput[WORKER_INPUT]  # type: ignore[attr-defined]
+    plan, seat, line = Plan.from_json(json.loads(given["plan"])), Seat(**given["seat"]), given["line"]
+    plan.done |= given["done"]
+    line.setcallback(plan.done.update)
     nursery = Nursery.at(seat.nursery) or Nursery()
     config.add_cleanup(nursery.close)
-    deal: Deal | None = partial(ask, given[WORKER_LINE]) if plan.run.duration else None
     # The survey comes first on the line, and then each result as soon as it is known. All are texts,
     # since execnet takes many times as long over a dictionary.
     link = Link(
         seat=lambda: seat,
         announce=lambda found: line.send(json.dumps(found)),
         store=lambda result: line.send(encode_result(result)),
-        deal=deal,
+        deal=partial(ask, given["dealer"]) if plan.run.duration else None,
+        luggage=given.get("luggage"),
+        captures=given.get("captures"),
     )
     return Executor(config, plan, nursery, link)

@@ -12,12 +12,14 @@ from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.records import Result
 from ..results.store import Store, read_results
-from ..results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED, Summary, plural
+from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED, Summary, plural
+from ..worker.nursery import Nursery
 from ..worker.survey import Survey
 from .agreement import joined
 from .crew import Crew
 from .dealer import Dealer
 from .executor import NODE
+from .losses import Losses
 from .options import Request
 from .plan import Plan
 from .planning import Earlier, check_surveyed
@@ -31,17 +33,17 @@ class Controller:
         plan: Plan,
         folder: Path,
         earlier: Earlier | None,
-        nursery: str,
+        nursery: Nursery,
     ) -> None:
         self._config, self._request, self._plan, self._earlier = config, request, plan, earlier
         self._folder = folder
         self._results = list(earlier[1]) if earlier else []
         self._store: Store | None = None
         self._summary: Summary | None = None
-        self._lost_a_worker = False
         self._surveyed = False
-        self.crew = Crew(config, plan, nursery, self.store)
         self.dealer = Dealer(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
+        self.crew = Crew(config, plan, nursery, self.store, self.dealer)
+        self.losses = Losses(config, self.crew, None if self.dealer else self._results)
 
     def admit(self, news: dict[str, Any], worker: str = "") -> None:
         """Take a worker's survey. The first describes the run, and every other must agree with it."""
@@ -84,11 +86,6 @@ class Controller:
             self._config.add_cleanup(self._store.close)
         return self._store
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        if self.dealer:
-            self.dealer.serve(node)
-
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         """Each worker must get one stand-in, whatever --dist says."""
@@ -97,10 +94,6 @@ class Controller:
         from xdist.scheduler import LoadScheduling
 
         return LoadScheduling(config, log)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, error: object) -> None:
-        self._lost_a_worker |= error is not None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
@@ -139,7 +132,7 @@ class Controller:
             if line.error:
                 raise line.error
             # xdist passes over the collection of a worker that joins as the run ends.
-            if not line.is_open and report.when == "setup":
+            if line.has_spoken and not line.is_open:
                 self.pytest_xdist_node_collection_finished(node, ())
 
     def pytest_runtest_logfinish(self) -> None:
@@ -155,7 +148,7 @@ class Controller:
         results = read_results(self._folder)
         ran = {result.case for result in results}
         cases = [case for case in dealer.dealt() if case in ran]
-        run = replace(self._plan.run, cases=cases, cut_short=self._lost_a_worker or not dealer.time_is_up)
+        run = replace(self._plan.run, cases=cases, cut_short=self.losses.any or not dealer.time_is_up)
         self._open().describe(run)
         return Summary(run, results)
 
@@ -181,10 +174,10 @@ class Controller:
     def _hit_maxfail(self, session: pytest.Session) -> bool:
         return bool(0 < (self._config.option.maxfail or 0) <= session.testsfailed)
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         if self._summary:
             terminalreporter.section("difftest")
             for line, style in summary_lines(self._summary, self._folder):
                 terminalreporter.write_line(line, **dict.fromkeys(style.split(), True))
-        elif self._request.explicit and not self._config.option.collectonly:
+        elif self._request.explicit and not (self._config.option.collectonly or exitstatus == BAD_USAGE):
             terminalreporter.write_line("difftest: NOTHING CHECKED: no case was selected", red=True)

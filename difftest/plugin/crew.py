@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,12 @@ import psutil
 import pytest
 
 from ..results.records import Result
+from ..worker.nursery import Nursery
 from ..worker.sharing import usable_cores, worker_count
-from .plan import Plan
+from . import luggage
+from .dealer import Dealer
+from .options import hide_paths
+from .plan import Done, Plan
 from .station import Seat, free_gpu_bytes
 
 WORKER_INPUT = "difftest_plan"
@@ -39,6 +44,10 @@ class Line:
                 self._held.append(text)
 
     @property
+    def has_spoken(self) -> bool:
+        return bool(self._held)
+
+    @property
     def survey(self) -> dict[str, Any]:
         if not self._held:
             return {"usage": "it did not load difftest's pytest plugin."}
@@ -59,12 +68,19 @@ class Line:
 
 class Crew:
     def __init__(
-        self, config: pytest.Config, plan: Plan, nursery: str, store: Callable[[Result], None]
+        self,
+        config: pytest.Config,
+        plan: Plan,
+        nursery: Nursery,
+        store: Callable[[Result], None],
+        dealer: Dealer | None,
     ) -> None:
-        self._config, self._plan, self._nursery = config, plan, nursery
+        self._config, self._plan, self._nursery, self._dealer = config, plan, nursery, dealer
         self._specs: list[Any] = []
         self._store, self._lock = store, threading.Lock()
         self.lines: dict[Any, Line] = {}
+        self._channels: list[Any] = []
+        self._done: Done = {}
 
     @cached_property
     def _gpu_free(self) -> list[int]:
@@ -74,6 +90,17 @@ class Crew:
     def _plan_text(self) -> str:
         """Taken before any survey, so that a worker that joins late gets the same."""
         return json.dumps(self._plan.to_json())
+
+    @cached_property
+    def _luggage(self) -> dict[str, Any]:
+        return luggage.pack(self._plan.specs)
+
+    def tell_done(self, done: Done) -> None:
+        """So that no worker runs these again. It arrives before any case that is scheduled after it."""
+        self._done |= done
+        for channel in self._channels:
+            with suppress(OSError):
+                channel.send(done)
 
     def hang_up(self) -> None:
         """Take no more results. After an interruption, workers may still be sending them."""
@@ -104,13 +131,26 @@ class Crew:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         self._specs = list(specs)
+        if not any(map(_is_plain, specs)):
+            self._nursery.close()
+        if not all(map(_is_plain, specs)):
+            hide_paths(self._config)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         channel, line = node.gateway.newchannel(), Line(self._store, self._lock)
         self.lines[node] = line
         channel.setcallback(line.receive)
-        node.workerinput[WORKER_INPUT] = self._plan_text, asdict(self._seat(node.gateway.spec)), channel
+        self._channels.append(channel)
+        seat = asdict(self._seat(node.gateway.spec))
+        given = node.workerinput[WORKER_INPUT] = {"plan": self._plan_text, "seat": seat, "line": channel}
+        given["done"] = self._done
+        if self._dealer:
+            given["dealer"] = node.gateway.newchannel()
+            self._dealer.serve(given["dealer"])
+        if not _is_plain(node.gateway.spec):
+            given |= {"luggage": self._luggage, "captures": node.gateway.newchannel()}
+            luggage.serve_captures(given["captures"])
 
     def _seat(self, spec: Any) -> Seat:
         """A worker that replaces another has the same spec, and so takes its seat."""
@@ -118,7 +158,7 @@ class Crew:
         index = next((i for i, other in enumerate(neighbours) if other is spec), 0)
         seat = Seat(index, max(1, len(neighbours)))
         if _is_plain(spec):
-            seat.gpu_free, seat.nursery = self._gpu_free, self._nursery
+            seat.gpu_free, seat.nursery = self._gpu_free, self._nursery.address
         return seat
 
 

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-WORKER_LINE = "difftest_dealer"
-
 Deal = Callable[[], str | None]  # the next case's id, or None to stop
 
 
@@ -49,9 +47,8 @@ class Dealer:
     def dealt(self) -> Iterable[str]:
         return islice(self._sequence, self._count)
 
-    def serve(self, node: Any) -> None:
-        """Give an xdist worker a line on which to ask."""
-        channel = node.workerinput[WORKER_LINE] = node.gateway.newchannel()
+    def serve(self, channel: Any) -> None:
+        """Answer an xdist worker on this line."""
         channel.setcallback(lambda _: channel.send(self.deal()))
 
 

@@ -1,7 +1,9 @@
 """The role that collects and runs cases. A pytest item is a case, with a result for each implementation."""
 
+import gc
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pytest
@@ -15,11 +17,24 @@ from ..worker.nursery import Nursery
 from ..worker.supervisor import Supervisor
 from .ahead import build_ahead, builder_count
 from .dealer import Deal
+from .luggage import fetch_capture, unpack
 from .plan import Plan
 from .planning import shipped_ledger
 from .station import Seat, occupy
 
 NODE = "difftest"
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """While very many objects are made that will all stay. Python would search them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Link(NamedTuple):
@@ -29,6 +44,8 @@ class Link(NamedTuple):
     announce: Callable[[dict[str, Any]], None]  # its survey, or why there is none
     store: Callable[[Result], None]
     deal: Deal | None
+    luggage: dict[str, Any] | None = None  # These two are for a worker that may share no disk with it.
+    captures: Any = None
 
 
 class Executor:
@@ -36,7 +53,7 @@ class Executor:
 
     def __init__(self, config: pytest.Config, plan: Plan, nursery: Nursery, link: Link) -> None:
         self._config, self.plan, self._nursery = config, plan, nursery
-        self._seat, self._announce, self._store, self._deal = link
+        self._link, self._deal = link, link.deal
         self._ledger: dict[str, list[Entry]] = {}
         self._able = False
         self._builders = self._sms = 0
@@ -46,19 +63,21 @@ class Executor:
         stack = ExitStack()
         self._config.add_cleanup(stack.close)
         try:
-            seat = self._seat()
+            if self._link.luggage:
+                self.plan.specs = unpack(self._link.luggage, self.plan.specs, stack)
+            seat = self._link.seat()
             self._supervisor, found = occupy(seat, self.plan, self._nursery, stack)
             self._builders, self._sms = builder_count(seat, found.device == "cuda"), found.sms
+            entries = [parse_entry(table) for table in self.plan.ledger + shipped_ledger(found.subjects)]
         except UsageError as error:
-            self._announce({"usage": str(error)})
+            self._link.announce({"usage": str(error)})
             return False
         self.plan.adopt(found)
-        entries = [parse_entry(table) for table in self.plan.ledger + shipped_ledger(found.subjects)]
         self._ledger = {
             info.name: [entry for entry in entries if entry.applies(info.name, info.version, found.device)]
             for info in self.plan.run.impls
         }
-        self._announce(found.to_json())
+        self._link.announce(found.to_json())
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -87,27 +106,45 @@ class Executor:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
-        """In the place of a stand-in, run each case that is dealt as an item of its own."""
-        if not (self._deal and isinstance(item, StandIn)):
+        option = self._config.option
+        if self._deal and isinstance(item, StandIn):
+            self._run_dealt(item, self._deal)
+        elif isinstance(item, CaseItem) and self._config.getoption("difftest_bare") and not option.xmlpath:
+            self._run_bare(item)
+        else:
             return None
+        return True
+
+    def _run_bare(self, item: pytest.Item) -> None:
+        """With no set-up or teardown, whose reports cost as much as a check and which nothing here reads."""
+        hook = self._config.hook
+        if self._config.option.verbose > 0:
+            hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        call = pytest.CallInfo.from_call(item.runtest, "call", reraise=KeyboardInterrupt)
+        hook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(item, call))
+        hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+
+    def _run_dealt(self, item: "StandIn", deal: Deal) -> None:
+        """In the place of a stand-in, run each case that is dealt as an item of its own."""
         session, place = item.session, item.session.items.index(item)
         try:
-            while not (session.shouldfail or session.shouldstop) and (case_id := self._deal()):
+            while not (session.shouldfail or session.shouldstop) and (case_id := deal()):
                 # xdist insists that a report be of the item at the place that it scheduled.
                 session.items[place] = case = CaseItem.from_parent(item.parent, name=case_id)
                 self._config.hook.pytest_runtest_protocol(item=case, nextitem=item)
         finally:
             session.items[place] = item
-        return True
 
     def results(self, item: pytest.Item) -> list[Result]:
         case, done = Case.parse(item.name), self.plan.done.get(item.name, {})
         results = [Result(item.name, name, status, diagnosis) for name, (status, diagnosis) in done.items()]
+        if case.capture and self._link.captures:
+            fetch_capture(self._link.captures, case.capture)
 
         def emit(result: Result) -> None:
             result.mode = self.plan.run.impl(result.impl).mode
             results.append(consult(self._ledger[result.impl], case, result))
-            self._store(results[-1])
+            self._link.store(results[-1])
 
         self._supervisor.run(case, [s for s in self.plan.subjects if s.info.name not in done], emit)
         return results
@@ -118,12 +155,14 @@ class Sweep(pytest.Collector):
         super().__init__(**arguments)
         self.executor = executor
 
-    def collect(self) -> Iterator[pytest.Item]:
-        for case_id in self.executor.plan.run.cases:
-            yield CaseItem.from_parent(self, name=case_id)
-        if self.executor.plan.run.duration:
-            for number in range(getattr(self.config, "workerinput", {}).get("workercount", 1)):
-                yield StandIn.from_parent(self, name=f"draws{number}")
+    def collect(self) -> list[pytest.Item]:
+        run, items = self.executor.plan.run, list[pytest.Item]()
+        with no_garbage_collection():
+            items += [CaseItem.from_parent(self, name=case_id) for case_id in run.cases]
+        if run.duration:
+            count = getattr(self.config, "workerinput", {}).get("workercount", 1)
+            items += [StandIn.from_parent(self, name=f"draws{number}") for number in range(count)]
+        return items
 
 
 class StandIn(pytest.Item):
@@ -158,3 +197,8 @@ class CaseItem(pytest.Item):
 
     def reportinfo(self) -> tuple[str, int, str]:
         return NODE, 0, self.name
+
+    @cached_property
+    def location(self) -> tuple[str, int, str]:
+        """pytest would take the name for a path, and work out where it is."""
+        return self.reportinfo()

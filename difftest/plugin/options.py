@@ -1,7 +1,8 @@
 """What pytest's command line asks of difftest."""
 
 import re
-from dataclasses import dataclass
+from argparse import SUPPRESS
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,8 @@ def add_to_pytest(parser: pytest.Parser) -> None:
     group.addoption("--difftest-suite", action="append", metavar="SUITE", help="a shipped suite, or a file")
     for name, settings in OPTIONS.items():
         group.addoption(f"--difftest-{name}", **settings)
+    # From `difftest run`, which loads no plugin or conftest file that could hook into a case.
+    group.addoption("--difftest-bare", action="store_true", help=SUPPRESS)
     parser.addini("difftest_suites", "suites that run with the tests when pytest is given no path", "args")
 
 
@@ -76,6 +79,21 @@ def read_request(config: pytest.Config) -> Request | None:
         suites = [str(config.rootpath / name) if name.endswith(".toml") else name for name in configured]
     given |= {key: given[key] or [] for key in ("impl", "case", "ledger")}
     return Request([*suites, *files], **given, explicit=selected or bool(files))
+
+
+def hide_paths(config: pytest.Config) -> None:
+    """Join our arguments to their flags. xdist refuses to send another machine a word that is a path here."""
+    valued = [name for name, settings in OPTIONS.items() if settings.get("action") != "store_true"]
+    flags = {f"--{prefix}{name}" for name in (*valued, "suite") for prefix in ("", "difftest-")}
+    words: list[str] = []
+    for word in map(str, config.invocation_params.args):
+        if words and words[-1] in flags:
+            words[-1] += f"={word}"
+        elif word in config.option.file_or_dir and word not in config.args:
+            words.append(f"--difftest-suite={word}")
+        else:
+            words.append(word)
+    config.invocation_params = replace(config.invocation_params, args=tuple(words))
 
 
 def _was_typed(config: pytest.Config, flag: str) -> bool:

@@ -1,13 +1,24 @@
 """Everything that a pytest worker needs for a sweep. It travels as JSON, so workers need no shared disk."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..adapter.registry import Spec
 from ..case.draws import Draws
-from ..results.records import Run
+from ..results.records import FAILING, Result, Run
 from ..worker.process import Limits
 from ..worker.survey import Subject, Survey
+
+Done = dict[str, dict[str, list[str]]]  # case -> implementation -> [status, diagnosis]
+
+
+def done_from(results: Iterable[Result]) -> Done:
+    done: Done = {}
+    for result in results:
+        diagnosis = result.diagnosis if result.status in FAILING else ""
+        done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis]
+    return done
 
 
 @dataclass
@@ -19,8 +30,7 @@ class Plan:
     limits: Limits
     ledger: list[dict[str, Any]]  # the user's own
     lenient: bool  # whether a named implementation that does not load is only unavailable
-    # For a resumed run: case -> implementation -> [status, diagnosis].
-    done: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    done: Done = field(default_factory=dict)  # by an earlier run, or by a worker that was lost
     # Under --for. It stays with the controller, which deals its cases to the workers.
     draws: Draws | None = None
     subjects: list[Subject] = field(default_factory=list)

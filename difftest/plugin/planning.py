@@ -1,5 +1,6 @@
 """From a request to a plan. The checks that need no worker come first, so that bad input fails fast."""
 
+import hashlib
 import os
 import re
 import secrets
@@ -19,11 +20,11 @@ from ..errors import UsageError
 from ..flags import read_duration
 from ..results import store
 from ..results.ledger import read_ledger
-from ..results.records import FAILING, Result, Run
+from ..results.records import Result, Run
 from ..worker.process import Limits
 from ..worker.survey import Subject, survey
 from .options import Request
-from .plan import Plan
+from .plan import Plan, done_from
 
 _REPORTS = Path("reports")
 
@@ -80,6 +81,7 @@ def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
         suites=suites,
         ledgers=request.ledger,
         shard=request.shard,
+        shard_of=_digest(own) if request.shard else "",
         timeout=limits.run,
         compile_only=request.compile_only,
         delay_seed=request.delay_seed or 0,
@@ -89,9 +91,7 @@ def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
         plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
         plan.draws = draws
     if earlier:
-        for result in earlier[1]:
-            diagnosis = result.diagnosis if result.status in FAILING else ""
-            plan.done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis]
+        plan.done = done_from(earlier[1])
     return plan, folder, earlier
 
 
@@ -206,6 +206,10 @@ def _gather(suites: list[Suite], named: list[Case]) -> list[Case]:
             f"these suites give {len(cases):,} cases, and a run may have {MAX_CASES:,}. Split it."
         )
     return cases
+
+
+def _digest(cases: list[Case]) -> str:
+    return hashlib.sha256(" ".join(case.id for case in cases).encode()).hexdigest()[:8]
 
 
 def _read_shard(shard: str | None) -> tuple[int, int]:

@@ -103,6 +103,7 @@ class Run(Record):
     seed: int | None = None  # of the sequence of --for
     suite_cases: list[str] = field(default_factory=list)  # under --for: the suites' own, reached or not
     cut_short: bool | None = None  # under --for: true until the run has reached its time limit
+    shard_of: str = ""  # a hash of the cases that were split, in their order
 
     def origin(self, impl: str) -> "Run":
         """The run whose device and options apply to this implementation."""

@@ -115,15 +115,17 @@ class Summary:
     @cached_property
     def missing_shards(self) -> list[str]:
         """In a merge, such as "shard 2/4 of pr". Each implementation needs every shard."""
-        seen: dict[tuple[str, int, str], set[int]] = defaultdict(set)
+        seen: dict[tuple[str, str, int, str], set[int]] = defaultdict(set)
         for part in self.run.parts:
             if part.shard:
                 index, count = map(int, part.shard.split("/"))
                 for info in part.impls:
                     if not info.unavailable:
-                        seen[_suites(part), count, info.name].add(index)
+                        seen[_suites(part), part.shard_of, count, info.name].add(index)
         lacking: dict[str, list[str]] = defaultdict(list)
-        for (suites, count, name), indices in seen.items():
+        for (suites, digest, count, name), indices in seen.items():
+            if any(key[0] == suites and key[1] != digest for key in seen):
+                suites = f"{suites} (as it was with hash {digest or 'unknown'})".lstrip()
             if total := count - len(indices):
                 first = islice((f"{i}/{count}" for i in range(1, count + 1) if i not in indices), 4)
                 listed = ", ".join(first) + (f" and {total - 4:,} more" if total > 4 else "")
