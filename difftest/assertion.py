@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from .oracle.numerics import PRECISIONS, read_numerics
@@ -49,7 +50,8 @@ def assert_attention_close(
     declared = read_numerics(numerics)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap, mask=checked_mask(mask, q, k))
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+    casting = torch.is_autocast_enabled(q.device.type)
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():
         outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
         fault = form_fault("the output", out, (*q.shape[:3], v.shape[3]), q.dtype, q)
         if lse is not None:

@@ -220,8 +220,10 @@ def efficient(
 def _cudnn_supports(case: difftest.Case) -> str | None:
     if not case.packed:
         return None
+    if case.batch > 1 and max(queries for queries, _ in case.sequences) == 1:
+        return "can hang the GPU on several packed sequences of one query"
     if case.backward or not all(map(all, case.sequences)):
-        return "can hang the GPU if packed sequences are empty, or need gradients"
+        return "gives wrong results for packed sequences that are empty or need gradients"
     if case.window or (case.causal and not case.top_left):
         return "takes only a top-left causal mask for packed sequences"
     return None if case.layout == "bshd" else "needs packed sequences in the order (tokens, heads, head dim)"

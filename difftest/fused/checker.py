@@ -33,7 +33,7 @@ class Screen:
         blocks, threads = grid(b.out.numel())
         results = b.out.new_empty(blocks, len(JUDGED))
         out, lse = (None if x is None else x.contiguous() for x in (out, lse))
-        sizes = (self._dtype, len(b.rows), b.out.shape[3])
+        sizes = (self._dtype, b.rows.shape[0], b.out.shape[3])
         self._kernels(
             "judge",
             blocks,

@@ -14,8 +14,8 @@ template <class T> struct alignas(4 * sizeof(T)) Four {
 
 // x is (heads, rows, width). The copies have `padded` rows: one in float64, and one in bf16 that holds |x|
 // and, if `moments` is 2, x^2 beside it.
-KERNEL widen(const u16 *x, i64 dtype, i64 heads, i64 rows, i64 padded, i64 width, i64 moments, double *wide,
-             u16 *narrow) {
+__device__ void widen_one(const u16 *x, i64 dtype, i64 heads, i64 rows, i64 padded, i64 width, int moments,
+                          double *wide, u16 *narrow) {
   EACH(i, heads * padded * width) {
     i64 line = i / width, column = i - line * width, head = line / padded, row = line - head * padded;
     float value = row < rows ? widened(x[(head * rows + row) * width + column], dtype) : 0.0f;
@@ -23,6 +23,14 @@ KERNEL widen(const u16 *x, i64 dtype, i64 heads, i64 rows, i64 padded, i64 width
     narrow[line * moments * width + column] = to_bf16(fabsf(value));
     if (moments == 2) narrow[(2 * line + 1) * width + column] = to_bf16(value * value);
   }
+}
+
+KERNEL widen(Block b, i64 heads, i64 padded, const u16 *q, const u16 *k, const u16 *v, double *wide_q, u16 *narrow_q,
+             double *wide_k, u16 *narrow_k, double *wide_v, u16 *narrow_v) {
+  i64 rows = b.group * b.seqlen_q;
+  widen_one(q, b.dtype, heads, rows, rows, b.head_dim, 1, wide_q, narrow_q);
+  widen_one(k, b.dtype, heads, b.seqlen_k, padded, b.head_dim, 1, wide_k, narrow_k);
+  widen_one(v, b.dtype, heads, b.seqlen_k, padded, b.head_dim_v, 2, wide_v, narrow_v);
 }
 
 // One block for each row of q.k, which it turns into e = exp(s - row maximum). `sizes` holds |q|.|k|, and

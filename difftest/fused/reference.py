@@ -15,7 +15,7 @@ from .structures import Block
 
 _OPEN, _ALIGN = 2**40, 16
 # A block takes 12 or 14 bytes for each logit. With many keys it grows, since few rows would idle the GPU.
-_LOGITS, _ROWS, _SHARE_OF_MEMORY = 2**25, 4096, 256
+_LOGITS, _ROWS, _SHARE_OF_MEMORY = 45_000_000, 4096, 256
 
 
 @dataclass
@@ -49,17 +49,13 @@ def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n:
 
     padded = -(-keys // _ALIGN) * _ALIGN
     budget = max(_LOGITS, min(_ROWS * padded, kernels.memory // _SHARE_OF_MEMORY))
-    # The copies and the products cost about as much for each column as two logits do.
-    columns = 2 * (head_dim + head_dim_v)
-    row_step = min(rows, max(1, budget // max(padded, 2 * columns)))
-    head_step = max(1, budget // (row_step * padded + (2 * rows + padded) * columns))
+    # A row's copies and products take as much memory as this many logits.
+    columns = 5 * (head_dim + head_dim_v) // 4
+    row_step = _even_step(rows, budget // (padded + columns))
+    head_step = _even_step(heads, budget // (row_step * padded + (rows + padded) * columns))
     for block.first_head in range(0, heads, head_step):
         part = [_part(x, 0, block.first_head, min(head_step, heads - block.first_head)) for x in (q, k, v)]
-        operands = (
-            _widened(kernels, part[0], rows, 1),
-            _widened(kernels, part[1], padded, 1),
-            _widened(kernels, part[2], padded, 2),
-        )
+        operands = _widened(kernels, block, part, padded)
         for block.first_row, block.rows in _row_blocks(rows, problem.q.shape[2], row_step):
             block.first_key, block.width = _keys_seen(block, padded, banded=not problem.sequences)
             _fill(kernels, block, operands, (sequences, sinks), bounds)
@@ -86,13 +82,19 @@ def _part(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return x if length == x.shape[axis] else x.narrow(axis, start, length)
 
 
-def _widened(kernels: Kernels, x: Tensor, padded: int, moments: int) -> tuple[Tensor, Tensor]:
-    heads, rows, width = x.shape
-    wide = x.new_empty(heads, padded, width, dtype=torch.float64)
-    narrow = x.new_empty(heads, padded, moments * width, dtype=torch.bfloat16)
-    sizes = (heads, rows, padded, width, moments)
-    kernels("widen", *grid(wide.numel()), x.contiguous(), DTYPES[x.dtype], *sizes, wide, narrow)
-    return wide, narrow
+def _even_step(size: int, most: int) -> int:
+    return -(-size // -(-size // max(1, most)))
+
+
+def _widened(kernels: Kernels, block: Block, inputs: list[Tensor], padded: int) -> list[Tensor]:
+    """Each of q, k and v in float64, and its sizes in bf16."""
+    copies, (heads, rows, _) = [], inputs[0].shape
+    for x, length, moments in zip(inputs, (rows, padded, padded), (1, 1, 2), strict=True):
+        copies.append(x.new_empty((heads, length, x.shape[2]), dtype=torch.float64))
+        copies.append(x.new_empty((heads, length, moments * x.shape[2]), dtype=torch.bfloat16))
+    size = max(copies[0].numel(), copies[-1].numel())
+    kernels("widen", *grid(size), block, heads, padded, *(x.contiguous() for x in inputs), *copies)
+    return copies
 
 
 def _row_blocks(rows: int, seqlen_q: int, step: int) -> Iterator[tuple[int, int]]:
@@ -117,27 +119,27 @@ def _keys_seen(block: Block, padded: int, banded: bool) -> tuple[int, int]:
 def _fill(
     kernels: Kernels,
     block: Block,
-    operands: tuple[tuple[Tensor, Tensor], ...],
+    operands: list[Tensor],
     small: tuple[object, ...],
     bounds: Bounds,
 ) -> None:
-    q, q_sizes = (_part(x, 1, block.first_row, block.rows) for x in operands[0])
-    k, k_sizes, v, moments = (_part(x, 1, block.first_key, block.width) for x in (*operands[1], *operands[2]))
+    q, q_sizes = (_part(x, 1, block.first_row, block.rows) for x in operands[:2])
+    k, k_sizes, v, moments = (_part(x, 1, block.first_key, block.width) for x in operands[2:])
     logits, sizes = torch.bmm(q, k.mT), torch.bmm(q_sizes, k_sizes.mT)
     weights = torch.empty_like(sizes)
     # In bf16, t is below 2^-119. To leave it out only makes the limit smaller.
     tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
-    count, width = len(q) * block.rows, block.head_dim_v
+    count, width = q.shape[0] * block.rows, block.head_dim_v
     weighed = q.new_empty(count, len(structures.WEIGHED))
     kernels("weigh", count, _threads(block.width // 32), block, *small, logits, sizes, weights, tiny, weighed)
 
     cut = min(max(block.cut - block.first_key, 0), block.width)
+    halves = (cut, block.width - cut)
     products = (
-        torch.bmm(logits[..., :cut], v[:, :cut]),
-        torch.bmm(logits[..., cut:], v[:, cut:]),
+        *map(torch.bmm, logits.split_with_sizes(halves, 2), v.split_with_sizes(halves, 1)),
         kernels.product(weights, moments),
-        kernels.product(sizes, moments[..., width:]),
-        None if tiny is None else kernels.product(tiny, moments[..., :width]),
+        kernels.product(sizes, moments.narrow(2, width, width)),
+        None if tiny is None else kernels.product(tiny, moments.narrow(2, 0, width)),
     )
     kernels("bound", count, _threads(width // 4), block, weighed, *products, *vars(bounds).values())
 
