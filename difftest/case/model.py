@@ -94,13 +94,12 @@ class Case:
             object.__setattr__(self, "head_dim_v", self.head_dim)
         self._check_values()
         # A field that has no effect goes back to its default, so that one call has one id.
-        if not self.masked:
+        if self.top_left is not False and not self.masked:
             object.__setattr__(self, "top_left", False)
-        if not self.cached:
+        if self.spare != "junk" and not self.cached:
             object.__setattr__(self, "spare", "junk")
         if not self.mask:
-            object.__setattr__(self, "mask_dtype", "bool")
-            object.__setattr__(self, "mask_layout", "dense")
+            vars(self).update(mask_dtype="bool", mask_layout="dense")
         elif (self.mask_dtype, self.dtype) == ("fp32", "fp32") or (
             self.mask_dtype == "bool" and self.mask in features.ADDITIVE_ONLY
         ):
@@ -181,11 +180,12 @@ class Case:
         return other
 
     def _check_values(self) -> None:
+        values = vars(self)
         for key, (low, high) in _LIMITS:
-            if (value := getattr(self, key)) is not None and not low <= value <= high:
+            if (value := values[key]) is not None and not low <= value <= high:
                 raise UsageError(f"{key} = {value} is out of range. Use {low} to {high:,}.")
         for key, choices in WORDS.items():
-            if (value := getattr(self, key)) not in choices and not (value is None and key in OPTIONAL):
+            if not ((value := values[key]) is None and key in OPTIONAL) and value not in choices:
                 raise UsageError(f"{key} = {value!r} is unknown. {suggest(value, choices)}")
         if self.scale is not None and not (self.scale == 0 or 1e-6 <= abs(self.scale) <= 1e6):
             raise UsageError(f"scale = {self.scale} is out of range. Use 0, or a size from 1e-6 to 1e6.")

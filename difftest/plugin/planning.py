@@ -200,7 +200,8 @@ def _swept(suites: list[Suite], earlier: Earlier | None) -> list[str]:
 
 
 def _gather(suites: list[Suite], named: list[Case]) -> list[Case]:
-    cases = list(dict.fromkeys([case for suite in suites for case in suite.cases] + named))
+    listed = (case for suite in suites for _, sweep in suite.sweeps for case in sweep)
+    cases = list(dict.fromkeys([*listed, *named]))
     if len(cases) > MAX_CASES:
         raise UsageError(
             f"these suites give {len(cases):,} cases, and a run may have {MAX_CASES:,}. Split it."
