@@ -142,7 +142,8 @@ def test_compute_capability_10_gets_the_unlowered_kernel(monkeypatch):
 
     impl = Implementation(implementation(cute_arch="sm_100a")(attention))
     impl.probe("cuda")
-    compiled = impl(None, None, None)
+    with impl.running():
+        compiled = impl.function(None, None, None)
     assert impl.mode == "native"
     assert not isinstance(compiled, Kernel)
     assert b"tcgen05.mma" in stored("ptx")[0]
