@@ -40,7 +40,7 @@ class OneThread:
         subprocess.run(["g++", *flags, "all.cpp", "-o", "all.so"], cwd=folder, check=True)
         self.library = ctypes.CDLL(str(folder / "all.so"))
 
-    def __call__(self, name, blocks, threads, *arguments):
+    def __call__(self, name, blocks, threads, *arguments, shared=0):
         function, values = getattr(self.library, name), [launch.to_c(x) for x in arguments]
         ctypes.c_uint.in_dll(self.library, "gridDim").value = blocks
         index = ctypes.c_uint.in_dll(self.library, "blockIdx")
@@ -98,8 +98,9 @@ def compare(case, device, normalized=True):
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_the_limits_and_ratios_are_those_of_the_torch_oracle(device, pattern):
+def test_the_limits_and_ratios_are_those_of_the_torch_oracle(device, monkeypatch, pattern):
     for number, options in enumerate(OPTIONS):
+        monkeypatch.setattr(reference, "_DIRECT_KEYS", 1024 * ((number + ord(pattern[0])) % 2))
         dtype = ("bf16", "fp16")[(number + len(pattern)) % 2]
         compare(
             Case.parse(f"{dtype}-{options}-{pattern}"), device, normalized=(number + len(pattern)) % 3 > 0
@@ -110,6 +111,8 @@ def test_the_limits_and_ratios_are_those_of_the_torch_oracle(device, pattern):
 def test_small_blocks_change_nothing(device, monkeypatch, options):
     monkeypatch.setattr(reference, "_LOGITS", 2**13)
     monkeypatch.setattr(reference, "_ROWS", 1)
+    monkeypatch.setattr(reference, "_DIRECT_KEYS", 0)
+    monkeypatch.setattr(reference, "MOST_SHARED", 1024)
     compare(Case.parse(f"fp16-{options}-rising_slow"), device)
 
 

@@ -15,6 +15,7 @@ from . import structures
 
 DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
 SOURCE = "".join(f'#include "{name}.cu"\n' for name in ("noise", "reference", "compare"))
+MOST_SHARED = 2**16  # bytes, which every GPU since Ampere gives a block
 _MOST_BLOCKS, _THREADS, _FOR_A_THREAD = 1024, 256, 4
 
 
@@ -81,16 +82,18 @@ class Kernels:
         self._functions: dict[str, Any] = {}
         self.memory = torch.cuda.get_device_properties(device).total_memory
 
-    def __call__(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
+    def __call__(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
         if name not in self._functions:
             self._functions[name] = _checked(*self._driver.cuModuleGetFunction(self._module, name.encode()))
+            limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(*self._driver.cuFuncSetAttribute(self._functions[name], limit, MOST_SHARED))
         values = [to_c(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         shape = (blocks, 1, 1, threads, 1, 1)
         _checked(
             *self._driver.cuLaunchKernel(
-                self._functions[name], *shape, 0, stream, ctypes.addressof(pointers), 0
+                self._functions[name], *shape, shared, stream, ctypes.addressof(pointers), 0
             )
         )
 

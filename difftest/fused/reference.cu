@@ -5,6 +5,8 @@
 constexpr int BINS = 1024;
 constexpr double LOG2E = 1.4426950408889634;
 
+extern __shared__ __align__(32) double row_cache[];
+
 // Neighbours in a row, which are loaded and stored as one.
 template <class T> struct alignas(4 * sizeof(T)) Four {
   T values[4];
@@ -33,11 +35,14 @@ KERNEL widen(Block b, i64 heads, i64 padded, const u16 *q, const u16 *k, const u
   widen_one(v, b.dtype, heads, b.seqlen_k, padded, b.head_dim_v, 2, wide_v, narrow_v);
 }
 
-// One block for each row of q.k, which it turns into e = exp(s - row maximum). `sizes` holds |q|.|k|, and
-// becomes e times the sum of e in its bin. `weights` gets e, and `tiny`, if it is given, t.
-KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *logits, Four<u16> *sizes,
-             Four<u16> *weights, Four<u16> *tiny, Weighed *results) {
+// A block turns its row of q.k into e = exp(s - row maximum). `sizes` holds |q|.|k|, and becomes e times the
+// sum of e in its bin. `weights` gets e, and `tiny`, if it is given, t.
+__device__ void weigh_row(const Block &b, const i64 *sequences, const double *sinks, Four<double> *logits,
+                          Four<u16> *sizes, Four<u16> *weights, Four<u16> *tiny, Weighed &result) {
   __shared__ float bins[BINS];
+  // If the row fits in shared memory, it is read from global memory once. A thread touches only its own part.
+  Four<double> *cache = (Four<double> *)row_cache;
+  auto kept = [&](int quad) { return (Four<u16> *)(cache + quad); };
   i64 head = b.first_head + blockIdx.x / b.rows, row = b.first_row + blockIdx.x % b.rows;
   i64 batch = head / b.heads_kv, position = row % b.seqlen_q;
   i64 queries = sequences ? sequences[2 * batch] : b.seqlen_q, keys = sequences ? sequences[2 * batch + 1] : b.seqlen_k;
@@ -45,8 +50,6 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *l
   i64 low = max(diagonal - b.left, 0ll), high = position < queries ? min(diagonal + b.right + 1, keys) : 0;
   int first = min(max(low - b.first_key, 0ll), b.width), stop = max(min(high - b.first_key, b.width), (i64)first);
   int cut = b.cut - b.first_key, width = b.width;
-  i64 start = blockIdx.x * b.width / 4;
-  logits += start, sizes += start, weights += start;
   auto logit = [&](double product) {
     double s = product * b.scale;
     return b.softcap ? tanh(s / b.softcap) * b.softcap : s;
@@ -59,6 +62,7 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *l
 #pragma unroll 2
   IN_BLOCK(quad, width / 4) {
     Four<double> products = logits[quad];
+    if (b.cached) cache[quad] = products;
     Four<u16> magnitudes = sizes[quad];
     FOUR(i) if (seen(4 * quad + i)) {
       most = products[i] > most ? products[i] : most, least = products[i] < least ? products[i] : least;
@@ -76,7 +80,7 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *l
 
   double sum = 0, before_cut = 0;
   IN_BLOCK(quad, width / 4) {
-    Four<double> e = logits[quad];
+    Four<double> e = b.cached ? cache[quad] : logits[quad];
     Four<u16> rounded, places;
     float narrow[4];
     FOUR(i) {
@@ -87,7 +91,9 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *l
       sum += e[i], before_cut += 4 * quad + i < cut ? e[i] : 0;
       narrow[i] = e[i], rounded[i] = to_bf16(narrow[i]);
     }
-    logits[quad] = e, weights[quad] = rounded, sizes[quad] = places;
+    logits[quad] = e, weights[quad] = rounded;
+    if (b.cached) kept(quad)[0] = rounded, kept(quad)[1] = places;
+    else sizes[quad] = places;
     FOUR(i) if (narrow[i] > 0) atomicAdd(bins + places[i], narrow[i]);
   }
   sum = reduced<Sum>(sum), before_cut = reduced<Sum>(before_cut);
@@ -104,42 +110,47 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *l
   float ties = 0, lost = 0, to_p = factor, underflow = b.underflow;
 #pragma unroll 2
   IN_BLOCK(quad, width / 4) {
-    Four<u16> rounded = weights[quad], tied = sizes[quad], flushed;
+    Four<u16> rounded = b.cached ? kept(quad)[0] : weights[quad], flushed;
+    Four<u16> tied = b.cached ? kept(quad)[1] : sizes[quad];
     FOUR(i) {
       float e = from_bf16(rounded[i]), w = e * bins[tied[i]], t = 2 * fminf(e * to_p, underflow);
       ties += w, lost += t, tied[i] = to_bf16(w), flushed[i] = to_bf16(t);
     }
     sizes[quad] = tied;
-    if (tiny) tiny[start + quad] = flushed;
+    if (tiny) tiny[quad] = flushed;
   }
   float all_ties = reduced<Sum>(ties), all_lost = reduced<Sum>(lost);
   if (threadIdx.x) return;
-  Weighed &result = results[blockIdx.x];
   result.visible = stop - first, result.magnitude = magnitude, result.error = error;
   result.lse = lse, result.factor = factor, result.sum = sum, result.before_cut = before_cut;
   result.ties = all_ties, result.lost = all_lost;
   result.p_sink = p_sink, result.sink_error = p_sink ? 0x1p-21 * p_sink * fabs(sink) : 0;
 }
 
-// One block for each row. `early` and `late` are e @ v before the last tile and within it. `moments` is
+KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *logits, Four<u16> *sizes,
+             Four<u16> *weights, Four<u16> *tiny, Weighed *results) {
+  i64 at = blockIdx.x * b.width / 4;
+  weigh_row(b, sequences, sinks, logits + at, sizes + at, weights + at, tiny ? tiny + at : tiny, results[blockIdx.x]);
+}
+
+// A block's row of the result. `early` and `late` are e @ v before the last tile and within it. `moments` is
 // e @ |v| beside e @ v^2, `tied` is the same with the ties and v^2, and `tiny` is t @ |v|.
 // `tally` starts as zeros: the flags of all rows, the number of distinct ones, and a hash set of those.
-KERNEL bound(Block b, const Weighed *weighed, const double *early, const double *late, const float *moments,
-             const float *tied, const float *tiny, double *out, float *limit, float *deviation, u16 *truncated,
-             Row *rows, unsigned *tally) {
-  const Weighed w = weighed[blockIdx.x];
+__device__ void bound_row(const Block &b, const Weighed w, const double *early, const double *late, const float *moments,
+                          const float *tied, const float *tiny, double *out, float *limit, float *deviation,
+                          u16 *truncated, Row *rows, unsigned *tally) {
   i64 row = (b.first_head + blockIdx.x / b.rows) * b.group * b.seqlen_q + b.first_row + blockIdx.x % b.rows;
-  i64 from = blockIdx.x * b.head_dim_v, to = row * b.head_dim_v;
+  i64 to = row * b.head_dim_v;
   double f = w.factor, u = b.rounding + b.exp, R = sqrt(w.ties * f * f + w.p_sink * w.p_sink);
   double c = u * fmin(4 * R, 1.0) + w.sink_error, e_a = (w.visible / 16 + 8) * 0x1p-23;
   double drift = expm1(fmin((b.normalized ? 1 : 2) * w.error, 20.0)), kept = w.before_cut * f + w.p_sink;
   double total = 0;
   unsigned flags = (w.visible == 0) * EMPTY | (b.normalized && w.visible && R < 0.25) * AVERAGED;
   IN_BLOCK(j, b.head_dim_v) {
-    double part = early[from + j] * f, o = part + late[from + j] * f;
-    double L1 = moments[2 * from + j] * f, squares = moments[2 * from + b.head_dim_v + j] * f;
-    double L2 = sqrt((double)tied[from + j]) * f, rounding = u * fmin(L1, 4 * L2);
-    double F = (e_a + 0x1p-21 * w.magnitude) * L1 + (tiny ? tiny[from + j] : 0) + 0x1p-126, most, usual;
+    double part = early[j] * f, o = part + late[j] * f;
+    double L1 = moments[j] * f, squares = moments[b.head_dim_v + j] * f;
+    double L2 = sqrt((double)tied[j]) * f, rounding = u * fmin(L1, 4 * L2);
+    double F = (e_a + 0x1p-21 * w.magnitude) * L1 + (tiny ? tiny[j] : 0) + 0x1p-126, most, usual;
     if (b.normalized) {
       F += drift * fmin(sqrt(fmax(squares - o * o, 0.0)), L1 + fabs(o)) + w.lost * fabs(o);
       most = rounding + c * fabs(o) + F, usual = u * (L2 + R * fabs(o)) / sqrt(3.0) + F;
@@ -169,4 +180,56 @@ KERNEL bound(Block b, const Weighed *weighed, const double *early, const double 
     if (!found) atomicAdd(tally + 1, 1u);
     if (!found || found == signature) return;
   }
+}
+
+KERNEL bound(Block b, const Weighed *weighed, const double *early, const double *late, const float *moments,
+             const float *tied, const float *tiny, double *out, float *limit, float *deviation, u16 *truncated,
+             Row *rows, unsigned *tally) {
+  i64 at = blockIdx.x * b.head_dim_v;
+  bound_row(b, weighed[blockIdx.x], early + at, late + at, moments + 2 * at, tied + at, tiny ? tiny + at : tiny, out,
+            limit, deviation, truncated, rows, tally);
+}
+
+// All the steps for one row, with the products as plain loops. For a small problem, that is quicker than to
+// launch six matrix products. Each row has `stride` bytes of scratch: 14 for a key, and 32 for a column.
+KERNEL direct(Block b, const i64 *sequences, const double *sinks, const u16 *q, const u16 *k, const u16 *v,
+              char *scratch, i64 stride, double *out, float *limit, float *deviation, u16 *truncated, Row *rows,
+              unsigned *tally) {
+  __shared__ Weighed weighed;
+  int keys = b.seqlen_k, dim = b.head_dim, columns = b.head_dim_v;
+  double *logits = (double *)(scratch + blockIdx.x * stride);
+  u16 *sizes = (u16 *)(logits + b.width), *weights = sizes + b.width, *tiny = weights + b.width;
+  double *early = (double *)(tiny + b.width), *late = early + columns;
+  float *moments = (float *)(late + columns), *tied = moments + 2 * columns, *lost = tied + columns;
+  q += blockIdx.x * b.head_dim, k += blockIdx.x / b.rows * keys * dim, v += blockIdx.x / b.rows * keys * columns;
+
+  IN_BLOCK(j, b.width) {
+    double product = 0;
+    float size = 0;
+#pragma unroll 8
+    for (int c = 0; c < (j < keys ? dim : 0); c++) {
+      float x = widened(q[c], b.dtype), y = widened(k[j * dim + c], b.dtype);
+      product += (double)x * y, size += fabsf(x * y);
+    }
+    logits[j] = product, sizes[j] = to_bf16(size);
+  }
+  __syncthreads();
+  weigh_row(b, sequences, sinks, (Four<double> *)logits, (Four<u16> *)sizes, (Four<u16> *)weights, (Four<u16> *)tiny,
+            weighed);
+  __syncthreads();
+  IN_BLOCK(c, columns) {
+    double before = 0, after = 0;
+    float l1 = 0, squares = 0, ties = 0, flushed = 0;
+#pragma unroll 8
+    for (int j = 0; j < keys; j++) {
+      float x = widened(v[j * columns + c], b.dtype), e = from_bf16(weights[j]);
+      double term = logits[j] * x;
+      before += j < b.cut ? term : 0, after += j < b.cut ? 0 : term;
+      l1 += e * fabsf(x), squares += e * (x * x);
+      ties += from_bf16(sizes[j]) * (x * x), flushed += from_bf16(tiny[j]) * fabsf(x);
+    }
+    early[c] = before, late[c] = after, moments[c] = l1, moments[columns + c] = squares, tied[c] = ties;
+    lost[c] = flushed;
+  }
+  bound_row(b, weighed, early, late, moments, tied, lost, out, limit, deviation, truncated, rows, tally);
 }

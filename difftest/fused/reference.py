@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,15 @@ from ..inputs.problem import Problem
 from ..oracle.blocks import by_kv_head
 from ..oracle.logits import precision_of
 from . import structures
-from .launch import DTYPES, Kernels, grid
+from .launch import DTYPES, MOST_SHARED, Kernels, grid
 from .structures import Block
 
 _OPEN, _ALIGN = 2**40, 16
 # A block takes 12 or 14 bytes for each logit. With many keys it grows, since few rows would idle the GPU.
 _LOGITS, _ROWS, _SHARE_OF_MEMORY = 45_000_000, 4096, 256
+# Up to these, one kernel does it all.
+_DIRECT_KEYS, _DIRECT_PRODUCTS = 1024, 2**27
+_CACHE, _FOR_A_THREAD = True, 16
 
 
 @dataclass
@@ -35,19 +39,30 @@ def covers(problem: Problem, numerics: frozenset[str]) -> bool:
     return problem.q.element_size() == 2 and not numerics and all(x is None for x in others)
 
 
-def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n: int) -> Bounds:
-    q, k, v = (by_kv_head(problem, x) for x in (problem.q, problem.k, problem.v))
-    (heads, rows, head_dim), (keys, head_dim_v) = q.shape, v.shape[1:]
-    block, shape = _whole(problem, normalized, tile_n), (*problem.q.shape[:3], head_dim_v)
+def _blank(problem: Problem, block: Block) -> Bounds:
+    q, shape = problem.q, (*problem.q.shape[:3], block.head_dim_v)
     dtypes = (torch.float64, torch.float32, torch.float32, q.dtype)
     out, limit, deviation, truncated = (q.new_empty(shape, dtype=dtype) for dtype in dtypes)
-    block.slots = 2 * heads * rows
-    tally = q.new_zeros(2 + block.slots, dtype=torch.int32)
-    bounds = Bounds(out, limit, deviation, truncated, out.new_empty(heads * rows, len(structures.ROW)), tally)
-    sequences = problem.sequences and torch.tensor(problem.sequences, device=q.device)
-    sinks = None if problem.sinks is None else problem.sinks.double().contiguous()
+    rows = out.new_empty((block.slots // 2, len(structures.ROW)))
+    return Bounds(out, limit, deviation, truncated, rows, q.new_zeros(2 + block.slots, dtype=torch.int32))
 
-    padded = -(-keys // _ALIGN) * _ALIGN
+
+def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n: int) -> Bounds:
+    block, bounds = _whole(problem, normalized, tile_n), None
+    heads, rows, keys = problem.k.shape[0] * block.heads_kv, block.group * block.seqlen_q, block.seqlen_k
+    head_dim, head_dim_v, padded = block.head_dim, block.head_dim_v, -(-keys // _ALIGN) * _ALIGN
+    block.slots = 2 * heads * rows
+    sequences = problem.sequences and torch.tensor(problem.sequences, device=problem.q.device)
+    small = sequences, None if problem.sinks is None else problem.sinks.double().contiguous()
+    if keys <= _DIRECT_KEYS and heads * rows * max(padded, 128) * (head_dim + head_dim_v) <= _DIRECT_PRODUCTS:
+        block.rows, block.width, bounds = rows, padded, _blank(problem, block)
+        stride = 14 * padded + 32 * head_dim_v
+        scratch = problem.q.new_empty(heads * rows * stride, dtype=torch.uint8)
+        inputs = (x.contiguous() for x in (problem.q, problem.k, problem.v))
+        kernels("direct", heads * rows, 128, block, *small, *inputs, scratch, stride, *vars(bounds).values())
+        return bounds
+
+    q, k, v = (by_kv_head(problem, x) for x in (problem.q, problem.k, problem.v))
     budget = max(_LOGITS, min(_ROWS * padded, kernels.memory // _SHARE_OF_MEMORY))
     # A row's copies and products take as much memory as this many logits.
     columns = 5 * (head_dim + head_dim_v) // 4
@@ -58,7 +73,11 @@ def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n:
         operands = _widened(kernels, block, part, padded)
         for block.first_row, block.rows in _row_blocks(rows, problem.q.shape[2], row_step):
             block.first_key, block.width = _keys_seen(block, padded, banded=not problem.sequences)
-            _fill(kernels, block, operands, (sequences, sinks), bounds)
+            count, *products = _products(kernels, block, operands, small)
+            bounds = bounds or _blank(problem, block)  # Only now, so that the GPU starts sooner.
+            kernels("bound", count, _threads(head_dim_v // 4), block, *products, *vars(bounds).values())
+            del products
+    assert bounds is not None
     return bounds
 
 
@@ -116,13 +135,10 @@ def _keys_seen(block: Block, padded: int, banded: bool) -> tuple[int, int]:
     return low, -(-(min(max(high, low + 1), padded) - low) // _ALIGN) * _ALIGN
 
 
-def _fill(
-    kernels: Kernels,
-    block: Block,
-    operands: list[Tensor],
-    small: tuple[object, ...],
-    bounds: Bounds,
-) -> None:
+def _products(
+    kernels: Kernels, block: Block, operands: list[Tensor], small: tuple[object, ...]
+) -> tuple[Any, ...]:
+    """The number of rows, and what `bound` takes for them."""
     q, q_sizes = (_part(x, 1, block.first_row, block.rows) for x in operands[:2])
     k, k_sizes, v, moments = (_part(x, 1, block.first_key, block.width) for x in operands[2:])
     logits, sizes = torch.bmm(q, k.mT), torch.bmm(q_sizes, k_sizes.mT)
@@ -131,17 +147,26 @@ def _fill(
     tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
     count, width = q.shape[0] * block.rows, block.head_dim_v
     weighed = q.new_empty(count, len(structures.WEIGHED))
-    kernels("weigh", count, _threads(block.width // 32), block, *small, logits, sizes, weights, tiny, weighed)
+    block.cached = 8 * block.width <= MOST_SHARED and _CACHE
+    arguments = (block, *small, logits, sizes, weights, tiny, weighed)
+    kernels(
+        "weigh",
+        count,
+        _threads(block.width // _FOR_A_THREAD),
+        *arguments,
+        shared=8 * block.width * block.cached,
+    )
 
     cut = min(max(block.cut - block.first_key, 0), block.width)
     halves = (cut, block.width - cut)
-    products = (
+    return (
+        count,
+        weighed,
         *map(torch.bmm, logits.split_with_sizes(halves, 2), v.split_with_sizes(halves, 1)),
         kernels.product(weights, moments),
         kernels.product(sizes, moments.narrow(2, width, width)),
         None if tiny is None else kernels.product(tiny, moments.narrow(2, 0, width)),
     )
-    kernels("bound", count, _threads(width // 4), block, weighed, *products, *vars(bounds).values())
 
 
 def _threads(wanted: int) -> int:

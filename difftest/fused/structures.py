@@ -4,7 +4,7 @@ import ctypes
 
 _INTEGERS = (
     "dtype heads_kv group seqlen_q seqlen_k head_dim head_dim_v left right top_left normalized cut "
-    "first_head first_row rows first_key width slots"
+    "first_head first_row rows first_key width slots cached"
 )
 _REALS = "scale softcap rounding exp tanh underflow"
 

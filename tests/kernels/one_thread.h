@@ -8,6 +8,8 @@ using std::max, std::min;
 #define KERNEL extern "C" void
 #define __device__
 #define __shared__
+#define __align__(bytes)
+alignas(32) double row_cache[16384];
 struct Index { unsigned x; };
 Index blockIdx, gridDim;
 constexpr Index threadIdx{0}, blockDim{1};
