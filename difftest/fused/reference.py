@@ -19,7 +19,7 @@ _OPEN, _ALIGN = 2**40, 16
 _LOGITS, _ROWS, _SHARE_OF_MEMORY = 45_000_000, 4096, 256
 # Up to these, one kernel does it all.
 _DIRECT_KEYS, _DIRECT_PRODUCTS = 1024, 2**27
-_CACHE, _FOR_A_THREAD = True, 16
+_KEYS_FOR_A_THREAD = 32
 
 
 @dataclass
@@ -147,12 +147,12 @@ def _products(
     tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
     count, width = q.shape[0] * block.rows, block.head_dim_v
     weighed = q.new_empty(count, len(structures.WEIGHED))
-    block.cached = 8 * block.width <= MOST_SHARED and _CACHE
+    block.cached = 8 * block.width <= MOST_SHARED
     arguments = (block, *small, logits, sizes, weights, tiny, weighed)
     kernels(
         "weigh",
         count,
-        _threads(block.width // _FOR_A_THREAD),
+        _threads(block.width // _KEYS_FOR_A_THREAD),
         *arguments,
         shared=8 * block.width * block.cached,
     )

@@ -54,5 +54,4 @@ def _supervisor(seat: Seat, plan: Plan, nursery: Nursery, gpu_free: list[int]) -
     if slots := gpu_slots(gpu_free):
         gpu = environment["CUDA_VISIBLE_DEVICES"] = visible_device(slots[seat.index % len(slots)])
         lock = DeviceLock.of(gpu)
-        environment |= lock.turns
     return Supervisor(plan.run.device, plan.limits, environment, lock, plan.run.delay_seed, nursery)

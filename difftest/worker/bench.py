@@ -74,9 +74,7 @@ class Bench:
         self, result: Result, trial: Trial, verdict: Verdict, call: Call, impl: Implementation
     ) -> None:
         failure = Failure(impl, self.case, self._problem, self._checker(impl.declared).exact, self._monitor)
-        self._monitor.enter("diagnose")
         failure.explain(result, trial, verdict, call)
-        self._monitor.enter("judge")
 
     def _checker(self, declared: Declaration) -> Checker:
         key = (declared.numerics, declared.normalized, declared.tile_n)

@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any, BinaryIO
 
 from ..adapter import facts
-from .sharing import Turn
 
 # A stack that passes through one of these is compiling, or importing.
 _COMPILERS = (
@@ -31,19 +30,16 @@ class Monitor:
 
     def __init__(self, pipe: BinaryIO) -> None:
         self._pipe, self._lock = pipe, threading.RLock()
-        self.stage, self.turn = "idle", Turn()
+        self.stage = "idle"
         threading.Thread(target=self._pulse, args=(threading.get_ident(),), daemon=True).start()
 
     def enter(self, stage: str) -> None:
-        """The stages are "prepare", then "kernel" for each call, then "judge", and perhaps "diagnose"."""
+        """The stages are "prepare", then "kernel" for each call, then "judge"."""
         with self._lock:
             self.stage = stage
             self._send({"stage": stage})
-        # A kernel may compile or hang, and a diagnosis runs on the CPU, so they keep nobody waiting.
-        self.turn.hold(stage == "judge")
 
     def reply(self, reply: dict[str, Any]) -> None:
-        self.turn.hold(False)
         with self._lock:
             self.stage = "idle"
             self._send({"reply": reply})

@@ -29,7 +29,6 @@ from .monitor import Monitor
 from .recipe import recipe
 from .room import too_big
 from .stopwatch import Stopwatch
-from .trial import synchronize
 
 # Cached GPU memory above this goes back after a case, for the other workers.
 _KEPT_BYTES = 2**29
@@ -182,8 +181,6 @@ class Server:
             from .compile_only import compile_case
 
             return compile_case(case, name, impl, self._monitor)
-        synchronize(device)  # The first one opens the context, which takes too long for a turn.
-        self._monitor.turn.hold(True)
         if self._bench is None or self._bench.case != case:
             self._bench = Bench(case, device, self._monitor)
         return self._bench.check(name, impl)

@@ -11,8 +11,6 @@ GIB = 2**30
 # Compiling takes cores, so several workers share a GPU. Each holds a CUDA context of about 1 GiB.
 _WORKERS_FOR_A_GPU = 16
 _MOST_WORKERS = 32
-_FIRST_TURNS = 6
-_TURN = "DIFFTEST_GPU_TURN"
 _GPU_BYTES_FOR_A_WORKER = 4 * GIB
 _HOST_BYTES_FOR_A_WORKER = {"cpu": GIB, "cuda": 3 * GIB}
 
@@ -54,11 +52,6 @@ class DeviceLock:
     def of(cls, gpu: str) -> "DeviceLock":
         return cls(Path(tempfile.gettempdir(), f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock"))
 
-    @property
-    def turns(self) -> dict[str, str]:
-        """The environment that makes a worker process take turns on this GPU."""
-        return {_TURN: str(self._path.with_suffix(".turn"))}
-
     @contextmanager
     def hold(self, *, alone: bool) -> Iterator[None]:
         with self._path.open("a") as lock:
@@ -67,23 +60,3 @@ class DeviceLock:
                 fcntl.flock(gate, fcntl.LOCK_EX)
                 fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             yield
-
-
-class Turn:
-    """Held for difftest's own work on a GPU, which is many small launches.
-
-    A GPU runs one process at a time. If several launch at once, it switches between them at every launch,
-    and together they get less done than one alone.
-    """
-
-    def __init__(self) -> None:
-        path = os.environ.get(_TURN)
-        self._file = open(path, "a") if path else None  # noqa: SIM115
-        self._skipped = 0
-
-    def hold(self, wanted: bool) -> None:
-        # A process loads its libraries during its first turns, and nobody should wait for that.
-        if wanted and self._skipped < _FIRST_TURNS:
-            self._skipped += 1
-        elif self._file:
-            fcntl.flock(self._file, fcntl.LOCK_EX if wanted else fcntl.LOCK_UN)
