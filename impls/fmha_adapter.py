@@ -8,6 +8,8 @@ import difftest
 
 from . import masks, needs
 
+Adapter = Callable[..., tuple[Tensor, Tensor | None]]
+
 
 def _probe(device: str) -> str:
     """The DSL's version, and a digest of the kernel."""
@@ -15,18 +17,19 @@ def _probe(device: str) -> str:
     return f"{needs.installed('nvidia-cutlass-dsl') or 0}+source.{needs.digest(package)}"
 
 
-def _declines(case: difftest.Case) -> str | None:
-    return "takes a batch of up to 65,535" if case.batch > 65535 else None
+def adapter(arch: str, smem_p: bool, unnormalized: bool, unpacked: bool, chooses_splits: bool) -> Adapter:
+    def declines(case: difftest.Case) -> str | None:
+        if chooses_splits and case.batch_invariant and not case.splits:
+            return "chooses its splits by the batch; +unsplit is batch invariant"
+        if (case.splits or 0) > 256:
+            return "takes up to 256 splits"
+        return "takes a batch of up to 65,535" if case.batch > 65535 else None
 
-
-def variant(
-    smem_p: bool = False, unnormalized: bool = False, unpacked: bool = False
-) -> Callable[..., tuple[Tensor, Tensor | None]]:
     @difftest.implementation(
-        cute_arch="sm_100a",
+        cute_arch=arch,
         head_dims=(64, 128, 256, 512),
         normalized=not unnormalized,
-        supports=_declines,
+        supports=declines,
         probe=_probe,
     )
     def fmha(
@@ -39,11 +42,13 @@ def variant(
         top_left: bool,
         window: masks.Window,
         sinks: Tensor | None,
+        num_splits: int = 0 if chooses_splits else 1,
         return_lse: bool = True,
     ) -> tuple[Tensor, Tensor | None]:
         from .fmha import attention
 
-        difftest.report_backend(f"FmhaKernel, P through {'shared memory' if smem_p else 'TMEM'}")
+        way = "registers, on sm_90a" if arch == "sm_90a" else "shared memory" if smem_p else "TMEM"
+        difftest.report_backend(f"FmhaKernel, P through {way}")
         return attention(
             q,
             k,
@@ -57,9 +62,15 @@ def variant(
             normalize=not unnormalized,
             pack_heads=not unpacked,
             return_lse=return_lse,
+            num_splits=num_splits,
+            arch=arch,
         )
 
     return fmha
+
+
+def variant(smem_p: bool = False, unnormalized: bool = False, unpacked: bool = False) -> Adapter:
+    return adapter("sm_100a", smem_p, unnormalized, unpacked, chooses_splits=False)
 
 
 fmha = variant()

@@ -88,6 +88,9 @@ def test_heads_are_packed_in_the_order_that_their_strides_allow():
         {"window": 5},
         {"scale": float("nan")},
         {"s_k": 0},
+        {"num_splits": 257},
+        {"arch": "sm_80"},
+        {"use_smem_p": True, "arch": "sm_90a"},
     ],
     ids=str,
 )

@@ -24,6 +24,7 @@ BUILT_IN = {
     "cutlass": "difftest.impls.cutlass_blackwell:cutlass_blackwell",
     "cutlass-hopper": "difftest.impls.cutlass_hopper:cutlass_hopper",
     "fmha": "difftest.impls.fmha_adapter:fmha",
+    "fmha-sm90": "difftest.impls.fmha_sm90_adapter:fmha_sm90",
     "dsv4": "difftest.impls.dsv4_adapter:dsv4",
 }
 # FlashAttention 4 settles on one architecture for each process.

@@ -1,4 +1,4 @@
-"""A multi-query attention kernel for Blackwell, in CuTe DSL. It imports nothing of difftest."""
+"""A multi-query attention kernel for Blackwell and Hopper, in CuTe DSL. It imports nothing of difftest."""
 
 from .interface import FmhaKernel, attention
 

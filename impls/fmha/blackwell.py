@@ -8,7 +8,7 @@ S and P have one buffer each. S is free again once it is in registers. P is free
 it has finished, which is also when O may be rescaled.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -19,37 +19,10 @@ from cutlass.utils import blackwell_helpers
 from . import softmax, tmem
 from .config import STAGE, TILE_M, TILE_N, Config
 from .rows import Rows, remainder
+from .work import Operands, Options, Partials, Place, columns, finish_row, leave_row
 
 MMA_WARP, LOAD_WARP, THREADS = 4, 5, 6 * 32
 _ALLOCATED_BARRIER, _STAGED_BARRIER = 1, 2
-
-
-class Operands(NamedTuple):
-    """A matrix is the rows of one head, or of the heads that are packed together."""
-
-    q: cute.Tensor  # (rows, D, matrices, batch)
-    k: cute.Tensor  # (keys, D, KV heads, batch)
-    v: cute.Tensor  # (keys, Dv, KV heads, batch)
-    o: cute.Tensor  # (rows, Dv, matrices, batch)
-
-
-class Options(NamedTuple):
-    lse: cute.Tensor  # (tokens, heads, batch); a null pointer if it is not wanted
-    sinks: cute.Tensor  # (heads,); a null pointer if there are none
-    scale_log2: Float32
-    normalize: Boolean
-
-
-class Place(NamedTuple):
-    """A CTA's share of the problem."""
-
-    tile_m: Int32
-    tile_pv: Int32
-    matrix: Int32
-    kv_head: Int32
-    batch: Int32
-    first_tile: Int32
-    tiles: Int32
 
 
 class Blackwell:
@@ -91,7 +64,13 @@ class Blackwell:
         ]
 
     def launch(
-        self, tensors: Operands, rows: Rows, options: Options, stream: CUstream, valid: Boolean
+        self,
+        tensors: Operands,
+        rows: Rows,
+        options: Options,
+        partials: Partials | None,
+        stream: CUstream,
+        valid: Boolean,
     ) -> None:
         """Unless `valid`, the grid is empty, which makes the launch raise."""
         q, k, v, o = tensors
@@ -108,22 +87,27 @@ class Blackwell:
         )
         atoms, coordinates = zip(*copies, strict=True)
         tiles = cute.ceil_div(o.shape[0], TILE_M) * cute.ceil_div(o.shape[1], self.config.pv_n_tile)
-        self.kernel(atoms, Operands(*coordinates), rows, options).launch(
+        tiles = tiles if partials is None else tiles * partials.splits
+        self.kernel(atoms, Operands(*coordinates), rows, options, partials).launch(
             grid=(tiles * Int32(valid), q.shape[2], q.shape[3]), block=(THREADS, 1, 1), stream=stream
         )
 
-    def _place(self, tensors: Operands, rows: Rows) -> Place:
+    def _place(self, tensors: Operands, rows: Rows, partials: Partials | None) -> Place:
         tile, matrix, batch = cute.arch.block_idx()
+        if partials is not None:
+            tile, split = tile // partials.splits, remainder(tile, partials.splits)
         pv_tiles = cute.ceil_div(tensors.o.shape[1], self.config.pv_n_tile)
         kv_head = matrix // (tensors.q.shape[2] // tensors.k.shape[2])
-        return Place(
+        place = Place(
             tile // pv_tiles,
             remainder(tile, pv_tiles),
             matrix,
             kv_head,
             batch,
-            *rows.kv_tiles(tile // pv_tiles),
+            *rows.kv_tiles(tile // pv_tiles, TILE_M, TILE_N),
+            batch,
         )
+        return place if partials is None else place.split(split, partials.splits, rows, TILE_N)
 
     def _shared(self, smem: memory.SmemAllocator) -> list[cute.Tensor]:
         """sQ, sK, sV, sP (None if P is in TMEM) and sO. K, V and O are three views of the ring."""
@@ -161,7 +145,12 @@ class Blackwell:
 
     @cute.kernel
     def kernel(
-        self, atoms: tuple[cute.CopyAtom, ...], tensors: Operands, rows: Rows, options: Options
+        self,
+        atoms: tuple[cute.CopyAtom, ...],
+        tensors: Operands,
+        rows: Rows,
+        options: Options,
+        partials: Partials | None,
     ) -> None:
         warp, smem = cute.arch.make_warp_uniform(cute.arch.warp_idx()), memory.SmemAllocator()
         sQ, sK, sV, sP, sO = self._shared(smem)
@@ -176,7 +165,7 @@ class Blackwell:
         tmem.publish()
         allocator.wait_for_alloc()  # which also shows every thread the initialised barriers
         tmem.observe()
-        base, place = allocator.retrieve_ptr(Float32), self._place(tensors, rows)
+        base, place = allocator.retrieve_ptr(Float32), self._place(tensors, rows, partials)
 
         if warp == LOAD_WARP:
             self._load(atoms, tensors, place, sQ, sK, sV, q_out, kv_out)
@@ -184,8 +173,14 @@ class Blackwell:
             self._multiply(place, base, sQ, sK, sV, sP, q_in, kv_in, s_out, p_in)
         else:
             row_max, row_sum = self._softmax(rows, options, place, base, sP, s_in, p_out)
-            factor = self._finish_row(rows, options, place, row_max, row_sum)
-            self._store(atoms[3], tensors.o, place, base, sO, factor)
+            row, leads = place.tile_m * TILE_M + cute.arch.thread_idx()[0], place.tile_pv == 0
+            if cutlass.const_expr(partials is None):
+                factor = finish_row(rows, options, row, place.matrix, place.batch, row_max, row_sum, leads)
+                self._store(atoms[3], tensors.o, place, base, sO, factor)
+            else:
+                assert partials is not None
+                leave_row(rows, partials, row, place, row_max, row_sum, leads)
+                self._store_partial(partials.o, row, place, base)
 
         tmem.publish()
         cute.arch.sync_threads()
@@ -319,18 +314,14 @@ class Blackwell:
         return row_max, row_sum
 
     @cute.jit
-    def _finish_row(
-        self, rows: Rows, options: Options, place: Place, row_max: Float32, row_sum: Float32
-    ) -> Float32:
-        """Writes the LSE, and returns the factor for the row of O."""
-        row = place.tile_m * TILE_M + cute.arch.thread_idx()[0]
-        head, sink = place.matrix * rows.heads + rows.head(row), Float32(-Float32.inf)
-        if options.sinks.iterator.toint() != 0:
-            sink = options.sinks[head]
-        factor, lse = softmax.finish(row_max, row_sum, sink)
-        if (options.lse.iterator.toint() != 0) & (place.tile_pv == 0) & (row < rows.tokens * rows.heads):
-            options.lse[rows.token(row), head, place.batch] = lse
-        return factor if options.normalize else Float32(1)
+    def _store_partial(self, mO: cute.Tensor, row: Int32, place: Place, base: cute.Pointer) -> None:
+        config = self.config
+        for column in cutlass.range(0, config.pv_n_tile, tmem.COLUMNS, unroll=1):
+            values = tmem.load(base + config.o_column + column, tmem.COLUMNS)
+            if row < mO.shape[0]:
+                first = place.tile_pv * config.pv_n_tile + column
+                cute.autovec_copy(values, columns(mO, row, place.matrix, place.slot, first, tmem.COLUMNS))
+            cute.arch.sync_warp()  # The next load needs the whole warp.
 
     @cute.jit
     def _store(

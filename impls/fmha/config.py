@@ -1,4 +1,4 @@
-"""What is fixed when the kernel is compiled, and how it divides shared memory and TMEM."""
+"""What is fixed when each path is compiled, and how it divides shared memory, TMEM and registers."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,13 @@ _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
 
 @dataclass(frozen=True)
 class Config:
+    """Of the Blackwell path."""
+
     head_dim: int
     pv_n_tile: int
     use_smem_p: bool
+
+    tile_m = TILE_M
 
     @property
     def k_slices(self) -> int:
@@ -49,3 +53,94 @@ class Config:
     def tmem_columns(self) -> int:
         used = self.p_column + (0 if self.use_smem_p else TILE_N // 2)
         return 1 << (used - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class HopperConfig:
+    """`for_hopper` fills it in, and benchmarks/fmha_tuning.py times other choices."""
+
+    head_dim: int
+    pv_n_tile: int
+    ctas: int  # the most that are launched for equal shares
+    groups: int  # warpgroups that do MMAs
+    tile_n: int
+    slice_width: int  # columns of K in a stage of the ring
+    q_stages: int
+    overlap: bool  # a warpgroup does a softmax while its own PV runs
+    peek: bool  # all of that softmax, and not only its maxima
+    turns: bool  # the warpgroups start their MMAs in turn
+    lead: int  # else, slices of K by which the first warpgroup is kept ahead of the second
+    prefetch: bool  # the next KV tile is fetched into the L2
+
+    def __post_init__(self) -> None:
+        """A choice that breaks one of these would deadlock, or divide a tile wrongly."""
+        rules = {
+            "a slice is whole swizzles, and divides both head dims": self.slice_width % 64 == 0
+            and self.head_dim % self.slice_width == self.pv_n_tile % self.slice_width == 0,
+            "a slice of V is whole MMAs": self.tile_n % (16 * self.v_slices) == 0,
+            "the ring holds what a warpgroup holds": self.stages
+            >= 1 + (self.v_slices if self.overlap else 1),
+            "turns need overlap, and a ring that holds a turn": not self.turns
+            or (self.overlap and self.stages >= self.k_slices + self.v_slices),
+            "a lead needs two warpgroups, and less than a tile or the ring": not self.lead
+            or (self.groups == 2 and not self.overlap and self.lead < min(self.k_slices, self.stages)),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError(f"{self} cannot work: {broken[0]}.")
+
+    @property
+    def tile_m(self) -> int:
+        return 64 * self.groups
+
+    @property
+    def k_slices(self) -> int:
+        return self.head_dim // self.slice_width
+
+    @property
+    def v_slices(self) -> int:
+        """Each has all the PV tile's columns, and some of its keys."""
+        return self.pv_n_tile // self.slice_width
+
+    @property
+    def q_bytes(self) -> int:
+        return 2 * self.tile_m * self.head_dim
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * self.tile_n * self.slice_width
+
+    @property
+    def stages(self) -> int:
+        return (_SHARED_BYTES - self.q_stages * self.q_bytes) // self.stage_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.q_stages * self.q_bytes + self.stages * self.stage_bytes
+
+    # An SM has 512 registers for each thread of a warpgroup. The loading one gives up most of its own.
+    @property
+    def load_registers(self) -> int:
+        return 24 if self.groups == 2 else 32
+
+    @property
+    def mma_registers(self) -> int:
+        return (512 - self.load_registers) // self.groups // 8 * 8
+
+
+def for_hopper(head_dim: int, pv_n_tile: int, sms: int) -> HopperConfig:
+    narrow = max(head_dim, pv_n_tile) <= 128
+    return HopperConfig(
+        head_dim,
+        pv_n_tile,
+        ctas=sms,
+        # At head dim 64 a softmax lasts as long as its MMAs, so it takes two other warpgroups to hide it.
+        groups=3 if head_dim == pv_n_tile == 64 else 2,
+        tile_n=TILE_N,
+        slice_width=min(head_dim, pv_n_tile) if narrow else 64,
+        q_stages=2 if head_dim <= 128 else 1,
+        overlap=narrow,
+        peek=narrow,
+        turns=narrow,
+        lead=0 if narrow else min(2, head_dim // 64 - 1),
+        prefetch=not narrow,
+    )

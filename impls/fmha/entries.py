@@ -8,21 +8,35 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 from cutlass.cutlass_dsl import CuTeDSL
 
-from .blackwell import Blackwell, Operands, Options
-from .config import Config
+from . import splits
+from .blackwell import Blackwell
+from .config import Config, HopperConfig
+from .hopper import Hopper
 from .rows import Rows, remainder
+from .work import Operands, Options, Partials
 
 ALIGN = 8  # elements: TMA needs every address and stride to be a multiple of 16 bytes
 Raw = tuple[cute.Pointer, tuple[Int32, ...], tuple[Int64, ...]]
+RawPartials = tuple[Raw, Raw, Int32]
 _compiled: dict[tuple[object, ...], Any] = {}
 
 
-def _check_architecture() -> None:
-    if not (arch := CuTeDSL._get_dsl().get_arch_enum().name).startswith("sm_10"):
+def _path(config: Config | HopperConfig, dtype: type[cutlass.Numeric]) -> Blackwell | Hopper:
+    """Neither stands in for the other."""
+    target = CuTeDSL._get_dsl().get_arch_enum().name
+    if isinstance(config, HopperConfig):
+        if target != "sm_90a":
+            raise RuntimeError(
+                f'arch = "sm_90a" was asked for, and the target is {target}. '
+                "It needs a Hopper GPU, and does not run under `difftest exec`, which means sm_100a."
+            )
+        return Hopper(config, dtype)
+    if not target.startswith("sm_10"):
         raise RuntimeError(
-            f"FmhaKernel is written for sm_100a, and the target is {arch}. "
-            "On Hopper, run this script with `difftest exec`, which emulates the kernel."
+            f"FmhaKernel is written for sm_100a, and the target is {target}. On Hopper, run this script "
+            'with `difftest exec`, which emulates the kernel, or pass arch="sm_90a" for the native path.'
         )
+    return Blackwell(config, dtype)
 
 
 def _tensor(start: cute.Pointer, shape: tuple[Int32, ...], strides: tuple[Int64, ...]) -> cute.Tensor:
@@ -36,20 +50,40 @@ def _matrices(start: cute.Pointer, shape: tuple[Int32, ...], strides: tuple[Int6
     return _tensor(aligned, tuple(map(Int32, shape)), (row, 1, *outer))
 
 
+def _partials(raw: RawPartials) -> Partials:
+    return Partials(_matrices(*raw[0]), _tensor(*raw[1]), raw[2])
+
+
 @cute.jit
-def _on_pointers(
+def _attend(
     config: cutlass.Constexpr,
     operands: tuple[Raw, ...],
+    partials: RawPartials | None,
     extras: tuple[Raw, ...],
     rows: Rows,
     scale_log2: Float32,
     normalize: Boolean,
     stream: CUstream,
 ) -> None:
-    _check_architecture()
     tensors = Operands(*[_matrices(*raw) for raw in operands])
     options = Options(_tensor(*extras[0]), _tensor(*extras[1]), scale_log2, normalize)
-    Blackwell(config, tensors.q.element_type).launch(tensors, rows, options, stream, Boolean(True))
+    path = _path(config, tensors.q.element_type)
+    split = _partials(partials) if cutlass.const_expr(partials is not None) else None  # type: ignore[arg-type]
+    path.launch(tensors, rows, options, split, stream, Boolean(True))
+
+
+@cute.jit
+def _combine(
+    o: Raw,
+    partials: RawPartials,
+    extras: tuple[Raw, ...],
+    rows: Rows,
+    scale_log2: Float32,
+    normalize: Boolean,
+    stream: CUstream,
+) -> None:
+    options = Options(_tensor(*extras[0]), _tensor(*extras[1]), scale_log2, normalize)
+    splits.launch(_partials(partials), _matrices(*o), rows, options, stream)
 
 
 def _blank(value: Any) -> Any:
@@ -59,12 +93,24 @@ def _blank(value: Any) -> Any:
     return type(value)(0) if isinstance(value, cutlass.Numeric | CUstream) else value
 
 
-def run_on_pointers(config: Config, device: int, operands: tuple[Raw, ...], *arguments: Any) -> None:
-    """Compiles once for each configuration and dtype. Lengths, strides and masks are arguments."""
-    key = (config, device, operands[0][0].dtype)
+def _run(key: tuple[object, ...], function: Any, constants: tuple[object, ...], *arguments: Any) -> None:
     if key not in _compiled:
-        _compiled[key] = cute.compile(_on_pointers, config, *_blank((operands, *arguments)))
-    _compiled[key](operands, *arguments)
+        _compiled[key] = cute.compile(function, *constants, *_blank(arguments))
+    _compiled[key](*arguments)
+
+
+def run_on_pointers(
+    config: Config | HopperConfig,
+    device: int,
+    operands: tuple[Raw, ...],
+    partials: RawPartials | None,
+    *rest: Any,
+) -> None:
+    """Compiles once for each configuration and dtype. Lengths, strides, masks and splits are arguments."""
+    key = (device, operands[0][0].dtype)
+    _run((*key, config, partials is None), _attend, (config,), operands, partials, *rest)
+    if partials is not None:
+        _run((*key, type(config)), _combine, (), operands[3], partials, *rest)
 
 
 def _optional(x: cute.Tensor | None) -> cute.Pointer:
@@ -76,7 +122,9 @@ def _strides(x: cute.Tensor) -> list[Int64]:
     return [Int64(x.stride[mode]) * Int64(Int32(x.shape[mode]) > 1) for mode in (0, 2)]
 
 
-def _problems(config: Config, tensors: list[cute.Tensor], heads: int, lse: Any, sinks: Any) -> dict[str, Any]:
+def _problems(
+    config: Config | HopperConfig, tensors: list[cute.Tensor], heads: int, lse: Any, sinks: Any
+) -> dict[str, Any]:
     """What may be wrong with the scripts' matrices, whose shapes are unknown until they are called."""
     q, k, v, o = ([Int32(size) for size in x.shape] for x in tensors)
     found = {
@@ -94,6 +142,10 @@ def _problems(config: Config, tensors: list[cute.Tensor], heads: int, lse: Any, 
         stray = ((x.iterator.toint() // 2 | rows | batch) & (ALIGN - 1)) != 0
         found[f"{name} must have a column stride of 1, and be aligned to 16 bytes"] = stray | (
             x.stride[1] != 1
+        )
+    if isinstance(config, HopperConfig):
+        found[f"v must have a multiple of {config.pv_n_tile} columns"] = (
+            remainder(v[1], config.pv_n_tile) != 0
         )
     if lse is not None:
         found["lse must be (M, 1, L)"] = (q[0] != lse.shape[0]) | (q[2] != lse.shape[2])
@@ -117,8 +169,12 @@ def trace_on_matrices(
     sinks: cute.Tensor | None,
 ) -> None:
     """Compiled code cannot raise. So it prints what is wrong, and makes the launch fail."""
-    _check_architecture()
-    heads, dtype = kernel.num_query_heads, tensors[0].element_type
+    config, heads, dtype = kernel._config, kernel.num_query_heads, tensors[0].element_type
+    path = _path(config, dtype)
+    if kernel.num_splits != 1:
+        raise ValueError(
+            f"num_splits = {kernel.num_splits} needs a workspace. Call the kernel on torch tensors."
+        )
     for name, x in zip(("q", "k", "v", "o", "lse", "sinks"), (*tensors, lse, sinks), strict=True):
         dtypes = {dtype} & {cutlass.BFloat16, cutlass.Float16} if len(name) == 1 else {Float32}
         if x is not None and x.element_type not in dtypes:
@@ -127,7 +183,7 @@ def trace_on_matrices(
             )
         if x is not None and cute.rank(x) != (rank := 1 if name == "sinks" else 3):
             raise ValueError(f"{name} has {cute.rank(x)} modes, and a CuTe tensor must have {rank} here.")
-    problems = _problems(kernel._config, tensors, heads, lse, sinks)
+    problems = _problems(config, tensors, heads, lse, sinks)
     wrong = functools.reduce(Boolean.__or__, [_complain(x, message) for message, x in problems.items()])
 
     def with_one_head(x: cute.Tensor) -> cute.Tensor:
@@ -145,4 +201,4 @@ def trace_on_matrices(
         Float32(kernel._scale_log2),
         Boolean(kernel.normalize),
     )
-    Blackwell(kernel._config, dtype).launch(operands, rows, options, stream, wrong == False)  # noqa: E712
+    path.launch(operands, rows, options, None, stream, wrong == False)  # noqa: E712

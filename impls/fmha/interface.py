@@ -1,19 +1,29 @@
 """`FmhaKernel`, and a plain function on torch tensors."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, cute
+from cutlass.utils import HardwareInfo
 from torch import Tensor
 
-from . import entries, tensors
-from .config import HEAD_DIMS, TILE_M, Config
+from . import entries, splits, tensors
+from .config import HEAD_DIMS, Config, HopperConfig, for_hopper
 from .rows import Rows
 from .softmax import LOG2E
 
-_WIDEST_PV_TILE = 256  # TMEM has 512 columns, of which S takes 128
+_WIDEST_PV_TILE = (
+    256  # TMEM has 512 columns, of which S takes 128. On Hopper, it is half a thread's registers.
+)
+_ARCHS = ("sm_100a", "sm_90a")
+
+
+@functools.cache
+def _sms(device: int) -> int:
+    return int(HardwareInfo(device).get_device_multiprocessor_count())
 
 
 class FmhaKernel:
@@ -32,6 +42,8 @@ class FmhaKernel:
         top_left: The diagonal is `i` instead.
         window: (left, right): a token sees that many keys on each side of its diagonal.
         pack_heads: For torch tensors, let heads share an M tile where their strides allow it.
+        num_splits: For torch tensors, how many CTAs share the keys of an M tile. 0 chooses by the shape.
+        arch: "sm_100a", or "sm_90a" for the native Hopper path. It is never chosen for you.
     """
 
     def __init__(
@@ -49,11 +61,14 @@ class FmhaKernel:
         top_left: bool = False,
         window: tuple[int, int] | None = None,
         pack_heads: bool = True,
+        num_splits: int = 1,
+        arch: str = "sm_100a",
     ) -> None:
         self.head_dim, self.head_dim_v = head_dim, head_dim if head_dim_v is None else head_dim_v
         self.s_k, self.num_query_heads, self.batch_size = s_k, num_query_heads, batch_size
         self.use_smem_p, self.normalize, self.pack_heads = bool(use_smem_p), bool(normalize), pack_heads
         self.scale, self.causal, self.top_left, self.window = scale, causal, top_left, window
+        self.num_splits, self.arch = num_splits, arch
         self._check()
         # cute.compile looks for this attribute and needs a jit function. A plain call goes to the class's.
         vars(self)["__call__"] = self._on_matrices
@@ -68,7 +83,9 @@ class FmhaKernel:
         return self.head_dim_v // self.pv_n_tile
 
     @property
-    def _config(self) -> Config:
+    def _config(self) -> Config | HopperConfig:
+        if self.arch == "sm_90a":
+            return for_hopper(self.head_dim, self.pv_n_tile, _sms(torch.cuda.current_device()))
         return Config(self.head_dim, self.pv_n_tile, bool(self.use_smem_p))
 
     @property
@@ -87,6 +104,14 @@ class FmhaKernel:
         sides = (0, 0) if self.window is None else self.window
         if not (isinstance(sides, tuple | list) and len(sides) == 2 and all(_counts(x, 0) for x in sides)):
             raise ValueError(f"window = {self.window!r} is not supported. Use (left, right), each 0 or more.")
+        if not _counts(self.num_splits, 0) or self.num_splits > splits.MOST:
+            raise ValueError(
+                f"num_splits = {self.num_splits!r} is not supported. Use 1 to {splits.MOST}, or 0."
+            )
+        if self.arch not in _ARCHS:
+            raise ValueError(f'arch = {self.arch!r} is not supported. Use "sm_100a" or "sm_90a".')
+        if self.use_smem_p and self.arch == "sm_90a":
+            raise ValueError("use_smem_p = True is not supported on sm_90a, where P stays in registers.")
 
     def _reach(self, tokens: Any, keys: Any) -> tuple[Any, Any]:
         """Token t sees the keys from t + the first of these to t + the second."""
@@ -140,16 +165,25 @@ class FmhaKernel:
             raise ValueError(f"q is on {q.device}, which is not the current device. Use torch.cuda.device.")
         if not q.numel():
             return
-        tokens, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-        steps = tensors.packing(group, q, o) if self.pack_heads and tokens % TILE_M else None
+        config, tokens, keys, group = self._config, q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+        steps = tensors.packing(group, q, o) if self.pack_heads and tokens % config.tile_m else None
         packed, (token_step, head_step) = (group, steps) if steps else (1, (1, tokens))
         q_raw, o_raw = (tensors.matrices(x, packed, head_step) for x in (q, o))
+        shape, reach = (q.shape[0], q.shape[1] // packed, tokens * packed), self._reach(tokens, keys)
+        count = self.num_splits or splits.choose(
+            shape[0] * shape[1] * -(-shape[2] // config.tile_m) * self.n_pv_tiles,
+            min(keys, tokens + reach[1]) - max(reach[0], 0),
+            _sms(q.device.index),
+        )
+        workspace = tensors.workspace(q.device, stream, count, *shape, self.head_dim_v) if count > 1 else None
         entries.run_on_pointers(
-            self._config,
+            config,
             q.device.index,
             (q_raw, tensors.matrices(k), tensors.matrices(v), o_raw),
+            workspace
+            and (tensors.matrices(workspace[0]), tensors.reversed_axes(workspace[1], 4), Int32(count)),
             (tensors.reversed_axes(lse, 3), tensors.reversed_axes(sinks, 1)),
-            Rows(*map(Int32, (tokens, packed, token_step, head_step, keys, *self._reach(tokens, keys)))),
+            Rows(*map(Int32, (tokens, packed, token_step, head_step, keys, *reach))),
             Float32(self._scale_log2),
             Boolean(self.normalize),
             stream,
@@ -174,6 +208,8 @@ def attention(
     normalize: bool = True,
     pack_heads: bool = True,
     return_lse: bool = True,
+    num_splits: int = 1,
+    arch: str = "sm_100a",
 ) -> tuple[Tensor, Tensor | None]:
     """The output and the LSE, for q of (B, H, T, D), and k and v of (B, Sk, D) or (B, Hkv, Sk, D)."""
     tensors.check_query(q)
@@ -188,6 +224,8 @@ def attention(
         top_left=top_left,
         window=window,
         pack_heads=pack_heads,
+        num_splits=num_splits,
+        arch=arch,
     )
     # In q's order, so that both can be packed alike.
     if q.stride(1) < q.stride(2):

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32
 
-from .config import TILE_M, TILE_N
-
 
 def remainder(a: Int32, b: Int32 | int) -> Int32:
     """Of numbers that are not negative. The DSL warns of a signed `%`, whose meaning is to change."""
@@ -34,13 +32,13 @@ class Rows(NamedTuple):
         """The first key, and one past the last."""
         return cutlass.max(token + self.first, 0), cutlass.min(token + self.last + 1, self.keys)
 
-    def kv_tiles(self, tile_m: Int32) -> tuple[Int32, Int32]:
+    def kv_tiles(self, tile_m: Int32, height: int, width: int) -> tuple[Int32, Int32]:
         """The first KV tile that this M tile needs, and how many. If it needs none, it gets a hidden one."""
-        top = tile_m * TILE_M
-        bottom = cutlass.min(top + TILE_M, self.tokens * self.heads) - 1
+        top = tile_m * height
+        bottom = cutlass.min(top + height, self.tokens * self.heads) - 1
         lap = self.token_step * self.tokens
         wraps = top // lap != bottom // lap
         start = self.visible(Int32(cutlass.select_(wraps, 0, self.token(top))))[0]
         stop = self.visible(Int32(cutlass.select_(wraps, self.tokens - 1, self.token(bottom))))[1]
-        first = cutlass.min(start, self.keys - 1) // TILE_N
-        return first, cutlass.max((stop + TILE_N - 1) // TILE_N - first, 1)
+        first = cutlass.min(start, self.keys - 1) // width
+        return first, cutlass.max((stop + width - 1) // width - first, 1)

@@ -17,21 +17,41 @@ def _shift(row_max: Float32) -> Float32:
     return Float32(cutlass.select_(row_max == -Float32.inf, Float32(0), row_max))
 
 
+def weight(x: Float32, row_max: Float32) -> Float32:
+    return _exp2(x - _shift(row_max))
+
+
+@cute.jit
+def keep(logits: cute.Tensor, start: Int32, stop: Int32, column_of: cutlass.Constexpr = lambda i: i) -> None:
+    """Hide all but the columns from `start` to before `stop`. Scale first, so that any scale may be used."""
+    for i in cutlass.range(cute.size(logits), unroll_full=True):
+        logits[i] = logits[i] if (column_of(i) >= start) & (column_of(i) < stop) else -Float32.inf
+
+
 @cute.jit
 def hide(logits: cute.Tensor, start: Int32, stop: Int32) -> None:
-    """Keep the logits from `start` to before `stop`. They are already scaled, so any scale may be used."""
+    """`keep` for a thread that has a whole row, if any row of its warp needs it."""
     if cute.arch.vote_any_sync((start > 0) | (stop < cute.size(logits))):
-        for i in cutlass.range(cute.size(logits), unroll_full=True):
-            logits[i] = logits[i] if (i >= start) & (i < stop) else -Float32.inf
+        keep(logits, start, stop)
+
+
+def peak(logits: cute.Tensor, least: Float32 = -math.inf) -> Float32:
+    return logits.load().reduce(cute.ReductionOp.MAX, Float32(least), 0)
+
+
+def weigh(
+    p: cute.Tensor, logits: cute.TensorSSA, old_max: Float32, new_max: Float32, row_sum: Float32
+) -> tuple[Float32, Float32]:
+    """Write a tile's weights to `p`. Gives the new sum, and the factor for all that came before."""
+    factor, weights = weight(old_max, new_max), weight(logits, new_max)
+    p.store(weights)
+    return row_sum * factor + weights.reduce(cute.ReductionOp.ADD, Float32(0), 0), factor
 
 
 def step(logits: cute.Tensor, row_max: Float32, row_sum: Float32) -> tuple[Float32, Float32, Float32]:
-    """Turn a tile's logits into P. Gives the new maximum and sum, and the factor for all that came before."""
-    values = logits.load()
-    new_max = values.reduce(cute.ReductionOp.MAX, row_max, 0)
-    factor, p = _exp2(row_max - _shift(new_max)), _exp2(values - _shift(new_max))
-    logits.store(p)
-    return new_max, row_sum * factor + p.reduce(cute.ReductionOp.ADD, Float32(0), 0), factor
+    """Turn a whole row of a tile into P. Gives the new maximum, and then what `weigh` does."""
+    new_max = peak(logits, row_max)
+    return new_max, *weigh(logits, logits.load(), row_max, new_max, row_sum)
 
 
 def finish(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32]:

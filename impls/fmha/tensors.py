@@ -1,7 +1,10 @@
 """Torch tensors: checking them, packing heads into M, and describing them to the kernel."""
 
+import contextlib
+
 import cutlass
 import torch
+from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, cute
 from torch import Tensor
 
@@ -85,6 +88,23 @@ def packing(group: int, *tensors: Tensor) -> tuple[int, int] | None:
     if all(x.stride(2) == group * x.stride(1) for x in tensors):
         return group, 1
     return None
+
+
+def workspace(
+    device: torch.device, stream: CUstream, splits: int, batch: int, matrices: int, rows: int, width: int
+) -> tuple[Tensor, Tensor]:
+    """For `Partials`. It belongs to the kernels' stream, so it may be freed as soon as they are queued."""
+    current = torch.cuda.current_stream(device).cuda_stream == (handle := int(stream))
+    with (
+        contextlib.nullcontext()
+        if current
+        else torch.cuda.stream(torch.cuda.get_stream_from_external(handle, device))
+    ):
+        o, statistics = (
+            torch.empty(batch * splits, matrices, rows, size, dtype=torch.float32, device=device)
+            for size in (width, 2)
+        )
+    return o, statistics
 
 
 def _raw(x: Tensor | None, shape: tuple[int, ...], strides: list[int]) -> Raw:
