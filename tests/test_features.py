@@ -13,6 +13,7 @@ from difftest import Case, assert_attention_close, implementation
 from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.case import layouts
+from difftest.case.suite import load_suite
 from difftest.errors import UsageError
 from difftest.fused.passes import normal
 from difftest.inputs import guarded
@@ -163,7 +164,7 @@ def test_a_buffer_that_is_mostly_padding_is_watched_without_a_copy(monkeypatch):
     [
         ("packed-topk4", "no mask or topk"),
         ("page16-bwd", "no page_size"),
-        ("causal-mask_lowest", "stands alone"),
+        ("causal-mask_lowest", "takes no causal"),
         ("far_q_batch", "2 or more entries"),
         ("bad_larger_batch", "may be broadcast"),
         ("mask_sparse", "mask = 'sparse' is unknown"),
@@ -184,3 +185,32 @@ def test_the_assertion_takes_a_mask():
         assert_attention_close(out, q, k, v, mask=mask.isfinite())
     with pytest.raises(ValueError, match="mask must broadcast"):
         assert_attention_close(out, q, k, v, mask=mask.T)
+
+
+def test_a_wrong_shape_is_told_in_the_kernels_own_layout():
+    @implementation(layout="bshd")
+    def with_a_batch_axis(q, k, v, *, cu_seqlens_q, cu_seqlens_k):
+        return q[None] + 1
+
+    result = check(with_a_batch_axis, "bf16-b3-h2-sq7-sk40-d64-packed")
+    assert "has shape (1, 21, 2, 64), and should have (21, 2, 64)" in result.diagnosis
+
+
+def test_a_key_that_no_case_could_use_is_refused(project):
+    with pytest.raises(UsageError, match="spare has no effect without page_size"):
+        Case.parse("bf16-sq8-sk40-d64-spare_nan")
+    Path("s.toml").write_text('[[sweep]]\nmask_layout = "shared"\nmask = ["none", "random"]')
+    assert len(load_suite("s.toml").cases) == 2
+    Path("s.toml").write_text('[[sweep]]\nmask_layout = "shared"')
+    with pytest.raises(UsageError, match="mask_layout has no effect without a mask"):
+        load_suite("s.toml")
+
+
+def test_serving_pairs_each_feature_with_each_option():
+    features = ("packed", "page_size", "splits", "mask", "topk")
+    options = ("scale", "window", "top_left", "sinks", "softcap", "k_is_v")
+    for feature in features:
+        cases = [case for case in suite("serving") if getattr(case, feature)]
+        assert all(any(getattr(case, option) for case in cases) for option in options), feature
+        assert {case.dtype for case in cases} == {"bf16", "fp16", "fp8"}
+        assert any(case.group > 1 and case.head_dim != case.head_dim_v for case in cases)

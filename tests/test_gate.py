@@ -1,14 +1,17 @@
 """The verdict on two stored runs, and its three files."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
 from stored import GRID, MAP, info, store, sweep, wrong
+from support import check
 
-from difftest import Case
+from difftest import Case, implementation
+from difftest.audit import serving
 from difftest.cli import main
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -269,3 +272,18 @@ def test_two_runs_of_one_source_say_so():
         ]
         assert main(["gate", *sides, f"--out={prints}"]) == 0
         assert ("THE SAME Python source" in Path(prints, "gate.md").read_text()) == noted
+
+
+def test_a_gradient_that_lost_accuracy_blocks_though_the_output_did_not():
+    def side(*switches):
+        function = implementation(backward=True)(serving.kernel(*switches))
+        return [replace(check(function, "bf16-h8-hkv2-sq70-sk130-d64-bwd"), impl="mine")]
+
+    assert gate(side(), side("exp2"))[0] == 0
+    code, text = gate(side(), side("each_head_rounded"))
+    assert (code, "dV's RMS error grew" in text, "dQ" in text) == (1, True, False)
+
+
+def test_a_failure_that_spread_is_named():
+    code, text = gate(odd_one(wrong(checks=("dq",))), odd_one(wrong(checks=("dq", "dv"))))
+    assert (code, f"more checks there: dv on {ODD.id}" in text) == (1, True)

@@ -66,6 +66,7 @@ def test_any_text_is_a_condition_or_a_usage_error(text):
         ({"when": "headdim == 64"}, "Did you mean 'head_dim'"),
         ({"when": "dtype == 'bf61'"}, "dtype is never 'bf61'"),
         ({"when": "causal and dtype > head_dim"}, "is not a condition"),
+        ({"when": "backward == true"}, "Write `backward` or `not backward`"),
         ({"reason": " "}, "reason is missing"),
         ({"versions": "2.x"}, "is not a range"),
         ({"status": "pass"}, "status = 'pass' is unknown"),
@@ -121,3 +122,19 @@ def test_every_shipped_entry_has_a_version_range_and_a_control_that_a_suite_runs
         assert entry.impl in BUILT_IN
         assert entry.versions
         assert entry.control in {*suite("nightly"), *suite("hunt")}
+
+
+@pytest.mark.parametrize(
+    ("when", "options"),
+    [
+        ("seqlen_k % page_size != 0", "page16"),
+        ("page_size < 32", "page16"),
+        ("topk - 1 not in [0]", "topk4"),
+        ("softcap <= 5", "cap2"),
+        ("spare", "page16"),
+        ("mask_dtype == 'bool'", "mask_random"),
+    ],
+)
+def test_a_condition_on_a_feature_holds_for_no_case_without_it(when, options):
+    holds, plain = parse_predicate(when), "bf16-sq8-sk40-d64"
+    assert (holds(Case.parse(f"{plain}-{options}")), holds(Case.parse(plain))) == (True, False)

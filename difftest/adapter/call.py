@@ -1,7 +1,7 @@
 """One implementation with its own guarded copy of one problem."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,6 +64,12 @@ class Call:
             return x
         x = x.detach() if self._given.packing(name) is None else x.detach()[None]
         return x.transpose(1, 2) if self.declared.layout == "bshd" and x.dim() == 4 else x
+
+    def own_shape(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of a view, as the kernel has it."""
+        if self.declared.layout == "bshd" and len(shape) == 4:
+            shape = [shape[axis] for axis in (0, 2, 1, 3)]
+        return tuple(shape if self._given.packing(name) is None else shape[1:])
 
     def _dense_shape(self, name: str) -> tuple[int, ...]:
         problem = self._problem

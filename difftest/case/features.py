@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from ..errors import UsageError
 from .lengths import LENGTHS
 
 if TYPE_CHECKING:
@@ -45,6 +46,24 @@ CHOICES: dict[str, tuple[str, ...]] = {
 }
 COUNTS = {"page_size": (1, 2**24), "splits": (1, 2**10), "topk": (1, 2**16)}
 
+# Fields that mean something only beside another, and what each needs.
+DETAILS = {"spare": "cached", "mask_dtype": "mask", "mask_layout": "mask"}
+_NEEDS = {"cached": "page_size, or lengths without packed", "mask": "a mask"}
+
+
+def detail(name: str, case: Case) -> str:
+    """Empty where it means nothing."""
+    return getattr(case, name) if getattr(case, DETAILS[name]) else ""
+
+
+def check_details(asked: Iterable[str], cases: Sequence[Case]) -> None:
+    """A detail that was asked for, and means nothing in any of the cases, would be dropped in silence."""
+    for name in asked:
+        if name in DETAILS and not any(detail(name, case) for case in cases):
+            raise UsageError(
+                f"{name} has no effect without {_NEEDS[DETAILS[name]]}. Add that, or leave it out."
+            )
+
 
 def conflicts(case: Case) -> Iterator[str]:
     """Why these fields describe no attention call."""
@@ -60,7 +79,10 @@ def conflicts(case: Case) -> Iterator[str]:
     if case.k_is_v and case.spare in ("nan_k", "nan_v"):
         yield 'with k_is_v, K and V have the same spare rows. Use spare = "nan".'
     if case.mask == "lowest" and (case.masked or case.lengths or case.topk):
-        yield 'mask = "lowest" stands alone, since a row that sees only such keys has no right answer.'
+        yield (
+            'mask = "lowest" takes no causal, window, lengths or topk, '
+            "since a row that sees only such keys has no right answer."
+        )
     if case.mask == "captured" and not case.capture:
         yield 'mask = "captured" needs a capture.'
     if case.nan and (stored or case.backward or case.k_is_v or case.layout == "stride0"):

@@ -110,7 +110,9 @@ class Case:
     def parse(cls, case_id: str) -> Case:
         """The case that has this id."""
         try:
-            return cls(**ids.decode(case_id))
+            case = cls(**(fields := ids.decode(case_id)))
+            features.check_details(fields, [case])
+            return case
         except UsageError as error:
             raise UsageError(f"case id {case_id!r}: {error}") from None
 

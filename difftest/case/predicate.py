@@ -9,14 +9,38 @@ from dataclasses import fields
 from typing import Any
 
 from ..errors import UsageError, suggest
-from .features import COUNTS
+from .features import COUNTS, DETAILS, detail
 from .model import WORDS, Case
 
 Term = Callable[[Case], Any]
 
 
-def _count(name: str, case: Case) -> int:
-    return getattr(case, name) or 0
+class _Absent(int):
+    """It is false. No comparison of sizes holds for it, and arithmetic on it has no value."""
+
+
+_OFF, _NO_VALUE = _Absent(), _Absent()
+
+
+def _number(name: str, case: Case) -> float:
+    return getattr(case, name) or _OFF
+
+
+def _compared(test: Callable[[Any, Any], bool], absent: tuple[_Absent, ...]) -> Callable[[Any, Any], bool]:
+    return lambda a, b: test(a, b) and not any(x is y for x in (a, b) for y in absent)
+
+
+def _arithmetic(operation: Callable[[float, float], float]) -> Callable[[Any, Any], float]:
+    """As floats, so that text and lists are refused and nothing grows without limit."""
+
+    def apply(a: Any, b: Any) -> float:
+        try:
+            value = operation(float(a), float(b))
+        except ZeroDivisionError:
+            return _NO_VALUE
+        return _NO_VALUE if isinstance(a, _Absent) or isinstance(b, _Absent) or math.isnan(value) else value
+
+    return apply
 
 
 _NAMES: dict[str, Term] = {
@@ -25,9 +49,9 @@ _NAMES: dict[str, Term] = {
         name: operator.attrgetter(name)
         for name in ("id", "group", "kv_tiles", "masked", "cached", "has_empty_rows")
     },
-    **{name: functools.partial(_count, name) for name in COUNTS},
+    **{name: functools.partial(_number, name) for name in (*COUNTS, "softcap")},
+    **{name: functools.partial(detail, name) for name in DETAILS},
     "scale": lambda case: case.softmax_scale,
-    "softcap": lambda case: case.softcap or 0.0,
     "window": lambda case: case.window is not None,
     "window_left": lambda case: case.window[0] if case.window else math.inf,
     "window_right": lambda case: case.window[1] if case.window else math.inf,
@@ -38,22 +62,21 @@ _NAMES: dict[str, Term] = {
     "false": lambda _: False,
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
+    ast.Eq: _compared(operator.eq, (_NO_VALUE,)),
+    ast.NotEq: _compared(operator.ne, (_NO_VALUE,)),
+    ast.Lt: _compared(operator.lt, (_OFF, _NO_VALUE)),
+    ast.LtE: _compared(operator.le, (_OFF, _NO_VALUE)),
+    ast.Gt: _compared(operator.gt, (_OFF, _NO_VALUE)),
+    ast.GtE: _compared(operator.ge, (_OFF, _NO_VALUE)),
+    ast.In: _compared(lambda item, items: item in items, (_NO_VALUE,)),
+    ast.NotIn: _compared(lambda item, items: item not in items, (_NO_VALUE,)),
     ast.Not: operator.not_,
-    ast.USub: operator.neg,
-    # As floats, so that text and lists are refused and nothing grows without limit.
-    ast.Add: lambda a, b: float(a) + float(b),
-    ast.Sub: lambda a, b: float(a) - float(b),
-    ast.Mult: lambda a, b: float(a) * float(b),
-    ast.Mod: lambda a, b: float(a) % b if b else math.nan,
-    ast.FloorDiv: lambda a, b: float(a) // b if b else math.nan,
+    ast.USub: functools.partial(_arithmetic(operator.sub), 0),
+    ast.Add: _arithmetic(operator.add),
+    ast.Sub: _arithmetic(operator.sub),
+    ast.Mult: _arithmetic(operator.mul),
+    ast.Mod: _arithmetic(operator.mod),
+    ast.FloorDiv: _arithmetic(operator.floordiv),
 }
 
 
@@ -67,7 +90,7 @@ def parse_predicate(text: str) -> Callable[[Case], bool]:
         raise UsageError(
             f"{text!r} is not a condition ({error}). Write one like: causal and head_dim > 64."
         ) from None
-    return lambda case: (value := term(case)) is not math.nan and bool(value)
+    return lambda case: bool(term(case))
 
 
 def _compile(node: ast.expr) -> Term:
@@ -103,5 +126,7 @@ def _check_words(node: ast.Compare) -> None:
     """A misspelt dtype or pattern would match nothing, in silence."""
     if isinstance(node.left, ast.Name) and (choices := WORDS.get(node.left.id)):
         for part in ast.walk(node):
+            if isinstance(part, ast.Name) and part.id in ("true", "false"):
+                raise UsageError(f"{node.left.id} is a word. Write `{node.left.id}` or `not {node.left.id}`.")
             if isinstance(part, ast.Constant) and part.value not in choices:
                 raise UsageError(f"{node.left.id} is never {part.value!r}. {suggest(part.value, choices)}")

@@ -11,6 +11,7 @@ from ..errors import UsageError, suggest
 from . import captures, covers
 from .axes import READERS, Axis, read_axes, to_fields, with_defaults
 from .draws import Source, captures_of
+from .features import check_details
 from .files import at, check_keys, listed, read_toml, shipped
 from .model import Case
 
@@ -97,7 +98,13 @@ def _expand(sweep: dict[str, Any], defaults: list[Axis], room: int) -> list[Case
     cases = []
     for row in _rows(sweep, [len(axis) for axis in axes], room):
         choice = {key: value for axis, i in zip(axes, row, strict=True) for key, value in axis[i].items()}
-        cases.append(Case(**to_fields(choice)))
+        try:
+            cases.append(Case(**to_fields(choice)))
+        except UsageError as error:
+            varied = {key for axis in axes if len(axis) > 1 for option in axis for key in option}
+            words = ", ".join(f"{key} = {value!r}" for key, value in choice.items() if key in varied)
+            raise UsageError(f"{error} It arises with {words}." if words else str(error)) from None
+    check_details((key for axis in _axes(sweep, []) for option in axis for key in option), cases)
     return list(dict.fromkeys(cases))
 
 

@@ -1,5 +1,7 @@
 """Hypotheses about top-k indices: the slots of -1, which slots are read, and the window beside them."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,12 +16,12 @@ def _unused(rows: Rows) -> Tensor:
     return (rows.problem.indices[rows.batch, rows.positions] < 0).sum(-1, keepdim=True).double()
 
 
-def _unused_reads(rows: Rows, last: bool, masks_apply: bool) -> Rows:
-    """Each slot of -1 counts the first or the last key once more."""
+def _unused_reads(rows: Rows, last: bool, masks_apply: bool, once: bool) -> Rows:
+    """Each slot of -1 counts the first or the last key once more, or only makes it visible."""
     extra = _unused(rows) * (rows.keys == (rows.sight.length - 1 if last else 0))
     if masks_apply:
         extra *= ~rows.as_if(indices=None, window=None).hidden
-    times = extra + ~rows.hidden
+    times = (extra + ~rows.hidden).clamp(max=1 if once else math.inf)
     return rows.but(hidden=times == 0, reweigh=lambda s: (s + times.log(),) * 2)
 
 
@@ -31,8 +33,8 @@ def topk(evidence: Evidence) -> Iterator[Hypothesis]:
     if (indices := evidence.problem.indices) is None:
         return
     for last, words in ((False, "key 0"), (True, "the last key")):
-        for masks_apply in (False, True):
-            apply = partial(_unused_reads, last=last, masks_apply=masks_apply)
+        for masks_apply, once in itertools.product((False, True), repeat=2):
+            apply = partial(_unused_reads, last=last, masks_apply=masks_apply, once=once)
             yield Hypothesis("topk_unused", f"an index of -1 reads {words}, and should be skipped", apply)
     text = "an index of -1 counts as a key of zeros, and should be skipped"
     yield Hypothesis("topk_unused", text, lambda rows: rows.with_zero_keys(_unused(rows)))

@@ -23,6 +23,8 @@ _CAP = math.log(8)  # An error that was next to nothing must not outweigh every 
 _FP32_SLACK = math.log(3)
 _LEAST_FOR_TWO_TERMS = 4  # cases
 _MOST_GROWTHS = 5
+# By the prefix of their metrics.
+OUTPUTS = {"": "RMS error", "dq_": "dQ's RMS error", "dk_": "dK's RMS error", "dv_": "dV's RMS error"}
 
 
 class Sample(NamedTuple):
@@ -39,11 +41,11 @@ class Growth(NamedTuple):
     cases: list[str]  # worst first
 
 
-def samples(pairs: Iterable[Pair]) -> list[Sample]:
+def samples(pairs: Iterable[Pair], prefix: str = "") -> list[Sample]:
     """Of the cases whose output is inside the bound on both sides."""
     found = []
     for base, head in pairs:
-        old, new = _error(base), _error(head)
+        old, new = _error(base, prefix), _error(head, prefix)
         if old is None or new is None or old == new == 0:
             continue
         try:
@@ -53,7 +55,7 @@ def samples(pairs: Iterable[Pair]) -> list[Sample]:
         log_ratio = max(-_CAP, min(_CAP, math.log(max(new, 1e-300)) - math.log(max(old, 1e-300))))
         slack = _FP32_SLACK if case.dtype == "fp32" else 0.0
         excess = math.copysign(max(0.0, abs(log_ratio) - slack), log_ratio)
-        count = min(_elements(case, result) for result in (base, head))
+        count = min(_elements(case, result, prefix) for result in (base, head))
         noise = math.hypot(_LEAST_NOISE, 0.3 / math.sqrt(count), 1 / count)
         found.append(Sample(head.case, tuple(_terms(case)), log_ratio, excess, noise))
     return found
@@ -81,16 +83,17 @@ def growths(found: Sequence[Sample], least: float) -> Iterator[Growth]:
         slices = {key: [each for each in rest if each.case not in taken] for key, rest in slices.items()}
 
 
-def _error(result: Result) -> float | None:
+def _error(result: Result, prefix: str) -> float | None:
     inside = result.status in ("pass", "fail", "known") and set(result.failed_checks) <= {"lse", "contract"}
-    error = result.metrics.get("rms_error")
+    error = result.metrics.get(f"{prefix}rms_error")
     return error if inside and error is not None and math.isfinite(error) else None
 
 
-def _elements(case: Case, result: Result) -> float:
+def _elements(case: Case, result: Result, prefix: str) -> float:
     """How many elements carry the error, at the least. A few large ones make its RMS a poor estimate."""
-    total = case.batch * case.heads_q * case.seqlen_q * case.head_dim_v
-    rms, largest = result.metrics["rms_error"], result.metrics.get("max_error")
+    rows = case.heads_kv * case.seqlen_k if prefix in ("dk_", "dv_") else case.heads_q * case.seqlen_q
+    total = case.batch * rows * (case.head_dim if prefix in ("dq_", "dk_") else case.head_dim_v)
+    rms, largest = result.metrics[f"{prefix}rms_error"], result.metrics.get(f"{prefix}max_error")
     return max(1.0, total * (rms / largest) ** 2) if rms and largest else total
 
 

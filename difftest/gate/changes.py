@@ -41,7 +41,10 @@ def changes(base: Result | None, head: Result | None) -> Iterator[Change]:
     elif base and before in FAILED and not _worse(base, head):
         yield Change(OLD_FAILURE, "in the ledger" if head.status == "known" else "still failing")
     elif head.status != "known":
-        yield Change(NEW_FAILURE, head.status)
+        old = base.failed_checks if base else []
+        yield Change(
+            NEW_FAILURE, head.status, ", ".join(x for x in head.failed_checks if old and x not in old)
+        )
     elif before in _RAN:
         yield Change(LOST, "moved to the ledger", head.reason)
     else:

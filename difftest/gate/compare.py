@@ -108,9 +108,14 @@ class _Comparer:
             if case in new and not (new[case].status in FAILING and found[0].kind == kinds.OLD_FAILURE):
                 self._triaged.append(new[case])
         for (kind, text), found_for in cases.items():
+            ordered = self._smallest_first(list(found_for))
             if kind != kinds.NEW_FAILURE:
-                ordered = self._smallest_first(list(found_for))
                 self._add(kind, impl, text, ordered, found_for[ordered[0]].detail)
+            elif spread := [case for case in ordered if found_for[case].detail]:
+                self._found.notes.append(
+                    f"{impl} already failed {plural(len(spread), 'case')}, and now fails more checks there: "
+                    f"{found_for[spread[0]].detail} on {spread[0]}."
+                )
 
     def _new_failures(self) -> Iterator[Finding]:
         for group in self._found.groups:
@@ -128,21 +133,24 @@ class _Comparer:
             )
 
     def _accuracy(self, impl: str, pairs: Sequence[Pair]) -> float | None:
-        samples = accuracy.samples(pairs)
-        for growth in accuracy.growths(samples, self._policy.max_error_growth):
-            text = (
-                f"RMS error grew by {growth.ratio - 1:.0%} inside the bound, "
-                f"and {self._policy.max_error_growth * 100:g}% is allowed"
-            )
-            command = replay_command(self._head, self._new[impl][growth.cases[0]])
-            self._found.findings.append(
-                Finding(kinds.LESS_ACCURATE, impl, text, growth.cases, when=growth.when, command=command)
-            )
-        return accuracy.overall(samples)
+        samples = {prefix: accuracy.samples(pairs, prefix) for prefix in accuracy.OUTPUTS}
+        for prefix, what in accuracy.OUTPUTS.items():
+            for growth in accuracy.growths(samples[prefix], self._policy.max_error_growth):
+                text = (
+                    f"{what} grew by {growth.ratio - 1:.0%} inside the bound, "
+                    f"and {self._policy.max_error_growth * 100:g}% is allowed"
+                )
+                command = replay_command(self._head, self._new[impl][growth.cases[0]])
+                self._found.findings.append(
+                    Finding(kinds.LESS_ACCURATE, impl, text, growth.cases, when=growth.when, command=command)
+                )
+        return accuracy.overall(samples[""])
 
     def _bits(self, impl: str, pairs: Sequence[Pair]) -> None:
         if cases := [h.case for b, h in pairs if b.digest and h.digest and b.digest != h.digest]:
-            self._add(kinds.OTHER_BITS, impl, "--same-bits, and the output or the LSE differs", cases)
+            self._add(
+                kinds.OTHER_BITS, impl, "--same-bits, and the output, the LSE or a gradient differs", cases
+            )
         if any(b.status == h.status == "pass" and not (b.digest and h.digest) for b, h in pairs):
             self._gaps.append(
                 f"--same-bits: some results of {impl} have no digest of their bits. "

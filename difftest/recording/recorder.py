@@ -88,8 +88,15 @@ class Recorder:
             layout = max(layouts, key=lambda name: len(MASK_LAYOUTS[name]))
             kind = "bool" if mask.dtype == torch.bool else "same"
             fields |= {"mask": "captured", "mask_dtype": kind, "mask_layout": layout}
+        dtypes = _DTYPES[q.dtype]
+        if (
+            q.dtype == torch.float32
+            and mask is not None
+            and tensors["mask"].max() > torch.finfo(torch.float16).max
+        ):
+            dtypes = [dtype for dtype in dtypes if dtype != "fp16"]
         try:
-            ids = [Case(dtype=dtype, **fields).id for dtype in _DTYPES[q.dtype]]
+            ids = [Case(dtype=dtype, **fields).id for dtype in dtypes]
         except UsageError as error:
             raise ValueError(str(error)) from None
         self._folder.mkdir(parents=True, exist_ok=True)

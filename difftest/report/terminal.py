@@ -68,7 +68,10 @@ def _remarks(summary: Summary) -> Iterator[Line]:
     for info in impls:
         reasons = [f"{reason} ({count:,})" for (name, reason), count in declined if name == info.name]
         if info.named and reasons:
-            yield f"{info.name} declined: {'; '.join(reasons[:4])}{'; ...' if reasons[4:] else ''}", "yellow"
+            yield (
+                f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' if reasons[12:] else ''}",
+                "yellow",
+            )
     for (name, reason), count in summary.fixed.items():
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
     if noted := [result for result in summary.results if result.notes]:

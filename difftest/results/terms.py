@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..case.features import COUNTS
+from ..case.features import COUNTS, DETAILS, detail
 from ..case.model import OPTIONAL, WORDS, Case
 from ..errors import UsageError
 
@@ -78,6 +78,7 @@ _DERIVED: dict[str, Callable[[Case], Any]] = {
     "window_left": lambda case: case.window[0] if case.window else math.inf,
     "window_right": lambda case: case.window[1] if case.window else math.inf,
     **{name: partial(_or_off, name) for name in OPTIONAL},
+    **{name: partial(detail, name) for name in DETAILS},
     "seqlen_q * group": lambda case: case.seqlen_q * case.group,
     "'-scale' in id": lambda case: case.scale is not None,
 }
@@ -195,10 +196,11 @@ class CaseTable:
 
     def _comparisons(self, name: str, values: Iterable[Any], discount: float = 0.0) -> Iterator[Term]:
         column, price = self.column(name), _NUMBERS[name] - discount
+        on = column != 0 if name in (*COUNTS, "softcap") else np.ones(len(column), bool)
         for value in filter(math.isfinite, map(float, values)):
             text = _literal(value)
-            yield self._term(price, f"{name} >= {text}", column >= value)
-            yield self._term(price, f"{name} <= {text}", column <= value)
+            yield self._term(price, f"{name} >= {text}", on & (column >= value))
+            yield self._term(price, f"{name} <= {text}", on & (column <= value))
             # A head dim selects code, where a length only runs more of it.
             equal = price + (-0.01 if name.startswith("head_dim") or value == 1 else 0.03)
             yield self._term(equal, f"{name} == {text}", column == value)

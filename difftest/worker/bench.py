@@ -59,10 +59,10 @@ class Bench:
         if trial.breaches or verdict.failures:
             self._explain(result, trial, verdict, call, impl)
         kept = checker.unspoiled(outputs)["out"] if outputs else None
-        for x in {*trial.outputs.values(), *outputs.values()} - {kept}:
-            poison(x)
         if kept is not None:
-            self._measure(result, kept, declared)
+            self._measure(result, outputs | {"out": kept}, declared)
+        for x in {*trial.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
+            poison(x)
         if result.status == "fail":
             return result
         result.blind_spots = checker.blind_spots(list(outputs))
@@ -99,8 +99,12 @@ class Bench:
         for x in trial.outputs.values():
             poison(x)
 
-    def _measure(self, result: Result, out: Tensor, declared: Declaration) -> None:
-        result.metrics = dict(distance(out, self._checker(declared).right))
+    def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
+        out, checker = outputs["out"], self._checker(declared)
+        result.metrics = dict(distance(out, checker.right))
+        for name in (name for name in ("dq", "dk", "dv") if name in outputs):
+            figures = distance(outputs[name], checker.exact.gradients[name].exact)
+            result.metrics |= {f"{name}_{key}": figures[key] for key in ("max_error", "rms_error")}
         if declared.normalized:
             result.differences = {
                 other: dict(distance(out, theirs)) for other, theirs in self._outputs.items()

@@ -109,8 +109,14 @@ def _repeat(
 
 
 def _form(returned: dict[str, Any], call: Call) -> str | None:
-    faults = (form_fault(NAMES[name], x, *call.form(name), call.arguments[0]) for name, x in returned.items())
-    return next(filter(None, faults), None)
+    for name, x in returned.items():
+        shape, dtype = call.form(name)
+        if isinstance(x, torch.Tensor) and x.shape != shape:
+            got, right = call.own_shape(name, x.shape), call.own_shape(name, shape)
+            return f"{NAMES[name]} has shape {got}, and should have {right}"
+        if fault := form_fault(NAMES[name], x, shape, dtype, call.arguments[0]):
+            return fault
+    return None
 
 
 def _release(outputs: Outputs, call: Call) -> None:
