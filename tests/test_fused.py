@@ -154,13 +154,13 @@ def test_noise_has_the_same_bits(device):
 
 def test_distance_and_checksum(device, monkeypatch):
     a, b = (noise.normal(0, name, (2, 3, 50, 16), device) for name in "ab")
-    for x, y in ((a.bfloat16(), b.double()), (a.half().mT, b.half().mT), (a, a)):
-        assert passes.distance(x, y) == pytest.approx(checks.distance(x, y))
+    pairs = [(a.bfloat16(), b.double()), (a.half().mT, b.half().mT), (a[:1], a[:1])]
+    assert passes.distances(pairs) == [pytest.approx(checks.distance(x, y)) for x, y in pairs]
     words = a.flatten().view(torch.int16)
-    fused = passes._checksum(words)
-    assert fused != passes._checksum(words.roll(1))
+    fused = passes._checksums(tensors := [words, words.roll(1), words[:5]])
+    assert len(set(fused)) == 3
     monkeypatch.setattr(passes, "kernels_for", lambda device: None)
-    assert fused == passes._checksum(words)
+    assert fused == passes._checksums(tensors)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100"])

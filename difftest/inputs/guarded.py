@@ -38,6 +38,10 @@ class Guarded:
     def _elements(self, bits: Tensor) -> Tensor:
         return bits.view(_INTEGERS[self._dtype.itemsize]).as_strided(*self._geometry)[self._distinct]
 
+    def suspect(self) -> Tensor:
+        """Flags, of which one is set if `damage` has something to find or must look for itself."""
+        return self._bits.new_ones((), dtype=torch.bool) if self._sparse else self._bits != self._before
+
     def damage(self) -> str | None:
         """What a kernel did to this buffer, if anything."""
         if not self._sparse and torch.equal(self._bits, self._before):

@@ -1,6 +1,7 @@
 """The pass rule: an output passes when rounding alone explains its distance from the reference."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -20,6 +21,12 @@ class Verdict:
 
 def as_bits(x: Tensor) -> Tensor:
     return x.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
+def any_set(flags: Iterable[Tensor]) -> bool:
+    """With one wait for the GPU. Where processes share one, a wait costs far more than a launch."""
+    found = [x.any() for x in flags]
+    return bool(found) and bool(torch.stack(found).any())
 
 
 def excess_error(out: Tensor, exact: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
 from ..case.model import Case
 from ..fused.checker import Checker
-from ..fused.passes import digest, distance, normal
+from ..fused.passes import digest, distances, normal
 from ..inputs.problem import generate
 from ..oracle.checks import Verdict, as_bits
 from ..results.records import Result
@@ -101,14 +101,20 @@ class Bench:
 
     def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
         out, checker = outputs["out"], self._checker(declared)
-        result.metrics = dict(distance(out, checker.right))
-        for name in (name for name in ("dq", "dk", "dv") if name in outputs):
-            figures = distance(outputs[name], checker.exact.gradients[name].exact)
+        gradients = [name for name in ("dq", "dk", "dv") if name in outputs]
+        peers = self._outputs if declared.normalized else {}
+        ours, *rest = distances(
+            [
+                (out, checker.right),
+                *((outputs[name], checker.exact.gradients[name].exact) for name in gradients),
+                *((out, theirs) for theirs in peers.values()),
+            ]
+        )
+        result.metrics = dict(ours)
+        for name, figures in zip(gradients, rest, strict=False):
             result.metrics |= {f"{name}_{key}": figures[key] for key in ("max_error", "rms_error")}
+        result.differences = {name: dict(x) for name, x in zip(peers, rest[len(gradients) :], strict=True)}
         if declared.normalized:
-            result.differences = {
-                other: dict(distance(out, theirs)) for other, theirs in self._outputs.items()
-            }
             self._outputs[result.impl] = out
         else:
             poison(out)

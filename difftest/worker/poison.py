@@ -69,13 +69,13 @@ class Allocations:
         # Between the graphs of a compiled kernel, Dynamo would try to trace the hook.
         return torch.compiler.disable(allocate) if "torch._dynamo" in sys.modules else allocate
 
-    def overrun(self, x: Tensor) -> bool:
-        """Whether something was written just past the end of the allocation that holds `x`."""
+    def overrun(self, x: Tensor) -> Tensor:
+        """Flags for what was written just past the end of the allocation that holds `x`."""
         storage = x.untyped_storage()
         size = self._sizes.get(StorageWeakRef(storage))
         last = x.storage_offset() + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
         resized = size is None or storage.nbytes() != size + _TAIL_BYTES or last * x.element_size() >= size
         if size is None or resized:
-            return False
+            return x.new_zeros((), dtype=torch.bool)
         tail = x.new_empty(0, dtype=torch.int16).set_(storage, size // 2, (_TAIL_BYTES // 2,), (1,))
-        return bool((tail != _BITS).any())
+        return tail != _BITS

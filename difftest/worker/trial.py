@@ -1,13 +1,14 @@
 """Calling a kernel, and the checks on its conduct: inputs, guard bands, written outputs and repeats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
 
 from ..adapter.call import Call, Outputs
-from ..oracle.checks import as_bits, form_fault
+from ..oracle.checks import any_set, as_bits, form_fault
 from ..oracle.examiner import NAMES
 from ..oracle.locate import locate
 from .monitor import Monitor
@@ -42,22 +43,31 @@ def run_trial(
     synchronize(device)
     monitor.enter("judge")
     trial.form = _form(returned, call)
-    if damage := call.damage():
-        trial.breaches.append(("stray_write", damage))
+    trial.breaches += _writes(call, {} if trial.form else returned, allocations)
     if trial.form:
         return trial
-    for name, x in returned.items():
-        if (blank := unwritten(x)).any():
-            text = f"{NAMES[name]} was left unwritten, or made from unwritten memory: {locate(blank)}"
-            trial.breaches.append(("unwritten", text))
-        if allocations.overrun(x):
-            trial.breaches.append(("stray_write", f"the kernel wrote past the end of {NAMES[name]}"))
     trial.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
     _release(returned, call)
-    del returned, x
+    del returned
     if not trial.breaches:
         _repeat(trial, call, repeats - 1, monitor, accept)
     return trial
+
+
+def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[tuple[str, str]]:
+    """What was written and should not have been, and the reverse."""
+    of_inputs = (guarded.suspect() for guarded in call.buffers.values())
+    of_outputs = (look(x) for x in outputs.values() for look in (unwritten, allocations.overrun))
+    if not any_set(chain(of_inputs, of_outputs)):
+        return
+    if damage := call.damage():
+        yield "stray_write", damage
+    for name, x in outputs.items():
+        if (blank := unwritten(x)).any():
+            text = f"{NAMES[name]} was left unwritten, or made from unwritten memory: {locate(blank)}"
+            yield "unwritten", text
+        if allocations.overrun(x).any():
+            yield "stray_write", f"the kernel wrote past the end of {NAMES[name]}"
 
 
 def _repeat(
@@ -77,9 +87,8 @@ def _repeat(
         if list(returned) != names or _form(returned, call):
             trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
             break
-        for name, original in steady.items():
-            if count == 1 and torch.equal(as_bits(returned[name]), as_bits(original)):
-                continue
+        same = count == 1 and not any_set(as_bits(returned[name]) != as_bits(x) for name, x in steady.items())
+        for name, original in () if same else steady.items():
             flags, gap = (
                 as_bits(returned[name]) != as_bits(original),
                 (returned[name].float() - original).abs(),
@@ -95,8 +104,7 @@ def _repeat(
         _release(returned, call)
     synchronize(device)
     monitor.enter("judge")
-    if damage := call.damage():
-        trial.breaches.append(("stray_write", damage))
+    trial.breaches += _writes(call, {}, Allocations(device))
     for name, flags in differing.items():
         if flags.any():
             remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
