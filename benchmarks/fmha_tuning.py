@@ -26,7 +26,7 @@ CHOICES: dict[int, list[dict[str, int]]] = {
     512: [
         *ANY,
         {"prefetch": False},
-        *({"lead": lead} for lead in (0, 1, 3)),
+        *({"lead": lead} for lead in (0, 1, 3, 4, 5)),
         {"overlap": True, "peek": True, "lead": 0, "tile_n": 64, "slice_width": 128},
         {"overlap": True, "peek": True, "lead": 0, "tile_n": 96, "slice_width": 128},
     ],

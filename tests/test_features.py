@@ -214,3 +214,9 @@ def test_serving_pairs_each_feature_with_each_option():
         assert all(any(getattr(case, option) for case in cases) for option in options), feature
         assert {case.dtype for case in cases} == {"bf16", "fp16", "fp8"}
         assert any(case.group > 1 and case.head_dim != case.head_dim_v for case in cases)
+
+
+def test_a_misspelt_keyword_is_named_where_its_cases_are_declined():
+    impl = Implementation(lambda q, k, v, *, cu_seqlen_q=None, cu_seqlens_k=None: q)
+    reason = impl.declines(Case.parse("bf16-sq8-sk40-d64-packed"))
+    assert reason == "has no `cu_seqlens_q` parameter, though it has `cu_seqlen_q`"

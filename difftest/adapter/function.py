@@ -1,8 +1,9 @@
 """A loaded function behind the one interface: what it supports, and the session in which it runs."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,7 @@ class Implementation:
         self.function = function
         self.declared: Declaration = getattr(function, ATTRIBUTE, Declaration())
         self.parameters = _feature_parameters(function)
+        self._unknown = [name for name in list(_signature(function).parameters)[3:] if name not in FEATURES]
         if self.declared.lse_invariant and "return_lse" not in self.parameters:
             raise UsageError("it declares lse_invariant, so it needs a `return_lse` parameter. Add one.")
         self.mode = NATIVE
@@ -100,7 +102,7 @@ class Implementation:
             return f"does not take {case.dtype}"
         for feature, needed in FEATURES.items():
             if needed(case) and feature not in self.parameters:
-                return f"has no `{feature}` parameter"
+                return f"has no `{feature}` parameter{_near_miss(self._unknown, feature)}"
         if case.backward and not declared.backward:
             return "does not declare backward=True"
         if (case.batch_invariant or case.lse_invariant) and not declared.deterministic:
@@ -116,12 +118,21 @@ class Implementation:
         return reason or None
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    inner = inspect.unwrap(function)
+    return inspect.signature(inner.forward if isinstance(inner, torch.nn.Module) else function)
+
+
+def _near_miss(unknown: Sequence[str], feature: str) -> str:
+    """A misspelt keyword with a default would otherwise only cost its cases."""
+    return "".join(f", though it has `{name}`" for name in get_close_matches(feature, unknown, 1, 0.8))
+
+
 def _feature_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Check the signature now, so that a mismatch is one message and not an error for each case."""
     expected = "Write it as `def attention(q, k, v, *, scale, causal)`, or wrap it in such a function."
-    inner = inspect.unwrap(function)
     try:
-        signature = inspect.signature(inner.forward if isinstance(inner, torch.nn.Module) else function)
+        signature = _signature(function)
     except (TypeError, ValueError):
         raise UsageError(f"its signature cannot be read. {expected}") from None
     found = {

@@ -276,7 +276,7 @@ class Hopper:
         q_stage = shared.q_ring.wait()
         if cutlass.const_expr(config.overlap):
             first = self._start_s(shared, q_stage, group)
-            _finish(shared)
+            _finish_s(shared, place.tiles == 1)
             self._softmax(first, registers, rows, tokens, place.first_tile, scale)
             _narrow(first, registers.p)
             for tile in cutlass.range(place.first_tile + 1, stop, unroll=1):
@@ -284,7 +284,7 @@ class Hopper:
                 s = self._start_s(shared, q_stage, group)
                 self._start_pv(registers, shared)
                 self._pass_turn(group)
-                _finish(shared, leave=config.v_slices)
+                _finish_s(shared, tile == stop - 1, config.v_slices)
                 self._softmax(s, registers, rows, tokens, tile, scale)
                 if cutlass.const_expr(config.peek):
                     # Without a branch here, ptxas waits for the PV before the exponentials.
@@ -292,15 +292,12 @@ class Hopper:
                 _finish(shared, release=config.v_slices)
                 _narrow(s, registers.p)
                 _rescale(registers)
-            shared.q_ring.release()
             self._start_pv(registers, shared)
             _finish(shared, release=config.v_slices)
         else:
             for tile in cutlass.range(place.first_tile, stop, unroll=1):
                 s = self._start_s(shared, q_stage, group)
-                _finish(shared)
-                if tile == stop - 1:
-                    shared.q_ring.release()
+                _finish_s(shared, tile == stop - 1)
                 self._softmax(s, registers, rows, tokens, tile, scale)
                 _narrow(s, registers.p)
                 _rescale(registers)
@@ -385,6 +382,13 @@ def _finish(shared: Shared, leave: int = 0, release: int = 1) -> None:
     shared.kv_ring.release(release)
 
 
+@cute.jit
+def _finish_s(shared: Shared, last: Boolean, leave: cutlass.Constexpr = 0) -> None:
+    _finish(shared, leave)
+    if last:
+        shared.q_ring.release()
+
+
 def _narrow(s: cute.Tensor, p: cute.Tensor) -> None:
     """An accumulator's elements lie in the order in which the next MMA reads its A."""
     weights = cute.make_tensor(s.iterator, p.layout)
@@ -392,7 +396,9 @@ def _narrow(s: cute.Tensor, p: cute.Tensor) -> None:
         p[None, None, k].store(weights[None, None, k].load().to(p.element_type))
 
 
+@cute.jit
 def _rescale(registers: Registers) -> None:
-    for half in wgmma.HALVES:
-        row = wgmma.row(registers.o, half)
-        row.store(row.load() * registers.factors[half])
+    if cute.arch.vote_any_sync((registers.factors[0] != 1) | (registers.factors[1] != 1)):
+        for half in cutlass.range_constexpr(2):
+            row = wgmma.row(registers.o, half)
+            row.store(row.load() * registers.factors[half])
