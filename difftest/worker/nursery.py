@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import IO, NoReturn, Self
 
 THREADS = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
+# OpenMP's idle threads spin by default. With one core busy elsewhere, that made a shrink nine times slower.
+_PATIENT = {"OMP_WAIT_POLICY": "passive"}
 
 
 def boot(
@@ -29,7 +31,7 @@ def boot(
         stdout=log,
         stderr=log,
         pass_fds=descriptors,
-        env={**os.environ, **environment},
+        env=_PATIENT | {**os.environ, **environment},
         start_new_session=True,
     )
 
