@@ -26,7 +26,7 @@ def compiled(folder: Path, head_dim: int, arch: str, **options: bool) -> tuple[A
     with absent_gpu(), Session("compiled", arch).active():
         x = torch.empty(1, 1, 128, head_dim, dtype=torch.bfloat16, device="cuda")
         kernel(x, x, x, x)
-        return kernel._config, max(folder.glob("*.cubin"), key=lambda path: path.stat().st_mtime_ns)
+        return kernel._config(), max(folder.glob("*.cubin"), key=lambda path: path.stat().st_mtime_ns)
 
 
 def registers_and_spills(cubin: Path) -> tuple[str, str]:

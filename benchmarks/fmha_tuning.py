@@ -19,17 +19,10 @@ CASES = {
     512: ["bf16-h128-hkv1-sq1024-sk4096-d512", "bf16-b64-h128-hkv1-sq1-sk8192-d512"],
 }
 ANY: list[dict[str, int]] = [{}, {"ctas": 2**30}]
-NARROW = [*ANY, {"peek": False}, {"turns": False}, {"turns": False, "peek": False}]
 CHOICES: dict[int, list[dict[str, int]]] = {
-    64: [*NARROW, {"groups": 2}, {"groups": 2, "tile_n": 192}, {"overlap": False, "turns": False}],
-    128: [*NARROW, {"prefetch": True}, {"tile_n": 144, "q_stages": 1}, {"tile_n": 176, "q_stages": 1}],
-    512: [
-        *ANY,
-        {"prefetch": False},
-        *({"lead": lead} for lead in (0, 1, 3, 4, 5)),
-        {"overlap": True, "peek": True, "lead": 0, "tile_n": 64, "slice_width": 128},
-        {"overlap": True, "peek": True, "lead": 0, "tile_n": 96, "slice_width": 128},
-    ],
+    64: [*ANY, {"turns": False}, {"groups": 2}],
+    128: [*ANY, {"turns": False}, {"tile_n": 144, "q_stages": 1}],
+    512: [*ANY, {"slice_width": 64}, {"paired": False}],
 }
 
 

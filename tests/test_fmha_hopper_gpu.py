@@ -1,5 +1,6 @@
 """FmhaKernel's sm_90a path and split keys, on a Hopper GPU. The suites check far more shapes."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from cutlass import cute
 from cutlass import torch as cute_torch
 from difftest.impls.fmha import FmhaKernel, attention, entries
+from difftest.impls.fmha.config import HEAD_DIMS
 from support import copy_fmha_as_dsv4, python
 from test_fmha_gpu import noise, view
 
@@ -26,9 +28,7 @@ def arch(request, monkeypatch):
         yield arch
 
 
-@pytest.mark.parametrize(
-    ("head_dim", "head_dim_v"), [(64, 64), (128, 128), (128, 64), (64, 128), (256, 256), (512, 512)]
-)
+@pytest.mark.parametrize(("head_dim", "head_dim_v"), list(itertools.product(HEAD_DIMS, HEAD_DIMS)))
 def test_one_compile_takes_any_length_mask_and_number_of_shares(head_dim, head_dim_v):
     shapes = [(1, 1, {}), (128, 512, {}), (70, 300, {"causal": True}), (200, 90, {"window": (9, 3)})]
     # The last has several shares for each CTA.
@@ -38,6 +38,19 @@ def test_one_compile_takes_any_length_mask_and_number_of_shares(head_dim, head_d
         out, lse = attention(q, k, v, sinks=sinks, arch="sm_90a", **options)
         assert_attention_close(out, q, k, v, lse=lse, sinks=sinks, **options)
     assert len(entries._compiled) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_late_key_of_any_weight_ends_a_calm_run(head_dim, dtype):
+    """Each head gives that key another logit, from unnoticed to beyond what float32 can exponentiate."""
+    heights = torch.tensor([2, 5, 7, 9, 12, 20, 100, 5000], device="cuda")
+    q, (k, v) = noise(1, 8, 64, head_dim).to(dtype), noise(2, 1, 1, 4096, head_dim).to(dtype)
+    q[..., 0], k[..., 0] = heights[:, None], 0
+    k[..., 3000, :], k[..., 3000, 0] = 0, head_dim**0.5
+    for normalize, count in itertools.product((True, False), (1, 2)):
+        out, lse = attention(q, k, v, normalize=normalize, num_splits=count, arch="sm_90a")
+        assert_attention_close(out, q, k, v, lse=lse, normalized=normalize)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"], indirect=True)

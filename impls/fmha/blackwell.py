@@ -282,7 +282,7 @@ class Blackwell:
     ) -> tuple[Float32, Float32]:
         """Returns the row's maximum and sum, once O is complete."""
         config, thread = self.config, cute.arch.thread_idx()[0]
-        start, stop = rows.visible(rows.token(place.tile_m * TILE_M + thread))
+        start, stop = rows.visible(rows.locate(place.tile_m * TILE_M + thread)[0])
         row_max, row_sum = Float32(-Float32.inf), Float32(0)
         for step in cutlass.range(place.tiles, unroll=1):
             s = s_in.wait_and_advance()

@@ -1,9 +1,12 @@
 """What is fixed when each path is compiled, and how it divides shared memory, TMEM and registers."""
 
+import functools
 from dataclasses import dataclass
 
 HEAD_DIMS = (64, 128, 256, 512)
 TILE_M = TILE_N = 128
+# TMEM has 512 columns, of which S takes 128. On Hopper, it is half a thread's registers.
+WIDEST_PV_TILE = 256
 # K and V share one ring of stages. A stage holds this many elements: a slice of a tile along the MMA's K.
 STAGE = TILE_N * 64
 _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
@@ -63,14 +66,11 @@ class HopperConfig:
     pv_n_tile: int
     ctas: int  # the most that are launched for equal shares
     groups: int  # warpgroups that do MMAs
-    tile_n: int
+    tile_n: int  # keys in a tile of S
     slice_width: int  # columns of K in a stage of the ring
     q_stages: int
-    overlap: bool  # a warpgroup does a softmax while its own PV runs
-    peek: bool  # all of that softmax, and not only its maxima
     turns: bool  # the warpgroups start their MMAs in turn
-    lead: int  # else, slices of K by which the first warpgroup is kept ahead of the second
-    prefetch: bool  # the next KV tile is fetched into the L2
+    paired: bool  # two CTAs have a PV tile each, and each makes half of P for both
 
     def __post_init__(self) -> None:
         """A choice that breaks one of these would deadlock, or divide a tile wrongly."""
@@ -78,15 +78,27 @@ class HopperConfig:
             "a slice is whole swizzles, and divides both head dims": self.slice_width % 64 == 0
             and self.head_dim % self.slice_width == self.pv_n_tile % self.slice_width == 0,
             "a slice of V is whole MMAs": self.tile_n % (16 * self.v_slices) == 0,
-            "the ring holds what a warpgroup holds": self.stages
-            >= 1 + (self.v_slices if self.overlap else 1),
-            "turns need overlap, and a ring that holds a turn": not self.turns
-            or (self.overlap and self.stages >= self.k_slices + self.v_slices),
-            "a lead needs two warpgroups, and less than a tile or the ring": not self.lead
-            or (self.groups == 2 and not self.overlap and self.lead < min(self.k_slices, self.stages)),
+            "the ring holds what a warpgroup holds": self.stages > self.v_slices,
+            "turns need a ring that holds a turn, and no pair": not self.turns
+            or (self.stages >= self.k_slices + self.v_slices and not self.paired),
+            "pairs need an even number of CTAs": not self.paired or self.ctas % 2 == 0,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ValueError(f"{self} cannot work: {broken[0]}.")
+
+    @property
+    def second_p(self) -> bool:
+        """There are registers to make the next P while a PV reads the last."""
+        return self.groups == 2
+
+    @property
+    def cluster(self) -> int:
+        return 1 + self.paired
+
+    @property
+    def span(self) -> int:
+        """Keys in a KV tile."""
+        return self.cluster * self.tile_n
 
     @property
     def tile_m(self) -> int:
@@ -110,12 +122,17 @@ class HopperConfig:
         return 2 * self.tile_n * self.slice_width
 
     @property
+    def _other_bytes(self) -> int:
+        """Q, and a pair's mailboxes: P, and two words for each thread."""
+        return self.q_stages * self.q_bytes + self.paired * self.tile_m * (2 * self.tile_n + 16)
+
+    @property
     def stages(self) -> int:
-        return (_SHARED_BYTES - self.q_stages * self.q_bytes) // self.stage_bytes
+        return (_SHARED_BYTES - self._other_bytes) // self.stage_bytes
 
     @property
     def shared_bytes(self) -> int:
-        return self.q_stages * self.q_bytes + self.stages * self.stage_bytes
+        return self._other_bytes + self.stages * self.stage_bytes
 
     # An SM has 512 registers for each thread of a warpgroup. The loading one gives up most of its own.
     @property
@@ -127,20 +144,20 @@ class HopperConfig:
         return (512 - self.load_registers) // self.groups // 8 * 8
 
 
-def for_hopper(head_dim: int, pv_n_tile: int, sms: int) -> HopperConfig:
-    narrow = max(head_dim, pv_n_tile) <= 128
+@functools.cache
+def for_hopper(head_dim: int, head_dim_v: int, sms: int) -> HopperConfig:
+    pv_n_tile, paired = min(head_dim_v, WIDEST_PV_TILE), head_dim == head_dim_v > WIDEST_PV_TILE
+    narrow, square = max(head_dim, pv_n_tile) <= 128, head_dim == pv_n_tile
     return HopperConfig(
         head_dim,
         pv_n_tile,
-        ctas=sms,
+        ctas=sms - sms % 2 if paired else sms,
         # At head dim 64 a softmax lasts as long as its MMAs, so it takes two other warpgroups to hide it.
         groups=3 if head_dim == pv_n_tile == 64 else 2,
-        tile_n=TILE_N,
-        slice_width=min(head_dim, pv_n_tile) if narrow else 64,
+        # A wide O or Q leaves fewer registers for S, or less shared memory for the ring.
+        tile_n=TILE_N if narrow else 80 if square else 64,
+        slice_width=head_dim if square else min(head_dim, pv_n_tile, 128),
         q_stages=2 if head_dim <= 128 else 1,
-        overlap=narrow,
-        peek=narrow,
-        turns=narrow,
-        lead=0 if narrow else min(2, head_dim // 64 - 1),
-        prefetch=not narrow,
+        turns=narrow or square,
+        paired=paired,
     )

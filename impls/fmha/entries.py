@@ -1,6 +1,8 @@
 """The two ways into the kernel that can be compiled: from raw pointers, and from the scripts' matrices."""
 
+import array
 import functools
+import itertools
 from typing import Any
 
 import cutlass
@@ -16,8 +18,6 @@ from .rows import Rows, remainder
 from .work import Operands, Options, Partials
 
 ALIGN = 8  # elements: TMA needs every address and stride to be a multiple of 16 bytes
-Raw = tuple[cute.Pointer, tuple[Int32, ...], tuple[Int64, ...]]
-RawPartials = tuple[Raw, Raw, Int32]
 _compiled: dict[tuple[object, ...], Any] = {}
 
 
@@ -50,67 +50,70 @@ def _matrices(start: cute.Pointer, shape: tuple[Int32, ...], strides: tuple[Int6
     return _tensor(aligned, tuple(map(Int32, shape)), (row, 1, *outer))
 
 
-def _partials(raw: RawPartials) -> Partials:
-    return Partials(_matrices(*raw[0]), _tensor(*raw[1]), raw[2])
+def _read(
+    call: cute.Pointer, dtype: type[cutlass.Numeric], scale_log2: Float32, split: bool
+) -> tuple[Operands, Rows, Options, Partials | None]:
+    """The words of `run_on_pointers`, on the host."""
+    words = (cute.make_tensor(call + i, 1)[0] for i in itertools.count())
+
+    def sizes(count: int) -> tuple[Int32, ...]:
+        return tuple(Int32(next(words)) for _ in range(count))
+
+    def raw(dtype: type[cutlass.Numeric], rank: int, strides: int) -> tuple[Any, ...]:
+        start = cute.make_ptr(dtype, next(words), cutlass.AddressSpace.gmem)
+        return start, sizes(rank), tuple(itertools.islice(words, strides))
+
+    tensors = Operands(*(_matrices(*raw(dtype, 4, 3)) for _ in "qkvo"))
+    lse, sinks = (_tensor(*raw(Float32, rank, rank)) for rank in (3, 1))
+    tokens, heads, by_token, keys, first, last, normalize = sizes(7)
+    return (
+        tensors,
+        Rows.of(tokens, heads, by_token != 0, keys, first, last),
+        Options(lse, sinks, scale_log2, normalize != 0),
+        Partials(_matrices(*raw(Float32, 4, 3)), _tensor(*raw(Float32, 4, 4)), *sizes(1)) if split else None,
+    )
 
 
 @cute.jit
 def _attend(
+    dtype: cutlass.Constexpr,
     config: cutlass.Constexpr,
-    operands: tuple[Raw, ...],
-    partials: RawPartials | None,
-    extras: tuple[Raw, ...],
-    rows: Rows,
+    split: cutlass.Constexpr,
+    call: cute.Pointer,
     scale_log2: Float32,
-    normalize: Boolean,
     stream: CUstream,
 ) -> None:
-    tensors = Operands(*[_matrices(*raw) for raw in operands])
-    options = Options(_tensor(*extras[0]), _tensor(*extras[1]), scale_log2, normalize)
-    path = _path(config, tensors.q.element_type)
-    split = _partials(partials) if cutlass.const_expr(partials is not None) else None  # type: ignore[arg-type]
-    path.launch(tensors, rows, options, split, stream, Boolean(True))
+    tensors, rows, options, partials = _read(call, dtype, scale_log2, split)
+    _path(config, dtype).launch(tensors, rows, options, partials, stream, Boolean(True))
 
 
 @cute.jit
-def _combine(
-    o: Raw,
-    partials: RawPartials,
-    extras: tuple[Raw, ...],
-    rows: Rows,
-    scale_log2: Float32,
-    normalize: Boolean,
-    stream: CUstream,
-) -> None:
-    options = Options(_tensor(*extras[0]), _tensor(*extras[1]), scale_log2, normalize)
-    splits.launch(_partials(partials), _matrices(*o), rows, options, stream)
-
-
-def _blank(value: Any) -> Any:
-    """The DSL names a function after its sample arguments, and caches must not tell two lengths apart."""
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(map(_blank, value))
-    return type(value)(0) if isinstance(value, cutlass.Numeric | CUstream) else value
-
-
-def _run(key: tuple[object, ...], function: Any, constants: tuple[object, ...], *arguments: Any) -> None:
-    if key not in _compiled:
-        _compiled[key] = cute.compile(function, *constants, *_blank(arguments))
-    _compiled[key](*arguments)
+def _combine(dtype: cutlass.Constexpr, call: cute.Pointer, scale_log2: Float32, stream: CUstream) -> None:
+    tensors, rows, options, partials = _read(call, dtype, scale_log2, True)
+    assert partials is not None
+    splits.launch(partials, tensors.o, rows, options, stream)
 
 
 def run_on_pointers(
     config: Config | HopperConfig,
     device: int,
-    operands: tuple[Raw, ...],
-    partials: RawPartials | None,
-    *rest: Any,
+    dtype: type[cutlass.Numeric],
+    words: list[int],
+    split: bool,
+    scale_log2: float,
+    stream: CUstream,
 ) -> None:
-    """Compiles once for each configuration and dtype. Lengths, strides, masks and splits are arguments."""
-    key = (device, operands[0][0].dtype)
-    _run((*key, config, partials is None), _attend, (config,), operands, partials, *rest)
-    if partials is not None:
-        _run((*key, type(config)), _combine, (), operands[3], partials, *rest)
+    """Compiles once for each configuration and dtype. Lengths, strides, masks and splits are in `words`.
+
+    They go as one array, in the order of `_read`, because the DSL takes 10 microseconds over each argument.
+    """
+    memory = array.array("q", words)
+    call = cute.runtime.make_ptr(Int64, memory.buffer_info()[0], cutlass.AddressSpace.generic)
+    for function, *constants in [(_attend, dtype, config, split), (_combine, dtype)][: 1 + split]:
+        if (key := (device, type(config), *constants)) not in _compiled:
+            # The DSL names a function after its sample arguments, and caches must not tell two calls apart.
+            _compiled[key] = cute.compile(function, *constants, call, Float32(0), CUstream(0))
+        _compiled[key](call, Float32(scale_log2), stream)
 
 
 def _optional(x: cute.Tensor | None) -> cute.Pointer:
@@ -169,7 +172,7 @@ def trace_on_matrices(
     sinks: cute.Tensor | None,
 ) -> None:
     """Compiled code cannot raise. So it prints what is wrong, and makes the launch fail."""
-    config, heads, dtype = kernel._config, kernel.num_query_heads, tensors[0].element_type
+    config, heads, dtype = kernel._config(whole_v=False), kernel.num_query_heads, tensors[0].element_type
     path = _path(config, dtype)
     if kernel.num_splits != 1:
         raise ValueError(
@@ -193,7 +196,9 @@ def trace_on_matrices(
     operands = Operands(*map(with_one_head, tensors))
     (size, _, _, batch), keys = operands.q.shape, operands.k.shape[0]
     tokens = size // heads
-    rows = Rows(*map(Int32, (tokens, heads, 1, tokens, keys, *kernel._reach(tokens, keys))))
+    rows = Rows.of(
+        Int32(tokens), Int32(heads), Boolean(False), *map(Int32, (keys, *kernel._reach(tokens, keys)))
+    )
     step, batch_step = (1, 1) if lse is None else (lse.stride[0], lse.stride[2])
     options = Options(
         _tensor(_optional(lse), (tokens, heads, batch), (step, step * tokens, batch_step)),

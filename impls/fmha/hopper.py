@@ -3,11 +3,14 @@
     load warp     Q through one ring, and slices of K and V through another
     warpgroups    64 rows each: S = Q K', the softmax and O += P V, all in registers
 
-The softmax is hidden behind MMAs in one of two ways. Up to head dim 128, a warpgroup starts the next S and
-the last PV together, and does the softmax while the PV runs; the warpgroups take turns to start theirs. Above
-that, O leaves no registers for both S and P, so one warpgroup runs ahead, and each hides the other's softmax.
+A warpgroup starts the next S and the last PV together, and begins the softmax while the PV runs. Where the
+ring holds enough, the warpgroups take turns to start theirs.
+
+At head dim 512 a CTA has registers for only half of O, so two form a cluster. Each makes S for half of a KV
+tile's keys. They agree on the rows' maxima, and send each other their halves of P.
 """
 
+import operator
 from typing import NamedTuple
 
 import cutlass
@@ -15,15 +18,16 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, cute, memory
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from . import softmax, wgmma
+from . import wgmma
 from .config import HopperConfig
+from .hopper_softmax import Registers, Sight, narrow, peaks_of, rescale, try_calm, weigh
+from .pair import Pair
 from .ring import Ring, make_ring
-from .rows import Rows, remainder
+from .rows import Rows
+from .shares import Shares
 from .work import Operands, Options, Partials, Place, columns, finish_row, leave_row
 
 _TURN_BARRIER = 1  # and one more for each further warpgroup
-# Below this, a logit that is scaled and shifted in one rounding is within 2^-13 of 0 at the row's maximum.
-_MODEST = 2.0**12
 
 
 class Shared(NamedTuple):
@@ -34,16 +38,7 @@ class Shared(NamedTuple):
     v: cute.Tensor
     q_ring: Ring
     kv_ring: Ring
-
-
-class Registers(NamedTuple):
-    """A thread's part of its two rows. It sums only its own columns, until the end."""
-
-    p: cute.Tensor
-    o: cute.Tensor
-    maxima: cute.Tensor
-    sums: cute.Tensor
-    factors: cute.Tensor
+    pair: Pair | None
 
 
 class Hopper:
@@ -92,40 +87,14 @@ class Hopper:
             )
         ]
         atoms, coordinates = zip(*copies, strict=True)
-        counts = (
-            cute.ceil_div(o.shape[1], config.pv_n_tile),
-            cute.ceil_div(o.shape[0], config.tile_m),
-            Int32(1) if partials is None else partials.splits,
-            *o.shape[2:],
-        )
-        # Equal shares go round CTAs that stay, and load ahead for the next. The GPU deals out unequal ones.
-        equal = (rows.visible(rows.tokens - 1)[0] == 0) & (rows.visible(Int32(0))[1] == rows.keys)
-        blocks = Int32(cutlass.select_(equal, cutlass.min(cute.size(counts), config.ctas), cute.size(counts)))
-        self.kernel(atoms, Operands._make((*coordinates, o)), rows, options, partials, counts).launch(
-            grid=(blocks * Int32(valid), 1, 1),
+        shares = Shares.of(config, tensors, partials)
+        self.kernel(atoms, Operands._make((*coordinates, o)), rows, options, partials, shares).launch(
+            grid=(shares.ctas(config, rows) * Int32(valid), 1, 1),
             block=((1 + config.groups) * wgmma.THREADS, 1, 1),
+            cluster=(config.cluster, 1, 1) if config.paired else None,
             min_blocks_per_mp=1,
             stream=stream,
         )
-
-    def _place(
-        self,
-        share: Int32,
-        counts: tuple[Int32, ...],
-        tensors: Operands,
-        rows: Rows,
-        partials: Partials | None,
-    ) -> Place:
-        """Neighbours read the same keys. The last rows come first, as a causal mask gives them most."""
-        digits = []
-        for count in counts[:-1]:
-            digits.append(remainder(share, count))
-            share = Int32(cutlass.Uint32(share) // cutlass.Uint32(count))
-        (tile_pv, from_last, split, matrix), batch, config = digits, share, self.config
-        tile_m, kv_head = counts[1] - 1 - from_last, matrix // (tensors.q.shape[2] // tensors.k.shape[2])
-        tiles = rows.kv_tiles(tile_m, config.tile_m, config.tile_n)
-        place = Place(tile_m, tile_pv, matrix, kv_head, batch, *tiles, batch)
-        return place if partials is None else place.split(split, partials.splits, rows, config.tile_n)
 
     def _shared(self) -> Shared:
         def view(start: cute.Pointer, layout: cute.ComposedLayout) -> cute.Tensor:
@@ -136,7 +105,8 @@ class Hopper:
             smem.allocate_array(self.dtype, cute.cosize(x.outer), byte_alignment=1024) for x in (q, k)
         )
         rings = (make_ring(smem, stages, 4 * config.groups) for stages in (config.q_stages, config.stages))
-        return Shared(view(q_start, q), view(ring, k), view(ring, v), *rings)
+        pair = Pair.of(smem, 4 * config.groups, config.tile_n) if config.paired else None
+        return Shared._make((view(q_start, q), view(ring, k), view(ring, v), *rings, pair))
 
     @cute.kernel
     def kernel(
@@ -146,19 +116,23 @@ class Hopper:
         rows: Rows,
         options: Options,
         partials: Partials | None,
-        counts: tuple[Int32, ...],
+        shares: Shares,
     ) -> None:
         config, shared = self.config, self._shared()
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        first, stop, step = cute.arch.block_idx()[0], cute.size(counts), cute.arch.grid_dim()[0]
+        first, stop, step = cute.arch.block_idx()[0], shares.total, cute.arch.grid_dim()[0]
         cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        if cutlass.const_expr(config.paired):
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+        else:
+            cute.arch.sync_threads()
 
         if warp < 4:
             cute.arch.setmaxregister_decrease(config.load_registers)
             if warp == 0:
                 for share in cutlass.range(first, stop, step, unroll=1):
-                    self._load(atoms, tensors, self._place(share, counts, tensors, rows, partials), shared)
+                    self._load(atoms, tensors, shares.place(share, config, rows, partials), shared)
                 shared.kv_ring.drain()
         else:
             cute.arch.setmaxregister_increase(config.mma_registers)
@@ -166,15 +140,15 @@ class Hopper:
             if group == config.groups - 1:
                 self._pass_turn(group)
             for share in cutlass.range(first, stop, step, unroll=1):
-                place = self._place(share, counts, tensors, rows, partials)
-                registers = self._attend(rows, options.scale_log2, place, shared, group)
-                self._store(tensors.o, rows, options, partials, place, registers)
+                place = shares.place(share, config, rows, partials)
+                registers = self._attend(rows, options, place, shared, group)
+                self._store(tensors.o, rows, options, partials, place, registers, shared.pair)
 
     @cute.jit
     def _load(
         self, atoms: tuple[cute.CopyAtom, ...], tensors: Operands, place: Place, shared: Shared
     ) -> None:
-        config, ahead = self.config, int(self.config.overlap)
+        config, own = self.config, self._own_part(place)
         gQ = cute.local_tile(
             tensors.q[None, None, place.matrix, place.batch], self.q_slice, (place.tile_m, None)
         )
@@ -191,19 +165,20 @@ class Hopper:
             cute.copy(
                 atoms[0], tQgQ[None, i], tQsQ[None, q_stage * config.k_slices + i], tma_bar_ptr=q_barrier
             )
-        for step in cutlass.range(place.tiles + ahead, unroll=1):
-            tile = place.first_tile + step
+        for step in cutlass.range(place.tiles + 1, unroll=1):
+            tile = (place.first_tile + step) * config.cluster
             for i in cutlass.range(config.k_slices * Int32(step < place.tiles), unroll=1):
                 k_stage, k_barrier = shared.kv_ring.acquire(config.stage_bytes)
-                cute.copy(atoms[1], tKgK[None, tile, i], tKsK[None, k_stage], tma_bar_ptr=k_barrier)
-                if config.prefetch & (step + 1 < place.tiles):
-                    cute.prefetch(atoms[1], tKgK[None, tile + 1, i])
-            for i in cutlass.range(config.v_slices * Int32(step >= ahead), unroll=1):
+                cute.copy(atoms[1], tKgK[None, tile + own, i], tKsK[None, k_stage], tma_bar_ptr=k_barrier)
+            # V comes a tile behind K, and in a pair the CTA's own keys come first.
+            for i in cutlass.range(config.cluster * config.v_slices * Int32(step > 0), unroll=1):
                 v_stage, v_barrier = shared.kv_ring.acquire(config.stage_bytes)
-                keys = (tile - ahead) * config.v_slices + i
+                keys = (tile - config.cluster) * config.v_slices + (i ^ own * config.v_slices)
                 cute.copy(atoms[2], tVgV[None, keys], tVsV[None, v_stage], tma_bar_ptr=v_barrier)
-                if config.prefetch & (step + 1 < place.tiles + ahead):
-                    cute.prefetch(atoms[2], tVgV[None, keys + config.v_slices])
+
+    def _own_part(self, place: Place) -> Int32:
+        """Of each KV tile, for S."""
+        return place.tile_pv if self.config.paired else Int32(0)
 
     def _take_turn(self, group: Int32) -> None:
         if self.config.turns:
@@ -214,12 +189,7 @@ class Hopper:
             after = Int32(cutlass.select_(group == self.config.groups - 1, 0, group + 1))
             cute.arch.barrier_arrive(barrier_id=_TURN_BARRIER + after, number_of_threads=2 * wgmma.THREADS)
 
-    @cute.jit
-    def _meet(self, here: Boolean) -> None:
-        if here:
-            cute.arch.barrier(barrier_id=_TURN_BARRIER, number_of_threads=2 * wgmma.THREADS)
-
-    def _start_s(self, shared: Shared, q_stage: Int32, group: Int32) -> cute.Tensor:
+    def _start_s(self, shared: Shared, q_stage: Int32, group: Int32, in_turn: bool) -> cute.Tensor:
         """The last slice of K is still held when this returns."""
         config, (qk, _) = self.config, self._mmas()
         mine = qk.get_slice(group * wgmma.THREADS)
@@ -229,9 +199,9 @@ class Hopper:
             qk.make_fragment_B(mine.partition_B(shared.k)),
         )
         for i in range(config.k_slices):
-            if config.lead and i in (0, config.lead):
-                self._meet(group == int(i == 0))
             stage = shared.kv_ring.wait()
+            if in_turn and not i:
+                self._take_turn(group)
             wgmma.issue(
                 qk,
                 s,
@@ -244,14 +214,14 @@ class Hopper:
                 _finish(shared, leave=1)
         return s
 
-    def _start_pv(self, registers: Registers, shared: Shared) -> None:
-        """With overlap, every slice of V is still held when this returns. Without it, only the last."""
+    def _start_pv(self, o: cute.Tensor, p: cute.Tensor, shared: Shared, earlier: int = 0) -> None:
+        """Every slice of V is still held when this returns. The `earlier` slices are released."""
         config, (_, pv) = self.config, self._mmas()
         tV = pv.make_fragment_B(pv.get_slice(0).partition_B(shared.v))
         for i in range(config.v_slices):
-            wgmma.issue(pv, registers.o, registers.p, i, tV[None, None, None, shared.kv_ring.wait()], True)
-            if i and not config.overlap:
-                _finish(shared, leave=1)
+            wgmma.issue(pv, o, p, i, tV[None, None, None, shared.kv_ring.wait()], True)
+            if earlier and not i:
+                _finish(shared, leave=1, release=earlier)
 
     def _registers(self) -> Registers:
         config, (_, pv) = self.config, self._mmas()
@@ -266,77 +236,87 @@ class Hopper:
         return registers
 
     @cute.jit
-    def _attend(self, rows: Rows, scale: Float32, place: Place, shared: Shared, group: Int32) -> Registers:
-        config, registers = self.config, self._registers()
-        thread = cute.arch.thread_idx()[0] - wgmma.THREADS
-        tokens = [
-            rows.token(place.tile_m * config.tile_m + wgmma.row_of(thread, half)) for half in wgmma.HALVES
-        ]
-        stop = place.first_tile + place.tiles
-        q_stage = shared.q_ring.wait()
-        if cutlass.const_expr(config.overlap):
-            first = self._start_s(shared, q_stage, group)
-            _finish_s(shared, place.tiles == 1)
-            self._softmax(first, registers, rows, tokens, place.first_tile, scale)
-            _narrow(first, registers.p)
-            for tile in cutlass.range(place.first_tile + 1, stop, unroll=1):
-                self._take_turn(group)
-                s = self._start_s(shared, q_stage, group)
-                self._start_pv(registers, shared)
-                self._pass_turn(group)
-                _finish_s(shared, tile == stop - 1, config.v_slices)
-                self._softmax(s, registers, rows, tokens, tile, scale)
-                if cutlass.const_expr(config.peek):
-                    # Without a branch here, ptxas waits for the PV before the exponentials.
-                    shared.kv_ring.peek()
-                _finish(shared, release=config.v_slices)
-                _narrow(s, registers.p)
-                _rescale(registers)
-            self._start_pv(registers, shared)
-            _finish(shared, release=config.v_slices)
-        else:
-            for tile in cutlass.range(place.first_tile, stop, unroll=1):
-                s = self._start_s(shared, q_stage, group)
-                _finish_s(shared, tile == stop - 1)
-                self._softmax(s, registers, rows, tokens, tile, scale)
-                _narrow(s, registers.p)
-                _rescale(registers)
-                self._start_pv(registers, shared)
-                _finish(shared)
+    def _attend(self, rows: Rows, options: Options, place: Place, shared: Shared, group: Int32) -> Registers:
+        config, registers, scale = self.config, self._registers(), options.scale_log2
+        q_stage, stop = shared.q_ring.wait(), place.first_tile + place.tiles
+        first = self._start_s(shared, q_stage, group, in_turn=False)
+        own, sight = (
+            self._own_part(place) * config.tile_n,
+            Sight.of(rows, place.tile_m * config.tile_m, scale),
+        )
+        _finish_s(shared, place.tiles == 1)
+        _first_step(first, sight, place.first_tile * config.span + own, scale, registers, shared.pair)
+        hopeful = Boolean(False)
+        for tile in cutlass.range(place.first_tile + 1, stop, unroll=1):
+            s = self._start_s(shared, q_stage, group, in_turn=True)
+            self._start_pv(registers.o, registers.p, shared)
+            self._pass_turn(group)
+            _finish_s(shared, tile == stop - 1, config.v_slices)
+            if cutlass.const_expr(config.paired):
+                self._paired_step(s, sight, tile * config.span + own, scale, registers, shared)
+            else:
+                hopeful = self._step(s, sight, tile * config.span, scale, registers, shared, hopeful)
+                hopeful &= options.normalize  # Unnormalised output is relative to the true maximum.
+        self._last_pv(registers, shared)
         return registers
 
     @cute.jit
-    def _softmax(
+    def _step(
         self,
         s: cute.Tensor,
-        registers: Registers,
-        rows: Rows,
-        tokens: list[Int32],
-        tile: Int32,
+        sight: Sight,
+        first_key: Int32,
         scale: Float32,
+        registers: Registers,
+        shared: Shared,
+        hopeful: Boolean,
+    ) -> Boolean:
+        """From S to P, and O rescaled to match. The last PV is running, and reads the last P."""
+        config, calm = self.config, Boolean(False)
+        p = cute.make_fragment_like(registers.p) if cutlass.const_expr(config.second_p) else registers.p
+        if cutlass.const_expr(not config.second_p):
+            _finish(shared, release=config.v_slices)
+        if hopeful & sight.covers(s, first_key):
+            calm = try_calm(s, scale, registers, p)
+        if cutlass.const_expr(config.second_p):
+            _finish(shared, release=config.v_slices)
+            if calm:
+                cute.recast_tensor(registers.p, Int32).store(cute.recast_tensor(p, Int32).load())
+        if not calm:
+            peaks, left = peaks_of(s, sight, first_key, scale)
+            hopeful = weigh(s, peaks, left, registers)
+            narrow(s, registers.p)
+            rescale(registers)
+        return hopeful
+
+    def _paired_step(
+        self,
+        s: cute.Tensor,
+        sight: Sight,
+        first_key: Int32,
+        scale: Float32,
+        registers: Registers,
+        shared: Shared,
     ) -> None:
-        """Most tiles are scaled and shifted in one instruction, which needs a scale above 0 and no mask."""
-        width, first_key = self.config.tile_n, tile * self.config.tile_n
-        peaks, plain = cute.make_rmem_tensor(2, Float32), scale > 0
-        for half in cutlass.range_constexpr(2):
-            start, stop = rows.visible(tokens[half])
-            peaks[half] = softmax.peak(wgmma.row(s, half)) * scale
-            plain &= (start <= first_key) & (stop >= first_key + width) & (abs(peaks[half]) < _MODEST)
-        if not cute.arch.vote_all_sync(plain):
-            mine = first_key + wgmma.first_column(cute.arch.thread_idx()[0])
-            for half in cutlass.range_constexpr(2):
-                logits, (start, stop) = wgmma.row(s, half), rows.visible(tokens[half])
-                logits.store(logits.load() * scale)
-                softmax.keep(logits, start - mine, stop - mine, wgmma.column_of)
-                peaks[half] = softmax.peak(logits)
-            scale = Float32(1)
-        for half in cutlass.range_constexpr(2):
-            logits, old_max = wgmma.row(s, half), registers.maxima[half]
-            new_max = cute.arch.fmax(wgmma.quad_max(peaks[half]), old_max)
-            registers.maxima[half] = new_max
-            registers.sums[half], registers.factors[half] = softmax.weigh(
-                logits, logits.load() * scale, old_max, new_max, registers.sums[half]
-            )
+        """`_step`, with the PV of the other CTA's last P started while the maxima are on their way."""
+        pair, slices = shared.pair, self.config.v_slices
+        assert pair is not None
+        other_p = pair.p.receive(registers.p)
+        peaks, scale = peaks_of(s, sight, first_key, scale)
+        pair.peaks.send_rows(peaks)
+        self._start_pv(registers.o, other_p, shared, earlier=slices)
+        weigh(s, pair.peaks.fold_rows(cute.arch.fmax, peaks), scale, registers)
+        shared.kv_ring.peek()  # Without a branch here, ptxas waits for the PV before the exponentials.
+        _finish(shared, release=slices)
+        narrow(s, registers.p)
+        pair.p.send(registers.p)
+        _rescale_if_needed(registers)
+
+    def _last_pv(self, registers: Registers, shared: Shared) -> None:
+        self._start_pv(registers.o, registers.p, shared)
+        if shared.pair:
+            self._start_pv(registers.o, shared.pair.p.receive(registers.p), shared, self.config.v_slices)
+        _finish(shared, release=self.config.v_slices)
 
     @cute.jit
     def _store(
@@ -347,13 +327,14 @@ class Hopper:
         partials: Partials | None,
         place: Place,
         registers: Registers,
+        pair: Pair | None,
     ) -> None:
         """Straight from registers, which leaves all shared memory to the loads for the next share."""
-        config, thread = self.config, cute.arch.thread_idx()[0] - wgmma.THREADS
+        config, thread, sums = self.config, wgmma.thread(), _whole_sums(registers, pair)
         leads = (place.tile_pv == 0) & (wgmma.first_column(thread) == 0)
         for half in cutlass.range_constexpr(2):
             row = place.tile_m * config.tile_m + wgmma.row_of(thread, half)
-            row_max, row_sum = registers.maxima[half], wgmma.quad_sum(registers.sums[half])
+            row_max, row_sum = registers.maxima[half], sums[half]
             values = wgmma.row(registers.o, half).load()
             if cutlass.const_expr(partials is None):
                 target = mO
@@ -389,16 +370,28 @@ def _finish_s(shared: Shared, last: Boolean, leave: cutlass.Constexpr = 0) -> No
         shared.q_ring.release()
 
 
-def _narrow(s: cute.Tensor, p: cute.Tensor) -> None:
-    """An accumulator's elements lie in the order in which the next MMA reads its A."""
-    weights = cute.make_tensor(s.iterator, p.layout)
-    for k in range(cute.size(p, mode=[2])):
-        p[None, None, k].store(weights[None, None, k].load().to(p.element_type))
+def _first_step(
+    s: cute.Tensor, sight: Sight, first_key: Int32, scale: Float32, registers: Registers, pair: Pair | None
+) -> None:
+    peaks, scale = peaks_of(s, sight, first_key, scale)
+    if pair:
+        pair.peaks.send_rows(peaks)
+        peaks = pair.peaks.fold_rows(cute.arch.fmax, peaks)
+    weigh(s, peaks, scale, registers)
+    narrow(s, registers.p)
+    if pair:
+        pair.p.send(registers.p)
 
 
 @cute.jit
-def _rescale(registers: Registers) -> None:
+def _rescale_if_needed(registers: Registers) -> None:
     if cute.arch.vote_any_sync((registers.factors[0] != 1) | (registers.factors[1] != 1)):
-        for half in cutlass.range_constexpr(2):
-            row = wgmma.row(registers.o, half)
-            row.store(row.load() * registers.factors[half])
+        rescale(registers)
+
+
+def _whole_sums(registers: Registers, pair: Pair | None) -> list[Float32]:
+    sums = [wgmma.quad_sum(registers.sums[half]) for half in wgmma.HALVES]
+    if pair:
+        pair.sums.send_rows(sums)
+        sums = pair.sums.fold_rows(operator.add, sums)
+    return sums

@@ -6,18 +6,14 @@ from typing import Any
 
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import cute
 from cutlass.utils import HardwareInfo
 from torch import Tensor
 
 from . import entries, splits, tensors
-from .config import HEAD_DIMS, Config, HopperConfig, for_hopper
-from .rows import Rows
+from .config import HEAD_DIMS, WIDEST_PV_TILE, Config, HopperConfig, for_hopper
 from .softmax import LOG2E
 
-_WIDEST_PV_TILE = (
-    256  # TMEM has 512 columns, of which S takes 128. On Hopper, it is half a thread's registers.
-)
 _ARCHS = ("sm_100a", "sm_90a")
 
 
@@ -76,16 +72,17 @@ class FmhaKernel:
     @property
     def pv_n_tile(self) -> int:
         """Columns of V for one CTA."""
-        return min(self.head_dim_v, _WIDEST_PV_TILE)
+        return min(self.head_dim_v, WIDEST_PV_TILE)
 
     @property
     def n_pv_tiles(self) -> int:
         return self.head_dim_v // self.pv_n_tile
 
-    @property
-    def _config(self) -> Config | HopperConfig:
+    def _config(self, whole_v: bool = True) -> Config | HopperConfig:
+        """The scripts' matrices may hold just one PV tile of V."""
         if self.arch == "sm_90a":
-            return for_hopper(self.head_dim, self.pv_n_tile, _sms(torch.cuda.current_device()))
+            width = self.head_dim_v if whole_v else self.pv_n_tile
+            return for_hopper(self.head_dim, width, _sms(torch.cuda.current_device()))
         return Config(self.head_dim, self.pv_n_tile, bool(self.use_smem_p))
 
     @property
@@ -165,29 +162,29 @@ class FmhaKernel:
             raise ValueError(f"q is on {q.device}, which is not the current device. Use torch.cuda.device.")
         if not q.numel():
             return
-        config, tokens, keys, group = self._config, q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+        config, tokens, keys, group = self._config(), q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
         steps = tensors.packing(group, q, o) if self.pack_heads and tokens % config.tile_m else None
         packed, (token_step, head_step) = (group, steps) if steps else (1, (1, tokens))
-        q_raw, o_raw = (tensors.matrices(x, packed, head_step) for x in (q, o))
         shape, reach = (q.shape[0], q.shape[1] // packed, tokens * packed), self._reach(tokens, keys)
         count = self.num_splits or splits.choose(
             shape[0] * shape[1] * -(-shape[2] // config.tile_m) * self.n_pv_tiles,
             min(keys, tokens + reach[1]) - max(reach[0], 0),
             _sms(q.device.index),
         )
-        workspace = tensors.workspace(q.device, stream, count, *shape, self.head_dim_v) if count > 1 else None
-        entries.run_on_pointers(
-            config,
-            q.device.index,
-            (q_raw, tensors.matrices(k), tensors.matrices(v), o_raw),
-            workspace
-            and (tensors.matrices(workspace[0]), tensors.reversed_axes(workspace[1], 4), Int32(count)),
-            (tensors.reversed_axes(lse, 3), tensors.reversed_axes(sinks, 1)),
-            Rows(*map(Int32, (tokens, packed, token_step, head_step, keys, *reach))),
-            Float32(self._scale_log2),
-            Boolean(self.normalize),
-            stream,
-        )
+        words = [
+            *tensors.matrices(q, packed, head_step),
+            *tensors.matrices(k),
+            *tensors.matrices(v),
+            *tensors.matrices(o, packed, head_step),
+            *tensors.reversed_axes(lse, 3),
+            *tensors.reversed_axes(sinks, 1),
+            *(tokens, packed, token_step > 1, keys, *reach, self.normalize),
+        ]
+        if count > 1:
+            parts, statistics = tensors.workspace(q.device, stream, count, *shape, self.head_dim_v)
+            words += [*tensors.matrices(parts), *tensors.reversed_axes(statistics, 4), count]
+        dtype = tensors.DTYPES[q.dtype]
+        entries.run_on_pointers(config, q.device.index, dtype, words, count > 1, self._scale_log2, stream)
 
 
 def _counts(value: object, least: int) -> bool:

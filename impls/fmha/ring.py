@@ -29,7 +29,7 @@ READY:
 }"""
 
 
-def _wait(barrier: cute.Pointer, phase: Int32) -> None:
+def wait_for(barrier: cute.Pointer, phase: Int32) -> None:
     operands = [Int32(barrier.toint()).ir_value(), Int32(phase).ir_value()]
     llvm.inline_asm(None, operands, _WAIT, "r,r,~{memory}", has_side_effects=True)
 
@@ -54,7 +54,7 @@ class Ring(NamedTuple):
 
     def _free(self) -> Int32:
         stage, phase = self._advance(_NEXT)
-        _wait(self._barrier(stage, _EMPTY), phase ^ 1)  # A new barrier counts as having passed phase 1.
+        wait_for(self._barrier(stage, _EMPTY), phase ^ 1)  # A new barrier counts as having passed phase 1.
         return stage
 
     def acquire(self, size: int) -> tuple[Int32, cute.Pointer]:
@@ -72,12 +72,12 @@ class Ring(NamedTuple):
     def wait(self) -> Int32:
         """The next full stage."""
         stage, phase = self._advance(_NEXT)
-        _wait(self._barrier(stage, _FULL), phase)
+        wait_for(self._barrier(stage, _FULL), phase)
         return stage
 
     def peek(self) -> None:
         """Wait for the next stage, and leave it the next."""
-        _wait(self._barrier(self.cursor[_NEXT], _FULL), self.cursor[_PHASE])
+        wait_for(self._barrier(self.cursor[_NEXT], _FULL), self.cursor[_PHASE])
 
     def release(self, count: int = 1) -> None:
         """Give back the oldest stages, which this warp's MMAs have finished reading."""

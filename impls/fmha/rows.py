@@ -1,9 +1,21 @@
 """Which token and head a row of Q is, and which keys it sees. All of it is decided at run time."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import cutlass
-from cutlass import Int32
+from cutlass import Boolean, Int32, cute
+
+Divisor: TypeAlias = cute.FastDivmodDivisorV2
+
+
+def divisor(n: Int32) -> Divisor:
+    """Made on the host, so that the GPU divides with one multiplication."""
+    return Divisor(cutlass.max(Int32(n), 1))
+
+
+def divide(a: Int32, b: Divisor) -> tuple[Int32, Int32]:
+    quotient, rest = divmod(Int32(a), b)
+    return Int32(quotient), Int32(rest)
 
 
 def remainder(a: Int32, b: Int32 | int) -> Int32:
@@ -16,17 +28,22 @@ class Rows(NamedTuple):
 
     tokens: Int32
     heads: Int32
-    token_step: Int32  # rows from one token to the next
-    head_step: Int32
+    by_token: Boolean  # a token's heads are neighbours
     keys: Int32
     first: Int32  # token t sees the keys from t + first to t + last
     last: Int32
+    run: Divisor  # the rows of one token or one head, whichever are neighbours
 
-    def token(self, row: Int32) -> Int32:
-        return remainder(row // self.token_step, self.tokens)
+    @classmethod
+    def of(cls, tokens: Int32, heads: Int32, by_token: Boolean, *keys: Int32) -> "Rows":
+        run = divisor(cutlass.select_(by_token, heads, tokens))
+        return cls._make((tokens, heads, by_token, *keys, run))
 
-    def head(self, row: Int32) -> Int32:
-        return remainder(row // self.head_step, self.heads)
+    def locate(self, row: Int32) -> tuple[Int32, Int32]:
+        """The token and the head. A row past the end counts as the last."""
+        outer, inner = divide(cutlass.min(row, self.tokens * self.heads - 1), self.run)
+        token = Int32(cutlass.select_(self.by_token, outer, inner))
+        return token, outer + inner - token
 
     def visible(self, token: Int32) -> tuple[Int32, Int32]:
         """The first key, and one past the last."""
@@ -34,11 +51,9 @@ class Rows(NamedTuple):
 
     def kv_tiles(self, tile_m: Int32, height: int, width: int) -> tuple[Int32, Int32]:
         """The first KV tile that this M tile needs, and how many. If it needs none, it gets a hidden one."""
-        top = tile_m * height
-        bottom = cutlass.min(top + height, self.tokens * self.heads) - 1
-        lap = self.token_step * self.tokens
-        wraps = top // lap != bottom // lap
-        start = self.visible(Int32(cutlass.select_(wraps, 0, self.token(top))))[0]
-        stop = self.visible(Int32(cutlass.select_(wraps, self.tokens - 1, self.token(bottom))))[1]
+        (top, top_head), (bottom, bottom_head) = (self.locate(tile_m * height + i) for i in (0, height - 1))
+        in_order = self.by_token | (top_head == bottom_head)
+        start = self.visible(Int32(cutlass.select_(in_order, top, 0)))[0]
+        stop = self.visible(Int32(cutlass.select_(in_order, bottom, self.tokens - 1)))[1]
         first = cutlass.min(start, self.keys - 1) // width
         return first, cutlass.max((stop + width - 1) // width - first, 1)

@@ -1,9 +1,10 @@
 """The online softmax of one row, in base 2."""
 
+import functools
 import math
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 LOG2E = 1 / math.log(2)
 
@@ -21,11 +22,19 @@ def weight(x: Float32, row_max: Float32) -> Float32:
     return _exp2(x - _shift(row_max))
 
 
-@cute.jit
-def keep(logits: cute.Tensor, start: Int32, stop: Int32, column_of: cutlass.Constexpr = lambda i: i) -> None:
-    """Hide all but the columns from `start` to before `stop`. Scale first, so that any scale may be used."""
-    for i in cutlass.range(cute.size(logits), unroll_full=True):
-        logits[i] = logits[i] if (column_of(i) >= start) & (column_of(i) < stop) else -Float32.inf
+def _below(count: Int32) -> Uint32:
+    """That many low bits of a word."""
+    count = cutlass.max(count, 0)
+    return Uint32(cutlass.select_(count < 32, (Uint32(1) << Uint32(count & 31)) - 1, Uint32(2**32 - 1)))
+
+
+def keep(logits: cute.Tensor, start: Int32, stop: Int32) -> None:
+    """Hide all but the elements from `start` to before `stop`. Scale first, so that any scale may be used."""
+    for first in range(0, cute.size(logits), 32):
+        shown = _below(stop - first) & ~_below(start - first)  # One instruction makes 7 predicates of these.
+        for i in range(first, min(first + 32, cute.size(logits))):
+            visible = (shown & Uint32(1 << i - first)) != 0
+            logits[i] = Float32(cutlass.select_(visible, logits[i], Float32(-Float32.inf)))
 
 
 @cute.jit
@@ -35,23 +44,24 @@ def hide(logits: cute.Tensor, start: Int32, stop: Int32) -> None:
         keep(logits, start, stop)
 
 
-def peak(logits: cute.Tensor, least: Float32 = -math.inf) -> Float32:
-    return logits.load().reduce(cute.ReductionOp.MAX, Float32(least), 0)
+def peak(logits: cute.Tensor) -> Float32:
+    """In four chains, as each maximum must wait for the one before it."""
+    values, larger = logits.load(), functools.partial(cute.arch.fmax, nan=True)
+    chains = ([values[i] for i in range(first, cute.size(logits), 4)] for first in range(4))
+    return functools.reduce(larger, [functools.reduce(larger, chain) for chain in chains])
 
 
-def weigh(
-    p: cute.Tensor, logits: cute.TensorSSA, old_max: Float32, new_max: Float32, row_sum: Float32
-) -> tuple[Float32, Float32]:
-    """Write a tile's weights to `p`. Gives the new sum, and the factor for all that came before."""
-    factor, weights = weight(old_max, new_max), weight(logits, new_max)
-    p.store(weights)
-    return row_sum * factor + weights.reduce(cute.ReductionOp.ADD, Float32(0), 0), factor
+def weigh(p: cute.Tensor, logits: cute.TensorSSA, row_max: Float32) -> Float32:
+    """Write a tile's weights to `p`, and give their sum."""
+    p.store(weights := weight(logits, row_max))
+    return weights.reduce(cute.ReductionOp.ADD, Float32(0), 0)
 
 
 def step(logits: cute.Tensor, row_max: Float32, row_sum: Float32) -> tuple[Float32, Float32, Float32]:
-    """Turn a whole row of a tile into P. Gives the new maximum, and then what `weigh` does."""
-    new_max = peak(logits, row_max)
-    return new_max, *weigh(logits, logits.load(), row_max, new_max, row_sum)
+    """Turn a whole row of a tile into P. Gives the new maximum and sum, and the factor for all before it."""
+    new_max = cute.arch.fmax(peak(logits), row_max, nan=True)
+    factor = weight(row_max, new_max)
+    return new_max, row_sum * factor + weigh(logits, logits.load(), new_max), factor
 
 
 def finish(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32]:
@@ -59,5 +69,5 @@ def finish(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, 
     peak = _shift(cute.arch.fmax(row_max, sink * LOG2E))
     weight = _exp2(row_max - peak)
     total = row_sum * weight + _exp2(sink * LOG2E - peak)
-    factor = Float32(cutlass.select_(total == 0, Float32(0), weight / total))
-    return factor, (peak + cute.math.log2(total, fastmath=True)) / LOG2E
+    factor = Float32(cutlass.select_(total == 0, Float32(0), weight * cute.arch.rcp_approx(total)))
+    return factor, (peak + cute.math.log2(total, fastmath=True)) * math.log(2)

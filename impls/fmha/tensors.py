@@ -5,12 +5,11 @@ import contextlib
 import cutlass
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, cute
 from torch import Tensor
 
-from .entries import ALIGN, Raw
+from .entries import ALIGN
 
-_DTYPES = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16, torch.float32: cutlass.Float32}
+DTYPES = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 _MOST_BLOCKS = 65535  # in the grid's second and third dimensions
 MOST_ROWS = 2**29  # so that a position plus a window's side fits in 32 bits
 
@@ -36,7 +35,7 @@ def with_heads(name: str, x: Tensor) -> Tensor:
 def check_query(q: Tensor) -> None:
     if not isinstance(q, Tensor) or q.dim() != 4:
         raise ValueError("q must be a torch tensor of (B, H, T, D).")
-    if q.dtype not in (torch.bfloat16, torch.float16):
+    if q.dtype not in DTYPES:
         raise ValueError(f"q has dtype {q.dtype}. Use bfloat16 or float16.")
     if not q.is_cuda:
         raise ValueError(f"q is on {q.device}. The kernel needs a GPU, and has no fallback.")
@@ -107,21 +106,14 @@ def workspace(
     return o, statistics
 
 
-def _raw(x: Tensor | None, shape: tuple[int, ...], strides: list[int]) -> Raw:
-    dtype, address = (torch.float32, 0) if x is None else (x.dtype, x.data_ptr())
-    start = cute.runtime.make_ptr(_DTYPES[dtype], address, cutlass.AddressSpace.gmem)
-    return start, tuple(map(Int32, shape)), tuple(map(Int64, strides))
-
-
-def matrices(x: Tensor, packed: int = 1, head_step: int = 0) -> Raw:
-    """(rows, columns, matrices, batch), with `packed` heads in each matrix."""
+def matrices(x: Tensor, packed: int = 1, head_step: int = 0) -> list[int]:
+    """The address, shape and strides of (rows, columns, matrices, batch), with `packed` heads in a matrix."""
     (batch, heads, length, width), (batch_stride, head_stride, row_stride, _) = x.shape, _strides(x)
     row_stride = head_stride if packed > 1 and head_step == 1 else row_stride
-    return _raw(
-        x, (length * packed, width, heads // packed, batch), [row_stride, head_stride * packed, batch_stride]
-    )
+    shape = (length * packed, width, heads // packed, batch)
+    return [x.data_ptr(), *shape, row_stride, head_stride * packed, batch_stride]
 
 
-def reversed_axes(x: Tensor | None, rank: int) -> Raw:
-    """None becomes a null pointer."""
-    return _raw(x, (0,) * rank, [0] * rank) if x is None else _raw(x, x.shape[::-1], _strides(x)[::-1])
+def reversed_axes(x: Tensor | None, rank: int) -> list[int]:
+    """The address, shape and strides. None becomes a null pointer."""
+    return [0] * (1 + 2 * rank) if x is None else [x.data_ptr(), *x.shape[::-1], *_strides(x)[::-1]]

@@ -35,18 +35,22 @@ def issue(mma: cute.TiledMma, d: cute.Tensor, a: cute.Tensor, part: int, b: cute
     warpgroup.commit_group()
 
 
+def thread() -> Int32:
+    """It counts from the first of the warpgroups that do the MMAs."""
+    return cute.arch.thread_idx()[0] - THREADS
+
+
 def row_of(thread: Int32, half: int) -> Int32:
-    """`thread` counts from the first of the warpgroups that do the MMAs."""
-    return thread // 32 * 16 + remainder(thread, 32) // 4 + 8 * half
+    return (thread >> 5) * 16 + (remainder(thread, 32) >> 2) + 8 * half
 
 
 def first_column(thread: Int32) -> Int32:
     return remainder(thread, 4) * 2
 
 
-def column_of(i: Int32) -> Int32:
-    """Of element i in a thread's part of a row, from its first column."""
-    return i // 2 * 8 + (i & 1)
+def elements_before(column: Int32) -> Int32:
+    """How many of a thread's part of a row lie before this column, which counts from its first."""
+    return (column >> 3) * 2 + cutlass.min(column & 7, 2)
 
 
 def row(accumulator: cute.Tensor, half: int) -> cute.Tensor:

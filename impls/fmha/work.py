@@ -28,7 +28,7 @@ class Options(NamedTuple):
 class Partials(NamedTuple):
     """With split keys, what each split leaves in the place of O and the LSE. All of it is float32."""
 
-    o: cute.Tensor  # (rows, Dv, matrices, slots), relative to the split's own maximum, and not normalised
+    o: cute.Tensor  # (rows, Dv, matrices, slots), relative to the split's maximum below, and not normalised
     statistics: cute.Tensor  # (2, rows, matrices, slots): the maximum and the sum
     splits: Int32  # A batch entry has this many slots, side by side.
 
@@ -66,12 +66,13 @@ def finish_row(
     leads: Boolean,
 ) -> Float32:
     """Returns the factor for a row of O. Of the threads that share the row, one leads, and writes the LSE."""
-    head, sink = matrix * rows.heads + rows.head(row), Float32(-Float32.inf)
+    token, head = rows.locate(row)
+    head, sink = matrix * rows.heads + head, Float32(-Float32.inf)
     if options.sinks.iterator.toint() != 0:
         sink = options.sinks[head]
     factor, lse = softmax.finish(row_max, row_sum, sink)
     if (options.lse.iterator.toint() != 0) & leads & (row < rows.tokens * rows.heads):
-        options.lse[rows.token(row), head, batch] = lse
+        options.lse[token, head, batch] = lse
     return factor if options.normalize else Float32(1)
 
 

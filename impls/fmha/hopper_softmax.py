@@ -1,0 +1,112 @@
+"""The online softmax on a warpgroup's accumulators, where a thread has a quarter of each of two rows.
+
+Beside running MMAs, every instruction costs time and power. So a calm tile, which adds little to its rows'
+sums, is weighed against the old maxima: nothing is compared and nothing is rescaled. Its sums show afterwards
+whether it was calm. If not, S is still there for the full step. So a weight that is over half of its row is
+always 1, and adds no rounding error.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from . import softmax, wgmma
+from .rows import Rows
+from .wgmma import HALVES
+
+# Below this, a logit that is scaled and shifted in one rounding is within 2^-13 of 0 at the row's maximum.
+_MODEST = 2.0**12
+_HEAVIEST = 2.0**8  # weight in a calm tile
+
+
+class Registers(NamedTuple):
+    """A thread sums only its own columns, until the end."""
+
+    p: cute.Tensor
+    o: cute.Tensor
+    maxima: cute.Tensor  # as of the last full step
+    sums: cute.Tensor
+    factors: cute.Tensor  # by which that step rescales O
+
+
+class Sight(NamedTuple):
+    """The keys that a thread's rows see."""
+
+    each: list[tuple[Int32, Int32]]
+    start: Int32  # From here to `stop`, the warp needs no mask, and may scale after it takes the maxima.
+    stop: Int32
+
+    @classmethod
+    def of(cls, rows: Rows, top: Int32, scale: Float32) -> "Sight":
+        each = [rows.visible(rows.locate(top + wgmma.row_of(wgmma.thread(), half))[0]) for half in HALVES]
+        starts, stops = zip(*each, strict=True)
+        start, stop = cutlass.max(*starts), Int32(cutlass.select_(scale > 0, cutlass.min(*stops), 0))
+        return cls(each, cute.arch.warp_redux_sync(start, "max"), cute.arch.warp_redux_sync(stop, "min"))
+
+    def covers(self, s: cute.Tensor, first_key: Int32) -> Boolean:
+        return (self.start <= first_key) & (first_key + 2 * cute.size(s) <= self.stop)
+
+
+@cute.jit
+def peaks_of(s: cute.Tensor, sight: Sight, first_key: Int32, scale: Float32) -> tuple[list[Float32], Float32]:
+    """Each row's largest logit, and the scale that S has yet to be given: 1 if it was masked here."""
+    peaks, plain = cute.make_rmem_tensor(2, Float32), sight.covers(s, first_key)
+    for half in cutlass.range_constexpr(2):
+        peaks[half] = wgmma.quad_max(softmax.peak(wgmma.row(s, half))) * scale
+        plain &= abs(peaks[half]) < _MODEST
+    if not cute.arch.vote_all_sync(plain):
+        mine = first_key + wgmma.first_column(wgmma.thread())
+        for half in cutlass.range_constexpr(2):
+            logits = wgmma.row(s, half)
+            logits.store(logits.load() * scale)
+            softmax.keep(logits, *[wgmma.elements_before(key - mine) for key in sight.each[half]])
+            peaks[half] = wgmma.quad_max(softmax.peak(logits))
+        scale = Float32(1)
+    return [peaks[half] for half in HALVES], scale
+
+
+def _is_calm(added: Float32, before: Float32) -> Boolean:
+    return added <= cute.arch.fmin(cute.arch.fmax(before, 1.0), _HEAVIEST)
+
+
+def weigh(s: cute.Tensor, peaks: list[Float32], scale: Float32, registers: Registers) -> Boolean:
+    """Raise the maxima, and turn S into weights. Says whether to try the next tile as a calm one."""
+    hopeful = Boolean(True)
+    for half in HALVES:
+        logits, old_max = wgmma.row(s, half), registers.maxima[half]
+        registers.maxima[half] = new_max = cute.arch.fmax(peaks[half], old_max)
+        registers.factors[half] = factor = softmax.weight(old_max, new_max)
+        before, added = registers.sums[half] * factor, softmax.weigh(logits, logits.load() * scale, new_max)
+        registers.sums[half] = before + added
+        hopeful &= _is_calm(added, 2 * before) & (abs(new_max) < _MODEST)
+    return cute.arch.vote_all_sync(hopeful)
+
+
+def try_calm(s: cute.Tensor, scale: Float32, registers: Registers, p: cute.Tensor) -> Boolean:
+    """Write `p`, and say whether the tile was calm. If it was not, nothing else has changed."""
+    weights = cute.make_fragment_like(s)
+    added = [
+        softmax.weigh(wgmma.row(weights, half), wgmma.row(s, half).load() * scale, registers.maxima[half])
+        for half in HALVES
+    ]
+    narrow(weights, p)
+    calm = cute.arch.vote_all_sync(
+        _is_calm(added[0], registers.sums[0]) & _is_calm(added[1], registers.sums[1])
+    )
+    for half in HALVES:
+        registers.sums[half] += Float32(cutlass.select_(calm, added[half], Float32(0)))
+    return calm
+
+
+def narrow(weights: cute.Tensor, p: cute.Tensor) -> None:
+    """An accumulator's elements lie in the order in which the next MMA reads its A."""
+    weights = cute.make_tensor(weights.iterator, p.layout)
+    for k in range(cute.size(p, mode=[2])):
+        p[None, None, k].store(weights[None, None, k].load().to(p.element_type))
+
+
+def rescale(registers: Registers) -> None:
+    for half in HALVES:
+        row = wgmma.row(registers.o, half)
+        row.store(row.load() * registers.factors[half])
