@@ -1,6 +1,6 @@
 """Counts real CuTe DSL builds in a sweep from an empty cache, with and without building ahead.
 
-    python benchmarks/compiles.py pr --impl fmha --impl cutlass -n 4
+    python benchmarks/compiles.py smoke --impl fmha --impl cutlass -n 4
     DIFFTEST_BUILDERS=1 python benchmarks/compiles.py smoke --impl fmha --compile-only -n 2    # with no GPU
 
 The words go to `difftest run`. It exits with 1 if anything was built twice.
