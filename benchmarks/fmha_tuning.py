@@ -1,6 +1,6 @@
 """Checks and times other choices of `HopperConfig`, beside the present ones: python benchmarks/fmha_tuning.py
 
-With `--compile-only` it needs no GPU, and fills the cache. Name head dims to leave the others out.
+With `--compile-only` it needs no GPU, and fills the cache. Name 64, 128 or 512 to try only those.
 """
 
 import subprocess
@@ -48,6 +48,8 @@ globals().update({name(d, changes): tuned(d, changes) for d in CHOICES for chang
 
 def main() -> int:
     head_dims = [int(word) for word in sys.argv[1:] if word.isdecimal()] or list(CASES)
+    if unknown := set(head_dims) - CASES.keys():
+        sys.exit(f"There are no choices for head dim {min(unknown)}. Use 64, 128 or 512.")
     words = [f"--case={case}" for d in head_dims for case in CASES[d]]
     words += [f"--impl={name(d, x)}={__file__}:{name(d, x)}" for d in head_dims for x in CHOICES[d]]
     command = ["run", "--compile-only"] if "--compile-only" in sys.argv else ["bench"]

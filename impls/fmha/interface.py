@@ -178,7 +178,7 @@ class FmhaKernel:
             *tensors.matrices(o, packed, head_step),
             *tensors.reversed_axes(lse, 3),
             *tensors.reversed_axes(sinks, 1),
-            *(tokens, packed, token_step > 1, keys, *reach, self.normalize),
+            *(tokens, packed, token_step > 1, keys, *reach, bool(self.normalize)),
         ]
         if count > 1:
             parts, statistics = tensors.workspace(q.device, stream, count, *shape, self.head_dim_v)
