@@ -10,7 +10,7 @@ import pytest
 
 from ..case.model import Case
 from ..errors import UsageError
-from ..results.ledger import Entry, consult, parse_entry
+from ..results.ledger import Entry, consult
 from ..results.records import CHECKED, FAILING, Result
 from ..results.summary import replay_command
 from ..worker.nursery import Nursery
@@ -19,7 +19,6 @@ from .ahead import build_ahead, builder_count
 from .dealer import Deal
 from .luggage import fetch_capture, unpack
 from .plan import Plan
-from .planning import shipped_ledger
 from .station import Seat, occupy
 
 NODE = "difftest"
@@ -68,15 +67,11 @@ class Executor:
             seat = self._link.seat()
             self._supervisor, found = occupy(seat, self.plan, self._nursery, stack)
             self._builders, self._sms = builder_count(seat, found.device == "cuda"), found.sms
-            entries = [parse_entry(table) for table in self.plan.ledger + shipped_ledger(found.subjects)]
+            self.plan.adopt(found)
+            self._ledger = self.plan.known_failures()
         except UsageError as error:
             self._link.announce({"usage": str(error)})
             return False
-        self.plan.adopt(found)
-        self._ledger = {
-            info.name: [entry for entry in entries if entry.applies(info.name, info.version, found.device)]
-            for info in self.plan.run.impls
-        }
         self._link.announce(found.to_json())
         return True
 

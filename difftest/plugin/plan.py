@@ -6,9 +6,11 @@ from typing import Any
 
 from ..adapter.registry import Spec
 from ..case.draws import Draws
+from ..results.ledger import Entry, parse_entry
 from ..results.records import FAILING, Result, Run
 from ..worker.process import Limits
 from ..worker.survey import Subject, Survey
+from . import known
 
 Done = dict[str, dict[str, list[str]]]  # case -> implementation -> [status, diagnosis]
 
@@ -39,6 +41,19 @@ class Plan:
         self.subjects = found.subjects
         impls = [subject.info for subject in found.subjects]
         self.run = replace(self.run, device=found.device, environment=found.environment, impls=impls)
+        for subject in found.subjects:
+            subject.info.untested = known.untested(subject, found.device, self.run.capability)
+
+    def known_failures(self) -> dict[str, list[Entry]]:
+        """For each implementation, the entries of the user's ledgers and the shipped one that apply here."""
+        tables = self.ledger + [
+            table for each in self.subjects for table in known.shipped_tables(each, "known")
+        ]
+        entries, run = list(map(parse_entry, tables)), self.run
+        return {
+            info.name: [e for e in entries if e.applies(info.name, info.version, run.device, run.capability)]
+            for info in run.impls
+        }
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -7,22 +7,21 @@ import secrets
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from ..adapter import pin, variants
-from ..adapter.registry import BUILT_IN, resolve
+from ..adapter.registry import resolve
 from ..case import captures
 from ..case.draws import Draws, captures_of
-from ..case.files import at, shipped
+from ..case.files import at
 from ..case.model import Case
-from ..case.suite import LEDGER_FILE, MAX_CASES, Suite, load_suite
+from ..case.suite import MAX_CASES, Suite, load_suite
 from ..errors import UsageError
 from ..flags import read_duration
 from ..results import store
 from ..results.ledger import read_ledger
 from ..results.records import Result, Run
 from ..worker.process import Limits
-from ..worker.survey import Subject, survey
+from ..worker.survey import survey
 from .options import Request
 from .plan import Plan, done_from
 
@@ -249,13 +248,3 @@ def _seconds(flag: str, value: float | None, default: float) -> float:
     if value is not None and not 0 < value < 1e9:
         raise UsageError(f"{flag} {value:g}: use a positive number of seconds.")
     return value or default
-
-
-def shipped_ledger(subjects: list[Subject]) -> list[dict[str, Any]]:
-    """Its entries follow the adapter and not the name, so they never excuse a user's own `fa4`."""
-    return [
-        entry | {"impl": subject.info.name}
-        for entry in read_ledger(shipped(LEDGER_FILE))
-        for subject in subjects
-        if subject.spec.target == BUILT_IN[entry["impl"]]
-    ]

@@ -1,5 +1,6 @@
 """The ledger of known failures. Its cases still run, and only the failure that it describes is excused."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,28 +17,41 @@ from .records import FAILING, Result
 
 CHECKS = ("form", "element", "bias", "lse", "contract", "dq", "dk", "dv", "dsinks")
 _TEXT_KEYS = ("impl", "when", "reason", "versions", "device", "match", "link", "control")
+_SM = re.compile(r"sm_?([1-9][0-9]?)([0-9])[af]?")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Scope:
+    """An implementation, at some versions and on some devices."""
+
     impl: str
-    when: Callable[[Case], bool]
-    reason: str
     versions: SpecifierSet
     device: str | None
+    gpus: list[str]  # compute capabilities, such as "9.0" or "10.x"; empty for any
+
+    def applies(self, impl: str, version: str | None, device: str, capability: str = "") -> bool:
+        return impl == self.impl and self.covers_device(device, capability) and self.covers_version(version)
+
+    def covers_device(self, device: str, capability: str) -> bool:
+        names = {capability, f"{capability.partition('.')[0]}.x"}
+        return self.device in (None, device) and (not self.gpus or not names.isdisjoint(self.gpus))
+
+    def covers_version(self, version: str | None) -> bool:
+        try:
+            return not self.versions or self.versions.contains(Version(version or ""), prereleases=True)
+        except InvalidVersion:
+            return False
+
+
+@dataclass(frozen=True)
+class Entry(Scope):
+    when: Callable[[Case], bool]
+    reason: str
     statuses: list[str]
     checks: list[str]
     match: str
     control: Case | None  # a near case that passes, which shows that the adapter is not at fault
     sometimes: bool = False  # not all of its cases fail, so a pass is no news
-
-    def applies(self, impl: str, version: str | None, device: str) -> bool:
-        if impl != self.impl or self.device not in (None, device):
-            return False
-        try:
-            return not self.versions or self.versions.contains(Version(version or ""), prereleases=True)
-        except InvalidVersion:
-            return False
 
     def describes(self, result: Result) -> bool:
         return (
@@ -47,22 +61,46 @@ class Entry:
         )
 
 
-def read_ledger(path: Path) -> list[dict[str, Any]]:
-    """The checked tables of a ledger file, as plain data that can travel to a remote worker."""
+def read_ledger(path: Path, kind: str = "known") -> list[dict[str, Any]]:
+    """The checked `known` or `tested` tables of a file, as plain data that can travel to a remote worker."""
     with at(path):
         table = read_toml(path)
-        check_keys(table, ["known"])
+        check_keys(table, ["known", "tested"])
         tables = []
-        for number, entry in enumerate(listed("known", table.get("known", []), dict), 1):
-            with at(f"known {number}"):
+        for number, entry in enumerate(listed(kind, table.get(kind, []), dict), 1):
+            with at(f"{kind} {number}"):
                 for name in listed("impl", entry.get("impl") or "", str):
                     tables.append(entry | {"impl": name})
-                    parse_entry(tables[-1])
+                    (parse_entry if kind == "known" else parse_scope)(tables[-1])
         return tables
 
 
+def parse_scope(table: dict[str, Any]) -> Scope:
+    if (device := table.get("device")) not in (None, "cpu", "cuda"):
+        raise UsageError(f"device = {device!r} is unknown. {suggest(device, ('cpu', 'cuda'))}")
+    gpus = [_read_capability(text) for text in listed("gpu", table.get("gpu", []), str)]
+    if "gpu" in table and (device == "cpu" or not gpus):
+        raise UsageError("this gpu key matches no machine. Leave it out, or name a GPU and no CPU.")
+    try:
+        return Scope(table["impl"], SpecifierSet(table.get("versions", "")), device, gpus)
+    except InvalidSpecifier:
+        raise UsageError(
+            f"versions = {table['versions']!r} is not a range. Write one like '>=2.9,<2.12'."
+        ) from None
+
+
+def _read_capability(text: str) -> str:
+    word = text.strip().lower()
+    if not (match := re.fullmatch(r"([1-9][0-9]?)\.([0-9x])", word) or _SM.fullmatch(word)):
+        raise UsageError(
+            f"gpu = {text!r} is not a compute capability. Write one like '9.0' (H100, H200), "
+            "'10.0' (B200), '10.x' or 'sm_90'."
+        )
+    return f"{match[1]}.{match[2]}"
+
+
 def parse_entry(table: dict[str, Any]) -> Entry:
-    check_keys(table, [*_TEXT_KEYS, "status", "checks", "sometimes"])
+    check_keys(table, [*_TEXT_KEYS, "status", "checks", "sometimes", "gpu"])
     if not isinstance(table.get("sometimes", False), bool):
         raise UsageError(f"sometimes = {table['sometimes']!r} has the wrong type. Use true or false.")
     for key in _TEXT_KEYS:
@@ -73,20 +111,9 @@ def parse_entry(table: dict[str, Any]) -> Entry:
             raise UsageError(f"{key} is missing. Every entry needs impl, when and reason.")
     statuses = listed("status", table.get("status", "fail"), str)
     checks = listed("checks", table.get("checks", list(CHECKS)), str)
-    devices = [table["device"]] if "device" in table else []
-    for key, values, choices in (
-        ("status", statuses, FAILING),
-        ("checks", checks, CHECKS),
-        ("device", devices, ("cpu", "cuda")),
-    ):
+    for key, values, choices in (("status", statuses, FAILING), ("checks", checks, CHECKS)):
         for value in set(values) - set(choices):
             raise UsageError(f"{key} = {value!r} is unknown. {suggest(value, choices)}")
-    try:
-        versions = SpecifierSet(table.get("versions", ""))
-    except InvalidSpecifier:
-        raise UsageError(
-            f"versions = {table['versions']!r} is not a range. Write one like '>=2.9,<2.12'."
-        ) from None
     with at("when"):
         when = parse_predicate(table["when"])
     control = Case.parse(table["control"]) if "control" in table else None
@@ -94,16 +121,14 @@ def parse_entry(table: dict[str, Any]) -> Entry:
         raise UsageError("control is a case that `when` covers. Name a near case that passes.")
     reason = " ".join(table["reason"].split()) + (f" ({table['link']})" if "link" in table else "")
     return Entry(
-        table["impl"],
-        when,
-        reason,
-        versions,
-        table.get("device"),
-        statuses,
-        checks,
-        table.get("match", ""),
-        control,
-        table.get("sometimes", False),
+        **vars(parse_scope(table)),
+        when=when,
+        reason=reason,
+        statuses=statuses,
+        checks=checks,
+        match=table.get("match", ""),
+        control=control,
+        sometimes=table.get("sometimes", False),
     )
 
 
@@ -113,7 +138,7 @@ def consult(entries: Sequence[Entry], case: Case, result: Result) -> Result:
         if not entry.when(case):
             continue
         if entry.describes(result):
-            return replace(result, status="known", reason=entry.reason, output="")
+            return replace(result, status="known", known_as=result.status, reason=entry.reason, output="")
         if result.status == "pass" and not entry.sometimes:
             return replace(result, fixed=entry.reason)
     return result

@@ -59,6 +59,12 @@ class Result(Record):
     process: str = ""  # names the worker process; its results are stored in the order of its calls
     digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel
     timing: dict[str, Any] = field(default_factory=dict)  # from `difftest bench`; see timing/session.py
+    known_as: str = ""  # of a `known`: the status that it had before the ledger excused it
+
+    @property
+    def checked(self) -> bool:
+        """Whether its numbers were judged. A known error, crash or timeout gave none."""
+        return self.status in ("pass", "fail") or (self.status == "known" and bool(self.failed_checks))
 
 
 @dataclass
@@ -76,6 +82,7 @@ class ImplInfo(Record):
     mode: str = ""  # as in its results
     sources: list[str] = field(default_factory=list)  # in a gate: the revision's files that it loaded
     invariances: list[str] = field(default_factory=list)  # that it declares: "batch" and "lse"
+    untested: str = ""  # of a library: how its version or GPU goes beyond what the shipped ledger was run on
 
     @property
     def label(self) -> str:
@@ -104,6 +111,11 @@ class Run(Record):
     suite_cases: list[str] = field(default_factory=list)  # under --for: the suites' own, reached or not
     cut_short: bool | None = None  # under --for: true until the run has reached its time limit
     shard_of: str = ""  # a hash of the cases that were split, in their order
+
+    @property
+    def capability(self) -> str:
+        """The compute capability of its GPUs, such as "9.0". Empty on a CPU."""
+        return self.environment.get("compute capability", "")
 
     def origin(self, impl: str) -> "Run":
         """The run whose device and options apply to this implementation."""

@@ -1,0 +1,80 @@
+"""Matches the ledgers of known failures to the implementations and the machine of a run."""
+
+import functools
+import re
+from collections.abc import Collection, Sequence
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+from ..adapter.registry import BUILT_IN, registered
+from ..case.files import shipped
+from ..case.suite import LEDGER_FILE
+from ..errors import UsageError
+from ..results.ledger import parse_scope, read_ledger
+from ..worker.survey import Subject
+
+
+@functools.cache
+def _shipped(kind: str) -> list[dict[str, Any]]:
+    return read_ledger(shipped(LEDGER_FILE), kind)
+
+
+def shipped_tables(subject: Subject, kind: str) -> list[dict[str, Any]]:
+    """They follow the adapter and not the name, so they never excuse a user's own `fa4`."""
+    tables = (table for table in _shipped(kind) if subject.spec.target == BUILT_IN[table["impl"]])
+    return [table | {"impl": subject.info.name} for table in tables]
+
+
+def untested(subject: Subject, device: str, capability: str) -> str:
+    """How a library's version or GPU goes beyond those on which the shipped ledger was confirmed."""
+    if not subject.spec.built_in or subject.info.unavailable:
+        return ""
+    scopes = [parse_scope(table) for table in shipped_tables(subject, "tested")]
+    here = [scope for scope in scopes if scope.covers_device(device, capability)]
+    gaps = []
+    if scopes and not here and capability:
+        gaps.append(f"has not been run on compute capability {capability} for the ledger")
+    if scopes and not any(scope.covers_version(subject.info.version) for scope in here or scopes):
+        gaps.append(f"is newer than the ledger knows ({(here or scopes)[0].versions})")
+    return " and ".join(gaps)
+
+
+def check_names(tables: Sequence[dict[str, Any]], subjects: Sequence[Subject]) -> list[str]:
+    """The names in a user's ledger that this run lacks. Raises UsageError for one that is misspelt.
+
+    One ledger may serve kernels that run separately, so a name that is merely absent is no error.
+    """
+    present = {subject.info.name: subject for subject in subjects}
+    valid = {*present, *dict(registered())}
+    absent = sorted({table["impl"] for table in tables} - present.keys())
+    for name in absent:
+        if name.partition("+")[0] in valid:
+            continue
+        meant = [other for other, each in present.items() if name in (each.spec.argument, each.spec.target)]
+        meant += [other for other in sorted(valid) if _is_misspelling(name, other)]
+        if meant and not _is_defined(name, [file for subject in subjects for file in subject.files]):
+            raise UsageError(
+                f"--ledger: impl = {name!r} names no implementation. Did you mean {meant[0]!r}? "
+                "If it is another kernel, move its entries to a ledger of their own."
+            )
+    return absent
+
+
+def _is_misspelling(name: str, other: str) -> bool:
+    """Whether they differ only in case and separators, or slightly in one word of four or more letters."""
+    ours, theirs = (re.findall(r"[a-z]+|[0-9]+", text.lower()) for text in (name, other))
+    if ours and "".join(ours) == "".join(theirs):
+        return True
+    differing = [(a, b) for a, b in zip(ours, theirs, strict=False) if a != b]
+    if len(ours) != len(theirs) or len(differing) != 1:
+        return False
+    a, b = sorted(differing[0], key=len)
+    return b.isalpha() and 4 <= len(b) <= len(a) + 1 and SequenceMatcher(None, a, b).ratio() >= 0.75
+
+
+def _is_defined(name: str, files: Collection[str]) -> bool:
+    """Whether a kernel's source has a function, variable or declared name that is spelt so."""
+    word = re.escape(name)
+    pattern = re.compile(rf"^(def {word}\(|{word} *=)|name *= *[\"']{word}[\"']", re.MULTILINE)
+    return any(pattern.search(Path(file).read_text(errors="replace")) for file in files)
