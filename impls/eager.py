@@ -44,9 +44,8 @@ def fp32(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tf32 = q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if tf32:
-        raise NotImplementedError("another implementation has turned TF32 on in this process")
+    if q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        raise NotImplementedError("TF32 is on in this process, so its matmuls would not be in float32")
     difftest.report_backend("torch.matmul in float32")
     dtype = q.dtype if q_scale is None else torch.bfloat16
 

@@ -30,10 +30,35 @@ def test_a_suite_or_an_implementation_turns_it_on(function, kind, case):
 def test_a_check_that_cannot_be_made_is_no_pass():
     assert "return_lse" in Implementation(splits_when_alone).declines(Case.parse(f"{ALONE}-lseinv"))
     only_alone = implementation(supports=lambda case: "takes one entry" if case.batch > 1 else None)(steady)
-    with pytest.raises(NotImplementedError, match="needs a batch of 8"):
-        check(only_alone, f"{ALONE}-batchinv")
+    result = check(only_alone, f"{ALONE}-batchinv")
+    assert (result.status, "takes one entry" in result.reason) == ("unsupported", True)
     with pytest.raises(UsageError, match="return_lse"):
         Implementation(implementation(lse_invariant=True)(splits_when_alone))
+
+
+@pytest.mark.parametrize(("case", "sizes"), [(ALONE, (1, 2)), (BATCH, (3, 4))])
+def test_it_compares_with_a_batch_size_that_the_kernel_takes(case, sizes):
+    def varies(q, k, v, *, scale):
+        assert len(q) in sizes
+        out = steady(q, k, v, scale=scale, return_lse=True)[0]
+        return out if len(q) == sizes[0] else -out
+
+    declare = implementation(batch_invariant=True, supports=lambda c: None if c.batch in sizes else "no")
+    assert check(declare(steady), case).status == "pass"
+    assert check(declare(varies), case).cause == "batch_variance"
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_declared_invariance_that_cannot_be_checked_is_named_and_costs_no_case(raises):
+    def alone(q, k, v, *, scale):
+        if len(q) > 1:
+            raise NotImplementedError("one entry")
+        return steady(q, k, v, scale=scale, return_lse=True)
+
+    supports = None if raises else lambda case: "one entry" if case.batch > 1 else None
+    result = check(implementation(batch_invariant=True, supports=supports)(alone), ALONE)
+    assert result.status == "pass"
+    assert "one entry" in result.unchecked[0]
 
 
 def test_the_digest_follows_the_bits():

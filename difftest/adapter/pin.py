@@ -74,6 +74,18 @@ def check_libraries() -> None:
         _guard.check_libraries()
 
 
+def paths_used(event: str, arguments: tuple[Any, ...]) -> list[str]:
+    """The files that an audit event opens, loads or may hand to a compiler."""
+    if event in ("open", "ctypes.dlopen", "import"):
+        words: Sequence[Any] = [arguments[event == "import"]]
+    elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
+        words = arguments[1]
+    else:
+        return []
+    names = (os.fsdecode(word) for word in words if isinstance(word, str | bytes | os.PathLike))
+    return [name for name in names if "\0" not in name]
+
+
 def _under(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
@@ -129,11 +141,9 @@ class _Guard:
             self._note(OUTSIDE, origin, name)
         return spec
 
-    def touched(self, path: Any) -> None:
+    def touched(self, path: str | Path) -> None:
         """A file is being read, or handed to a compiler, outside the import system."""
-        if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
-            return
-        real = os.path.realpath(name)
+        real = os.path.realpath(path)
         own = self._in_checkout(real)
         if not os.path.isfile(real) or os.path.basename(real).partition(".")[0] in _STAMPS:
             return
@@ -150,13 +160,8 @@ class _Guard:
                 self._note(STRAY, path, _NOT_BUILT_HERE)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("open", "ctypes.dlopen"):
-            self.touched(arguments[0])
-        elif event == "import":
-            self.touched(arguments[1])
-        elif event == "subprocess.Popen" and isinstance(arguments[1], list | tuple):
-            for word in arguments[1]:
-                self.touched(word)
+        for path in paths_used(event, arguments):
+            self.touched(path)
 
     def _in_checkout(self, real: str) -> str:
         """Its path there, or nothing."""

@@ -3,16 +3,21 @@
 import ast
 import hashlib
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .pin import CODE, paths_used
 from .registry import import_root
 
 _FRAMEWORK = f"{Path(__file__).resolve().parents[1]}/"
 _INSTALLED = (*(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")), _FRAMEWORK)
+_EVENTS = frozenset(("exec", "open", "import", "ctypes.dlopen", "subprocess.Popen"))
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
 
 def source_files(function: Callable[..., Any], file: Path | None, new_modules: Iterable[str]) -> list[str]:
@@ -34,6 +39,73 @@ def source_files(function: Callable[..., Any], file: Path | None, new_modules: I
 def fingerprint(files: Iterable[str]) -> str:
     digests = sorted(hashlib.sha256(Path(file).read_bytes()).digest() for file in files)
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+class LoadedSources:
+    """Records the code files that this process really loads, reads or compiles, outside installed packages.
+
+    That covers what no import statement names: `importlib.import_module`, CUDA sources and libraries.
+    """
+
+    def __init__(self) -> None:
+        self._watching = False
+        self._start = Path.cwd()
+        self._packages: tuple[str, ...] = ()
+        self._seen: set[str] = set()
+        self._new: dict[str, str] = {}
+        self._python: list[str] = []
+
+    def watch(self) -> None:
+        if not self._watching:
+            self._watching, self._start = True, Path.cwd()
+            sys.addaudithook(self._audit)
+
+    def add_package(self, function: Callable[..., Any]) -> None:
+        """Count the files of this function's package, even though it is installed."""
+        name = str(getattr(function, "__module__", "")).partition(".")[0]
+        folders = getattr(sys.modules.get(name), "__path__", ()) if name not in ("torch", "difftest") else ()
+        if new := tuple(f"{folder}/" for folder in folders if not _is_own(f"{folder}/")):
+            self._packages += new
+            for path in [path for path in self._seen if path.startswith(new)]:
+                self._record(path)
+
+    def python_files(self) -> list[str]:
+        return self._python
+
+    def take(self) -> dict[str, str]:
+        """The digest of each file that is new since the last call, by its path from the run's folder."""
+        new, self._new = self._new, {}
+        return new
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS:
+            return
+        # A module that has cached bytecode is executed without being opened.
+        names = (
+            [getattr(arguments[0], "co_filename", "")] if event == "exec" else paths_used(event, arguments)
+        )
+        for name in names:
+            if name.endswith(CODE) and not name.endswith(".pyc"):
+                with suppress(OSError):
+                    if (path := os.path.abspath(name)) not in self._seen:
+                        self._seen.add(path)
+                        written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+                        if not (written or _is_cached(path)):
+                            self._record(path)
+
+    def _record(self, path: str) -> None:
+        if (_is_own(path) or path.startswith(self._packages)) and os.path.isfile(path):
+            file = Path(path)
+            name = file.relative_to(self._start) if file.is_relative_to(self._start) else file
+            self._new[str(name)] = fingerprint([path])
+            self._python += [path] * path.endswith(".py")
+
+
+def _is_cached(path: str) -> bool:
+    """Whether a compiler generated it."""
+    folders = [os.path.expanduser("~/.cache"), os.path.expanduser("~/.triton")]
+    folders += [os.environ.get(name, "") for name in _CACHE_VARIABLES]
+    return "/torchinductor_" in path or path.startswith(tuple(f"{each}/" for each in folders if each))
 
 
 def _is_own(path: str) -> bool:

@@ -9,6 +9,7 @@ FORMAT = 1
 FAILING = ("fail", "error", "crash", "timeout")
 CHECKED = ("pass", "fail", "known")
 STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported", "unavailable")
+TOO_BIG = "checking it needs about"  # how the reason begins for a case that does not fit the machine
 
 
 def _plain(value: Any) -> Any:
@@ -60,6 +61,9 @@ class Result(Record):
     digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel
     timing: dict[str, Any] = field(default_factory=dict)  # from `difftest bench`; see timing/session.py
     known_as: str = ""  # of a `known`: the status that it had before the ledger excused it
+    changed: list[str] = field(default_factory=list)  # process settings that its calls changed; all undone
+    unchecked: list[str] = field(default_factory=list)  # checks that it declares, but that could not be made
+    sources: dict[str, str] = field(default_factory=dict)  # digests of the code files that its process loaded
 
     @property
     def checked(self) -> bool:
@@ -82,6 +86,7 @@ class ImplInfo(Record):
     mode: str = ""  # as in its results
     sources: list[str] = field(default_factory=list)  # in a gate: the revision's files that it loaded
     invariances: list[str] = field(default_factory=list)  # that it declares: "batch" and "lse"
+    changed: list[str] = field(default_factory=list)  # process settings that loading it changed
     untested: str = ""  # of a library: how its version or GPU goes beyond what the shipped ledger was run on
 
     @property
@@ -111,6 +116,8 @@ class Run(Record):
     suite_cases: list[str] = field(default_factory=list)  # under --for: the suites' own, reached or not
     cut_short: bool | None = None  # under --for: true until the run has reached its time limit
     shard_of: str = ""  # a hash of the cases that were split, in their order
+    deselected: list[str] = field(default_factory=list)  # cases that pytest left out, as for -k or --lf
+    absent_from_run: list[str] = field(default_factory=list)  # implementations that only a user's ledger has
 
     @property
     def capability(self) -> str:

@@ -12,6 +12,7 @@ from ..fused.passes import digest, distances, normal
 from ..inputs.problem import generate
 from ..oracle.checks import Verdict, as_bits
 from ..results.records import Result
+from .exceptions import is_unsupported
 from .explain import Failure
 from .invariance import invariances
 from .monitor import Monitor
@@ -49,11 +50,11 @@ class Bench:
             verdict = judged(trial.outputs)
 
         outputs, checker = call.natural(trial.outputs), self._checker(declared)
+        result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
         if not (verdict.failures or trial.breaches):
-            trial.breaches += invariances(impl, case, self._problem, outputs, self._monitor)
+            result.unchecked = self._check_invariances(impl, outputs, trial)
             trial.breaches += unrefused(impl, case, self._problem, self._monitor)
 
-        result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
         if outputs and declared.deterministic:
             result.digest = digest(x for key, x in trial.outputs.items() if not declared.may_vary(key))
         if trial.breaches or verdict.failures:
@@ -68,7 +69,20 @@ class Bench:
         result.blind_spots = checker.blind_spots(list(outputs))
         if "zeros" in result.blind_spots:
             result.status, result.reason = "inconclusive", "an output of zeros would pass too"
+        if result.unchecked and (case.batch_invariant or case.lse_invariant):
+            return Result(case.id, name, "unsupported", reason=result.unchecked[0])
         return result
+
+    def _check_invariances(self, impl: Implementation, outputs: Outputs, trial: Trial) -> list[str]:
+        """Add any breaches to the trial. Returns the reason if the kernel declined a call that they need."""
+        try:
+            trial.breaches += invariances(impl, self.case, self._problem, outputs, self._monitor)
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self._monitor.enter("judge")
+            return [f"it declines the call to compare with: {str(error).strip()[:300]}"]
+        return []
 
     def _explain(
         self, result: Result, trial: Trial, verdict: Verdict, call: Call, impl: Implementation
@@ -94,7 +108,10 @@ class Bench:
             return
         try:
             trial = run_trial(Call(impl, before, generate(before, self._device, normal)), self._monitor)
-        except NotImplementedError:
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self._monitor.enter("prepare")
             return
         for x in trial.outputs.values():
             poison(x)

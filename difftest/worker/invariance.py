@@ -13,7 +13,7 @@ from ..oracle.locate import locate
 from .monitor import Monitor
 from .trial import run_trial
 
-# A lone entry is compared with itself in a batch of this size, or in a smaller one if it is large.
+# An entry is compared with itself alone, or else in a batch of up to this size, by what the kernel takes.
 _COPIES, _ELEMENTS = 8, MAX_ELEMENTS >> 6
 
 
@@ -22,7 +22,7 @@ def invariances(
 ) -> Iterator[tuple[str, str]]:
     """The breaches, given the case's outputs in the one convention.
 
-    If the kernel declines a call that the case asks for, NotImplementedError is raised.
+    If the kernel declines the calls that they need, NotImplementedError is raised.
     """
     # These are about the forward pass. So a backward case also shows whether asking for gradients changes O.
     problem = replace(problem, dout=None)
@@ -44,12 +44,16 @@ def invariances(
     if not (case.batch_invariant or impl.declared.batch_invariant) or case.nan:
         return
     size = max(x.numel() for x in problem.tensors.values())
-    copies = 1 if case.batch > 1 else max(2, min(_COPIES, _ELEMENTS // size))
-    other = replace(case, batch=copies, far=None, misshape=None)
-    if reason := impl.declines(other):
-        raise NotImplementedError(f"batch invariance needs a batch of {copies}, and it {reason}")
+    most = max(2, min(_COPIES, _ELEMENTS // size))
+    batches = [n for n in (1, *range(most, 1, -1)) if n != case.batch]
+    others = [replace(case, batch=n, far=None, misshape=None) for n in batches]
+    other = next((each for each in others if not impl.declines(each)), None)
+    if other is None:
+        raise NotImplementedError(f"no other batch size up to {most} ({impl.declines(others[0])})")
+    copies = other.batch
     filled = [entry for entry, lengths in enumerate(case.sequences) if all(lengths)]
     for entry in {filled[0], filled[-1]}:
-        words = f"for batch entry {entry} alone" if copies == 1 else f"in a batch of {copies} than alone"
+        place = "alone" if copies == 1 else f"in a batch of {copies}"
+        words = f"{place} than alone" if case.batch == 1 else f"for batch entry {entry} {place}"
         call = Call(impl, other, problem.entry(entry, copies))
         yield from compare("batch_variance", words, call, slice(-1, None), slice(entry, entry + 1))

@@ -10,6 +10,7 @@ from ..adapter.function import Implementation
 from ..case.model import Case
 from ..inputs.problem import Problem
 from ..lowering.faults import KernelFault
+from .exceptions import is_out_of_memory
 from .monitor import Monitor
 from .trial import synchronize
 
@@ -44,7 +45,9 @@ def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monit
         call()
     except KernelFault:
         raise
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         breaches = []
     synchronize(problem.q.device)
     monitor.enter("judge")

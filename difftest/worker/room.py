@@ -7,6 +7,7 @@ import torch
 
 from ..case.features import MASK_LAYOUTS
 from ..case.model import Case
+from ..results.records import TOO_BIG
 
 
 def _bytes_needed(case: Case) -> float:
@@ -43,4 +44,4 @@ def too_big(case: Case, device: torch.device) -> str | None:
     if need <= have:
         return None
     each = f" for each of {sharers} workers" * (sharers > 1)
-    return f"checking it needs about {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}{each}"
+    return f"{TOO_BIG} {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}{each}"

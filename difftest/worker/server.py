@@ -5,6 +5,7 @@ import json
 import platform
 import sys
 import traceback
+import warnings
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
@@ -15,9 +16,9 @@ import torch
 from ..adapter import facts, pin
 from ..adapter.call import Call
 from ..adapter.function import Implementation
-from ..adapter.load import describe, load_function
+from ..adapter.load import describe
 from ..adapter.registry import Spec
-from ..adapter.sources import fingerprint, source_files
+from ..adapter.sources import fingerprint
 from ..case.model import Case
 from ..cute.modes import COMPILED, NATIVE, NEEDS_A_GPU
 from ..errors import Unavailable, UsageError
@@ -25,9 +26,13 @@ from ..inputs.problem import generate
 from ..lowering.faults import KernelFault
 from ..results.records import ImplInfo, Result
 from .bench import Bench
+from .exceptions import is_out_of_memory, is_unsupported
+from .gpus import why_unusable
+from .isolation import IsolatedImplementation, loaded_sources
 from .monitor import Monitor
 from .recipe import recipe
 from .room import too_big
+from .settings import NotRestored
 from .stopwatch import Stopwatch
 
 # Cached GPU memory above this goes back after a case, for the other workers.
@@ -50,13 +55,17 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
 class Server:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._loaded: dict[str, Implementation] = {}
+        self._loaded: dict[str, IsolatedImplementation] = {}
         self._bench: Bench | None = None
         self._stopwatches: dict[tuple[str, str], Stopwatch] = {}
 
     def machine(self, device: str | None) -> dict[str, Any]:
         """The device to use, the free bytes of each GPU, and what a reader of results wants to know."""
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        if device != "cpu":
+            try:
+                device = _choose_device(device)
+            except UsageError as error:
+                return {"usage": str(error)}
         environment = {
             "difftest": _own_version(),
             "python": platform.python_version(),
@@ -66,8 +75,6 @@ class Server:
         if device == "cpu":
             environment["cpu"] = torch.backends.cpu.get_cpu_capability()
             return {"device": device, "environment": environment, "free": []}
-        if not torch.cuda.is_available():
-            return {"usage": f"--device cuda: torch {torch.__version__} sees no GPU. Use --device cpu."}
         gpus = range(torch.cuda.device_count())
         environment |= {
             "gpu": ", ".join(sorted({torch.cuda.get_device_name(i) for i in gpus})),
@@ -84,10 +91,10 @@ class Server:
 
     def inspect(self, spec: dict[str, Any], device: str, compile_only: bool) -> dict[str, Any]:
         """Load an implementation, and say what it is."""
-        wanted, before = Spec(**spec), set(sys.modules)
+        wanted = Spec(**spec)
         info = ImplInfo(wanted.name or wanted.target.rpartition(":")[2], wanted.argument, wanted.named)
         try:
-            impl = Implementation(load_function(wanted))
+            impl = IsolatedImplementation(wanted)
             info.name = wanted.name or impl.declared.name or info.name
             info.features = [*impl.parameters, *["backward"] * impl.declared.backward]
             info.dtypes = list(impl.declared.dtypes)
@@ -101,26 +108,33 @@ class Server:
         except Unavailable as remedy:
             info.unavailable = str(remedy) or "its probe gave no reason"
             return {"info": info.to_json(), "files": []}
-        except UsageError as error:
+        except (UsageError, NotRestored) as error:
             return {"usage": str(error)}
         except Exception as error:
             return {"usage": f"its probe raised {describe(error)}. Raise difftest.Unavailable instead."}
-        files = source_files(impl.function, wanted.file, set(sys.modules) - before)
-        info.fingerprint = fingerprint(files)
-        return {"info": info.to_json(), "files": files, "buildable": _is_buildable(impl)}
+        info.fingerprint, info.changed = fingerprint(impl.files), list(impl.on_import)
+        return {
+            "info": info.to_json(),
+            "files": impl.files,
+            "buildable": _is_buildable(impl),
+            "affects_imports": bool(impl.on_import) or impl.mentions("sys.path"),
+        }
 
     def run(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
         self._monitor.stage = "prepare"  # The supervisor takes that for granted.
         facts.current.backend = None
+        fitness: dict[str, Any] = {}
         try:
             result = self._run(_parse(case), name, torch.device(device), source)
         except Unavailable as remedy:
             result = Result(case, name, "unavailable", reason=str(remedy))
         except BaseException as error:
-            return self._raised(error, case, name, device)
-        result.backend = facts.current.backend
-        return {"result": result.to_json()}
+            result, fitness = self._raised(error, case, name, device)
+        result.backend, result.sources = facts.current.backend, loaded_sources.take()
+        if impl := self._loaded.get(name):
+            result.changed, impl.changed = list(impl.changed), {}
+        return {"result": result.to_json(), **fitness}
 
     def time(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
         """A round of timings, and which GPU gave them."""
@@ -136,7 +150,8 @@ class Server:
                 self._stopwatches[case, name] = Stopwatch(call, place, self._monitor)
             milliseconds = self._stopwatches[case, name].round()
         except BaseException as error:
-            return self._raised(error, case, name, device)
+            result, fitness = self._raised(error, case, name, device)
+            return {"result": result.to_json(), **fitness}
         gpu = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
         return {
             "milliseconds": milliseconds,
@@ -157,7 +172,7 @@ class Server:
 
     def recipe(self, spec: dict[str, Any], cases: list[str], device: str) -> dict[str, Any]:
         """How the implementation is called for these cases."""
-        impl = Implementation(load_function(Spec(**spec)))
+        impl = IsolatedImplementation(Spec(**spec))
         impl.probe(device)
         return recipe(impl, list(map(Case.parse, cases)))
 
@@ -193,54 +208,64 @@ class Server:
         files: list[str],
         expected: str,
         delay_seed: int,
-    ) -> Implementation:
+    ) -> IsolatedImplementation:
         # A restarted worker must not test an edited kernel under the old one's name.
         if all(Path(file).is_file() for file in files) and fingerprint(files) != expected:
             raise UsageError("its source changed during the run. Start a new run.")
-        impl = Implementation(load_function(Spec(**spec)))
+        impl = IsolatedImplementation(Spec(**spec))
         impl.probe(device.type, delay_seed)
         self._loaded[name] = impl
         return impl
 
-    def _raised(self, error: BaseException, case: str, name: str, device: str) -> dict[str, Any]:
+    def _raised(
+        self, error: BaseException, case: str, name: str, device: str
+    ) -> tuple[Result, dict[str, Any]]:
+        """The result, and what the supervisor must know of this process."""
         in_kernel = self._monitor.stage == "kernel"
-        lost = device == "cuda" and not _context_works()
-        if isinstance(error, NotImplementedError) and in_kernel:
+        lost, memory = device == "cuda" and not _context_works(), is_out_of_memory(error)
+        fitness = {
+            "restart": lost or memory or isinstance(error, NotRestored),
+            "out_of_memory": memory,
+            "stage": self._monitor.stage,
+        }
+        if in_kernel and not lost and is_unsupported(error):
             reason = str(error).strip().partition("\n")[0][:300] or "raised NotImplementedError"
-            return {
-                "result": Result(case, name, "unsupported", reason=reason).to_json(),
-                "restart": lost,
-                "stage": "kernel",
-            }
+            return Result(case, name, "unsupported", reason=reason), fitness
         if isinstance(error, KernelFault):
-            result = Result(
-                case,
-                name,
-                "fail",
-                str(error),
-                failed_checks=["contract"],
-                cause="protocol",
-                backend=facts.current.backend,
-            )
-            return {"result": result.to_json(), "restart": lost, "stage": "kernel"}
+            return Result(
+                case, name, "fail", str(error), failed_checks=["contract"], cause="protocol"
+            ), fitness
         traceback.print_exception(error)
-        words = ("out of memory", "can't allocate memory", "CUDA_ERROR_OUT_OF_MEMORY", "ALLOC_FAILED")
-        memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            w in str(error) for w in words
-        )
         # CUDA's errors go on with several lines of general advice.
         text = describe(error).partition("\n")[0] if lost else describe(error)
         if lost:
             text = f"the CUDA context was lost: {text}"
         elif not in_kernel:
             text = f"outside the kernel's call: {text}"
-        result = Result(case, name, "crash" if lost else "error", text, backend=facts.current.backend)
-        return {
-            "result": result.to_json(),
-            "restart": lost or memory,
-            "out_of_memory": memory,
-            "stage": self._monitor.stage,
-        }
+        elif isinstance(error, NotImplementedError):
+            why = "memory ran out" if memory else "the kernel's own code did not raise it"
+            text += f"\nthis is not taken to mean an unsupported case, since {why}"
+        return Result(case, name, "crash" if lost else "error", text), fitness
+
+
+def _choose_device(asked: str | None) -> str:
+    """Raises UsageError if there is a GPU that torch cannot use, since a run on the CPU would look fine."""
+    remedy = "Mend that, or add --device cpu to run on the CPU."
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    if available:
+        try:
+            torch.ones(1, device="cuda").sum().item()
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UsageError(f"torch {torch.__version__} cannot run on this GPU: {cause}. {remedy}") from None
+        return "cuda"
+    if why := why_unusable(torch.version.cuda, [str(warning.message) for warning in caught]):
+        raise UsageError(f"this machine has a GPU that torch {torch.__version__} cannot use: {why}. {remedy}")
+    if asked:
+        raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU. Use --device cpu.")
+    return "cpu"
 
 
 def _is_buildable(impl: Implementation) -> bool:

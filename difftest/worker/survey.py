@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..adapter.registry import Spec
@@ -83,10 +83,21 @@ def inspect_all(
     The workers that are left have loaded what they will run, and nothing that broke while it loaded.
     """
     subjects, spoiled = [], set()
+    apart: set[str] = set()
+
+    def inspect(spec: Spec) -> dict[str, Any]:
+        worker = workers[spec.process]
+        return _ask(worker, "inspect", spec=asdict(spec), device=device, compile_only=compile_only)
+
     for spec in specs:
-        reply = _ask(
-            workers[spec.process], "inspect", spec=asdict(spec), device=device, compile_only=compile_only
-        )
+        source = spec.target.rpartition(":")[0]
+        reply = {} if source in apart else inspect(spec)
+        # What it changed may stay behind in a module that another user's kernel imports too.
+        if reply.get("affects_imports") and _shares_with_a_user(spec, specs):
+            workers[spec.process].close()
+            apart.add(source)
+        if source in apart:
+            reply = inspect(spec := replace(spec, process=source))
         subjects.append(_subject(spec, reply, lenient))
         if "usage" in reply:
             spoiled.add(spec.process)
@@ -95,6 +106,11 @@ def inspect_all(
     for process in workers.started.keys() - useful:
         workers.started[process].close()
     return subjects
+
+
+def _shares_with_a_user(spec: Spec, specs: Sequence[Spec]) -> bool:
+    sources = {s.target.rpartition(":")[0] for s in specs if s.process == spec.process and not s.built_in}
+    return len(sources | {spec.target.rpartition(":")[0]}) > 1
 
 
 def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
