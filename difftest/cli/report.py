@@ -28,8 +28,9 @@ def execute(arguments: argparse.Namespace) -> int:
     gc.disable()
     try:
         if arguments.out is None and len(arguments.folders) == 1:
-            _write(Summary(*read_folder(arguments.folders[0])), arguments.folders[0])
-            return PASSED
+            _write(summary := Summary(*read_folder(arguments.folders[0]), whole=True), arguments.folders[0])
+            # `difftest report shards/*` must not pass because only one shard arrived.
+            return summary.verdict[0] if summary.missing_shards else PASSED
         default = Path("reports", f"merged-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
         return _merge(arguments.folders, arguments.out or default)
     finally:

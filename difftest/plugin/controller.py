@@ -41,6 +41,7 @@ class Controller:
         self._store: Store | None = None
         self._summary: Summary | None = None
         self._surveyed = False
+        self._sources: dict[str, str] = {}
         self.dealer = Dealer(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
         self.crew = Crew(config, plan, nursery, self.store, self.dealer)
         self.losses = Losses(config, self.crew, None if self.dealer else self._results)
@@ -76,6 +77,11 @@ class Controller:
                 self._open().describe(self._summary.run)
 
     def store(self, result: Result) -> None:
+        # A process that started after an edit tests another kernel than the others do.
+        for name, digest in result.sources.items():
+            if self._sources.setdefault(name, digest) != digest and name.endswith(".py"):
+                text = f"the source {name} changed during the run. Start a new run."
+                result = Result(result.case, result.impl, "error", text, sources=result.sources)
         self._open().append(result)
         if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
             self._results.append(result)
@@ -113,7 +119,9 @@ class Controller:
         if self._config.option.collectonly or not chosen:
             return
         chosen.update(self._earlier[0].cases if self._earlier else [])
-        run = replace(self._plan.run, cases=[case for case in self._plan.run.cases if case in chosen])
+        run = self._plan.run
+        deselected = [case for case in dict.fromkeys(run.cases + run.deselected) if case not in chosen]
+        run = replace(run, cases=[case for case in run.cases if case in chosen], deselected=deselected)
         try:
             self._open().begin(run, keep=self._request.resume)
         except UsageError as error:
@@ -179,5 +187,7 @@ class Controller:
             terminalreporter.section("difftest")
             for line, style in summary_lines(self._summary, self._folder):
                 terminalreporter.write_line(line, **dict.fromkeys(style.split(), True))
-        elif self._request.explicit and not (self._config.option.collectonly or exitstatus == BAD_USAGE):
-            terminalreporter.write_line("difftest: NOTHING CHECKED: no case was selected", red=True)
+        elif not (self._config.option.collectonly or exitstatus == BAD_USAGE):
+            terminalreporter.write_line(
+                "difftest: NOTHING CHECKED: no case was selected", red=self._request.explicit
+            )

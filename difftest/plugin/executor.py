@@ -11,7 +11,7 @@ import pytest
 from ..case.model import Case
 from ..errors import UsageError
 from ..results.ledger import Entry, consult
-from ..results.records import CHECKED, FAILING, Result
+from ..results.records import FAILING, Result
 from ..results.summary import replay_command
 from ..worker.nursery import Nursery
 from ..worker.supervisor import Supervisor
@@ -132,7 +132,10 @@ class Executor:
 
     def results(self, item: pytest.Item) -> list[Result]:
         case, done = Case.parse(item.name), self.plan.done.get(item.name, {})
-        results = [Result(item.name, name, status, diagnosis) for name, (status, diagnosis) in done.items()]
+        results = [
+            Result(item.name, name, status, text, failed_checks=checks)
+            for name, (status, text, checks) in done.items()
+        ]
         if case.capture and self._link.captures:
             fetch_capture(self._link.captures, case.capture)
 
@@ -186,7 +189,7 @@ class CaseItem(pytest.Item):
             if info.named and info.unavailable:
                 pytest.fail(f"{info.name}: unavailable: {info.unavailable}", pytrace=False)
         self.user_properties += [(result.impl, result.mode) for result in results if result.mode]
-        if not any(result.status in CHECKED for result in results):
+        if not any(result.checked for result in results):
             declined = [f"{r.impl}: {r.reason or r.status}" for r in results if r.status != "unavailable"]
             pytest.skip("; ".join(declined) or "no implementation is available")
 

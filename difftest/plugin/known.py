@@ -26,22 +26,24 @@ def shipped_tables(subject: Subject, kind: str) -> list[dict[str, Any]]:
     return [table | {"impl": subject.info.name} for table in tables]
 
 
-def untested(subject: Subject, device: str, capability: str) -> str:
-    """How a library's version or GPU goes beyond those on which the shipped ledger was confirmed."""
-    if not subject.spec.built_in or subject.info.unavailable:
-        return ""
-    scopes = [parse_scope(table) for table in shipped_tables(subject, "tested")]
-    here = [scope for scope in scopes if scope.covers_device(device, capability)]
-    gaps = []
-    if scopes and not here and capability:
-        gaps.append(f"has not been run on compute capability {capability} for the ledger")
-    if scopes and not any(scope.covers_version(subject.info.version) for scope in here or scopes):
-        gaps.append(f"is newer than the ledger knows ({(here or scopes)[0].versions})")
+def untested(subject: Subject, own: Sequence[dict[str, Any]], device: str, capability: str) -> str:
+    """How its version or GPU goes beyond what the shipped ledger, or the user's `own`, was written for."""
+    info = subject.info
+    tested = [parse_scope(table) for table in shipped_tables(subject, "tested")]
+    here = [scope for scope in tested if scope.covers_device(device, capability)]
+    ranged = [parse_scope(table) for table in own if table["impl"] == info.name and table.get("versions")]
+    scopes, gaps = [*(here or tested), *ranged], []
+    if scopes and all(scope.ends_before(info.version) for scope in scopes):
+        gaps.append(
+            f"is newer than the ledger knows ({' or '.join(sorted({str(s.versions) for s in scopes}))})"
+        )
+    if tested and capability and not here:
+        gaps.append(f"was never run on compute capability {capability}")
     return " and ".join(gaps)
 
 
-def check_names(tables: Sequence[dict[str, Any]], subjects: Sequence[Subject]) -> list[str]:
-    """The names in a user's ledger that this run lacks. Raises UsageError for one that is misspelt.
+def check_names(tables: Sequence[dict[str, Any]], subjects: Sequence[Subject], *, strict: bool) -> list[str]:
+    """The names in a user's ledger that this run lacks. If `strict`, one that is misspelt is a UsageError.
 
     One ledger may serve kernels that run separately, so a name that is merely absent is no error.
     """
@@ -53,7 +55,11 @@ def check_names(tables: Sequence[dict[str, Any]], subjects: Sequence[Subject]) -
             continue
         meant = [other for other, each in present.items() if name in (each.spec.argument, each.spec.target)]
         meant += [other for other in sorted(valid) if _is_misspelling(name, other)]
-        if meant and not _is_defined(name, [file for subject in subjects for file in subject.files]):
+        if (
+            strict
+            and meant
+            and not _is_defined(name, [file for subject in subjects for file in subject.files])
+        ):
             raise UsageError(
                 f"--ledger: impl = {name!r} names no implementation. Did you mean {meant[0]!r}? "
                 "If it is another kernel, move its entries to a ledger of their own."
@@ -77,4 +83,6 @@ def _is_defined(name: str, files: Collection[str]) -> bool:
     """Whether a kernel's source has a function, variable or declared name that is spelt so."""
     word = re.escape(name)
     pattern = re.compile(rf"^(def {word}\(|{word} *=)|name *= *[\"']{word}[\"']", re.MULTILINE)
-    return any(pattern.search(Path(file).read_text(errors="replace")) for file in files)
+    return any(
+        pattern.search(Path(file).read_text(errors="replace")) for file in files if Path(file).is_file()
+    )

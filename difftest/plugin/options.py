@@ -10,6 +10,7 @@ import pytest
 from ..flags import OPTIONS
 
 _LOOKS_LIKE_A_SUITE = re.compile(rb"\[\s*(sweep|defaults)|^\W*(cases|include)\s*=", re.MULTILINE)
+_SELECTING = ("suite", "impl", "case", "resume")
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Request:
     delay_seed: int | None = None
     resume: bool = False
     overwrite: bool = False
-    explicit: bool = True  # False if the suites come from the project's `difftest_suites` alone
+    explicit: bool = True  # False if only the project's configuration asks for a sweep
 
 
 def add_to_pytest(parser: pytest.Parser) -> None:
@@ -42,6 +43,7 @@ def add_to_pytest(parser: pytest.Parser) -> None:
     # From `difftest run`, which loads no plugin or conftest file that could hook into a case.
     group.addoption("--difftest-bare", action="store_true", help=SUPPRESS)
     parser.addini("difftest_suites", "suites that run with the tests when pytest is given no path", "args")
+    parser.addini("difftest_impls", "the implementations to check when no --impl is given", "args")
 
 
 def expand_short_flags(parser: pytest.Parser, args: list[str]) -> None:
@@ -65,20 +67,30 @@ def read_request(config: pytest.Config) -> Request | None:
     bare = config.args_source != config.ArgsSource.ARGS
     files = [] if bare else [arg for arg in config.args if _is_suite(arg, selected)]
     configured = config.getini("difftest_suites") if bare else []
-    if not (selected or files or configured):
+    impls = [_from_root(argument, config.rootpath) for argument in config.getini("difftest_impls")]
+    if not (selected or files or configured or (bare and impls)):
         return None
     if (files or selected) and not given["impl"] and _was_typed(config, "--impl"):
         raise pytest.UsageError(
             "this project has its own --impl, so difftest never saw it. Use --difftest-impl."
         )
-    if files or selected:
+    # What `addopts` selects runs beside the project's tests. What is typed runs in their place.
+    typed = any(
+        _was_typed(config, f"--{prefix}{name}") for name in _SELECTING for prefix in ("", "difftest-")
+    )
+    explicit = bool(files or (selected and typed) or drawing)
+    if explicit:
         config.args = [] if bare else [arg for arg in config.args if arg not in files]
+    if not config.args and hasattr(config.option, "benchmark_disable"):
+        config.option.benchmark_disable = True  # Or else pytest-benchmark warns of xdist, in each worker.
+    if not (given["impl"] or given["resume"]):
+        given["impl"] = impls
     if given["duration"] is not None:
         _check_drawing(config)
     if not (files or suites or given["case"] or given["resume"]):
         suites = [str(config.rootpath / name) if name.endswith(".toml") else name for name in configured]
     given |= {key: given[key] or [] for key in ("impl", "case", "ledger")}
-    return Request([*suites, *files], **given, explicit=selected or bool(files))
+    return Request([*suites, *files], **given, explicit=explicit)
 
 
 def hide_paths(config: pytest.Config) -> None:
@@ -94,6 +106,17 @@ def hide_paths(config: pytest.Config) -> None:
         else:
             words.append(word)
     config.invocation_params = replace(config.invocation_params, args=tuple(words))
+
+
+def _from_root(argument: str, root: Path) -> str:
+    """An entry of `difftest_impls`, with its file named from where pytest was started."""
+    name, equals, target = argument.partition("=")
+    if not equals or (root / argument.rpartition(":")[0]).is_file():
+        name, equals, target = "", "", argument
+    file, _, function = target.rpartition(":")
+    if not file.endswith(".py") or root == Path.cwd():
+        return argument
+    return f"{name}{equals}{root / file}:{function}"
 
 
 def _was_typed(config: pytest.Config, flag: str) -> bool:

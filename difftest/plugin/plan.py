@@ -12,14 +12,14 @@ from ..worker.process import Limits
 from ..worker.survey import Subject, Survey
 from . import known
 
-Done = dict[str, dict[str, list[str]]]  # case -> implementation -> [status, diagnosis]
+Done = dict[str, dict[str, list[Any]]]  # case -> implementation -> [status, diagnosis, failed checks]
 
 
 def done_from(results: Iterable[Result]) -> Done:
     done: Done = {}
     for result in results:
         diagnosis = result.diagnosis if result.status in FAILING else ""
-        done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis]
+        done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis, result.failed_checks]
     return done
 
 
@@ -42,7 +42,7 @@ class Plan:
         impls = [subject.info for subject in found.subjects]
         self.run = replace(self.run, device=found.device, environment=found.environment, impls=impls)
         for subject in found.subjects:
-            subject.info.untested = known.untested(subject, found.device, self.run.capability)
+            subject.info.untested = known.untested(subject, self.ledger, found.device, self.run.capability)
 
     def known_failures(self) -> dict[str, list[Entry]]:
         """For each implementation, the entries of the user's ledgers and the shipped one that apply here."""

@@ -22,8 +22,10 @@ from ..results.ledger import read_ledger
 from ..results.records import Result, Run
 from ..worker.process import Limits
 from ..worker.survey import survey
+from .known import check_names
 from .options import Request
 from .plan import Plan, done_from
+from .resume import check_resumable
 
 _REPORTS = Path("reports")
 
@@ -101,9 +103,16 @@ def check_surveyed(plan: Plan, folder: Path, earlier: Earlier | None) -> None:
     unloaded = plan.lenient and any(info.unavailable for info in run.impls)
     if run.delay_seed and not (emulated or unloaded):
         raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
+    run.absent_from_run = check_names(plan.ledger, plan.subjects, strict=not unloaded)
     if earlier:
-        _check_resumable(earlier[0], run, folder)
-        plan.run = replace(earlier[0], cases=run.cases, timeout=run.timeout, ledgers=run.ledgers)
+        check_resumable(*earlier, plan, folder)
+        plan.run = replace(
+            earlier[0],
+            cases=run.cases,
+            timeout=run.timeout,
+            ledgers=run.ledgers,
+            absent_from_run=run.absent_from_run,
+        )
 
 
 def _duration(request: Request) -> float | None:
@@ -162,30 +171,6 @@ def _as_before(request: Request, run: Run) -> Request:
         delay_seed=run.delay_seed if request.delay_seed is None else request.delay_seed,
         timeout=run.timeout if request.timeout is None else request.timeout,
     )
-
-
-def _check_resumable(before: Run, now: Run, folder: Path) -> None:
-    """Results of two different kernels or machines must not end up as one run."""
-    old, new = ({info.name: info for info in run.impls} for run in (before, now))
-    changes = [
-        f"{key} was {before.environment.get(key)} and is {now.environment.get(key)}"
-        for key in sorted(before.environment.keys() | now.environment.keys())
-        if before.environment.get(key) != now.environment.get(key)
-        and not (key == "gpu" and now.environment.get(key) in before.environment.get(key, "").split(", "))
-    ]
-    if (before.compile_only, before.delay_seed) != (now.compile_only, now.delay_seed):
-        changes.append("it had another --compile-only or --delay-seed")
-    if old.keys() != new.keys():
-        changes.append(f"it ran {', '.join(old)}, not {', '.join(new)}")
-    for name in sorted(old.keys() & new.keys()):
-        if (old[name].version, old[name].fingerprint) != (new[name].version, new[name].fingerprint):
-            changes.append(f"the source or version of {name} has changed")
-        elif old[name].argument.rpartition(":")[2] != new[name].argument.rpartition(":")[2]:
-            changes.append(f"{name} was {old[name].argument}")
-    if not set(before.cases) <= set(now.cases):
-        changes.append("it has cases that this command does not select")
-    if changes:
-        raise UsageError(f"cannot resume {folder}: {'; '.join(changes)}. Start a new run with another --out.")
 
 
 def _swept(suites: list[Suite], earlier: Earlier | None) -> list[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..results.store import REPORT, write_atomically
 from ..results.summary import Summary
-from . import figures
+from . import caveats, figures
 from .payload import pack
 from .render import render
 
@@ -21,6 +21,8 @@ def write_page(summary: Summary, folder: Path) -> None:
         spreads=figures.error_by_tiles(summary),
         pairs=figures.pairs(summary),
         skipped=figures.skipped(summary),
+        not_checked=list(caveats.not_checked(summary)),
+        warnings=list(caveats.warnings(summary)),
         known=figures.known(summary),
         payload=pack(summary),
     )

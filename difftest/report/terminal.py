@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..results.store import REPORT
 from ..results.summary import PASSED, Summary, plural, replay_command, shrink_command
+from . import caveats
 from .text import adopted, clip, left_out, peer_lines, printable, suspicion
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
@@ -22,7 +23,7 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
 def summary_lines(summary: Summary, folder: Path) -> list[Line]:
     code, sentence = summary.verdict
     lines = [*_table(summary), *_remarks(summary), *_groups(summary), ("", ""), *_reach(summary)]
-    if summary.run.parts and (summary.missing or summary.missing_shards):
+    if summary.missing_shards or (summary.run.parts and summary.missing):
         lines.append(("to complete it: run or resume what is missing, and merge again", ""))
     elif summary.missing and not summary.drawing:
         lines.append(
@@ -74,6 +75,8 @@ def _remarks(summary: Summary) -> Iterator[Line]:
             )
     for (name, reason), count in summary.fixed.items():
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
+    yield from ((f"not checked: {text}", "yellow") for text in caveats.not_checked(summary))
+    yield from ((text, "yellow") for text in caveats.warnings(summary))
     if noted := [result for result in summary.results if result.notes]:
         example = f"{noted[0].impl} on {noted[0].case}: {noted[0].notes[0]}"
         yield (

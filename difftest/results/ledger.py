@@ -42,6 +42,13 @@ class Scope:
         except InvalidVersion:
             return False
 
+    def ends_before(self, version: str | None) -> bool:
+        try:
+            ends = [Version(each.version.removesuffix(".*")) for each in self.versions]
+            return bool(ends) and not self.covers_version(version) and Version(version or "") >= max(ends)
+        except InvalidVersion:
+            return False
+
 
 @dataclass(frozen=True)
 class Entry(Scope):

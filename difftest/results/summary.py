@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
-from .records import CHECKED, FAILING, STATUSES, Result, Run
+from .records import FAILING, STATUSES, Result, Run
 
 if TYPE_CHECKING:
     from .groups import Group
@@ -65,6 +65,7 @@ class Reach(NamedTuple):
 class Summary:
     run: Run
     results: Sequence[Result]
+    whole: bool = False  # whether one shard is judged as all of its suite, and so as incomplete
 
     @cached_property
     def counts(self) -> dict[str, Counter[str]]:
@@ -114,9 +115,9 @@ class Summary:
 
     @cached_property
     def missing_shards(self) -> list[str]:
-        """In a merge, such as "shard 2/4 of pr". Each implementation needs every shard."""
+        """Such as "shard 2/4 of pr". Each implementation needs every shard."""
         seen: dict[tuple[str, str, int, str], set[int]] = defaultdict(set)
-        for part in self.run.parts:
+        for part in self.run.parts or [self.run] * self.whole:
             if part.shard:
                 index, count = map(int, part.shard.split("/"))
                 for info in part.impls:
@@ -148,7 +149,21 @@ class Summary:
         return Reach(len(ran & own), len(own), len(ran - own))
 
     def checked(self, impl: str) -> int:
-        return sum(self.counts[impl][status] for status in CHECKED)
+        return self._checked[impl]
+
+    @cached_property
+    def _checked(self) -> Counter[str]:
+        return Counter(result.impl for result in self.results if result.checked)
+
+    @cached_property
+    def deselected(self) -> int:
+        """How many cases pytest left out, and no merged run has."""
+        runs = self.run.parts or [self.run]
+        return len({case for run in runs for case in run.deselected}.difference(self.run.cases))
+
+    @property
+    def other_shards(self) -> bool:
+        return bool(self.run.shard and int(self.run.shard.partition("/")[2]) > 1)
 
     def reasons(self, status: str) -> Counter[tuple[str, str]]:
         return Counter((result.impl, result.reason) for result in self.results if result.status == status)
@@ -187,12 +202,16 @@ class Summary:
             return NOTHING_CHECKED, f"NOTHING CHECKED for {', '.join(idle)}"
         if not checked:
             return NOTHING_CHECKED, "NOTHING CHECKED"
-        known = sum(count["known"] for count in self.counts.values())
+        known = sum(result.checked for result in self.results if result.status == "known")
         tail = f", of which {plural(known, 'known failure')}" if known else ""
         if emulated := sum(self.checked(info.name) for info in self.run.impls if info.mode == "emulated"):
             tail += f" ({emulated:,} emulated)"
         if self.reach.reached < self.reach.own:
             tail += f"; time ran out after {self.reach.reached:,} of the suite's {self.reach.own:,} cases"
+        if self.deselected:
+            tail += f"; {plural(self.deselected, 'case')} deselected"
+        if self.other_shards:
+            tail += f"; shard {self.run.shard} only"
         return PASSED, f"PASSED: {plural(checked, 'result')} checked{tail}"
 
     def _empty_part(self) -> tuple[int, str] | None:

@@ -1,0 +1,49 @@
+"""`--resume` keeps no result that the present kernel and ledger would not give."""
+
+import shutil
+from pathlib import Path
+
+from support import LATER, LUCKY, UNLUCKY, impl, results, run
+
+KERNEL = """
+import importlib, pathlib
+
+def attention(q, k, v, *, scale):
+    gain = importlib.import_module("tun" + "ing").GAIN * len(pathlib.Path("kernel.cu").read_text())
+    return (((q.float() @ k.float().mT) * scale).softmax(-1) @ v.float() * gain).to(q.dtype)
+"""
+ENTRY = '[[known]]\nimpl = "raises"\nwhen = "seqlen_k == {}"\nstatus = "error"\nreason = "known"\n'
+
+
+def test_an_edit_to_a_file_that_a_call_loads_is_noticed(project):
+    files = {"k.py": KERNEL, "tuning.py": "GAIN = 1", "kernel.cu": "x"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    assert run("--case", LUCKY, "--impl=k.py:attention").returncode == 0
+    Path("tuning.py").write_text("GAIN = 2")
+    Path("kernel.cu").write_text("xx")
+    done = run("--resume", "--case", LUCKY, "--case", LATER)
+    assert done.returncode == 4
+    assert "the source kernel.cu has changed; the source tuning.py has changed" in done.stderr
+    assert len(results()) == 1
+
+
+def test_an_edit_during_the_run_fails_it(project):
+    edits = KERNEL.replace("    gain =", "    if k.shape[2] == 13: edit()\n    gain =")
+    edits += "def edit():\n    pathlib.Path('tuning.py').write_text('GAIN = 1.0'); raise MemoryError"
+    for name, text in {"k.py": edits, "tuning.py": "GAIN = 1", "kernel.cu": "x"}.items():
+        Path(name).write_text(text)
+    run("--case", LUCKY, "--case", UNLUCKY, "--case", LATER, "--impl=k.py:attention")
+    assert "tuning.py changed during the run" in results()[LATER, "attention"]["diagnosis"]
+
+
+def test_an_edit_to_the_ledger_is_refused_if_it_changes_a_status(project):
+    Path("known.toml").write_text(ENTRY.format(13))
+    assert run("--case", LUCKY, "--case", UNLUCKY, impl("raises"), "--ledger=known.toml").returncode == 0
+    shutil.copytree("out", "copy")
+    Path("known.toml").write_text(ENTRY.format(99))
+    done = run("--resume")
+    assert done.returncode == 4
+    assert "the ledger has changed" in done.stderr
+    Path("known.toml").write_text(ENTRY.format(99) + ENTRY.format(13))
+    assert run("--resume", out="copy").returncode == 0
