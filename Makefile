@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Without a GPU, torch is pinned to the release that CI tests.
+# Without a GPU, torch is the release that CI tests. Beside one, it is the release that has run on a GPU.
 ifeq ($(shell nvidia-smi -L 2>/dev/null),)
 TORCH ?= torch==2.13.0
 else
-TORCH ?= torch
+TORCH ?= torch==2.11.0
 endif
 
 .PHONY: sweep b200 test lint
@@ -13,11 +13,17 @@ endif
 sweep: .venv/installed
 	$(BIN)/pytest -n auto -q --tb=no cases/pr.toml $(ARGS)
 
-# A named implementation that checks nothing fails the run.
+# Each implementation is named, so the run fails if one checks nothing. The two that are yours to supply may be absent.
 b200: .venv/installed
 	@$(BIN)/python -c 'import sys, torch; blackwell = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10; \
 	sys.exit(0 if blackwell else "make b200 needs a GPU of compute capability 10. To emulate one on Hopper: difftest run pr --impl fmha")'
-	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml --impl fmha --impl cutlass --impl fa4 $(ARGS)
+	@impls='--impl fmha --impl fa4'; absent=; \
+	if [ -n "$$CUTLASS_PATH" ]; then impls="$$impls --impl cutlass"; \
+	else absent='Left out cutlass: set CUTLASS_PATH to a checkout of github.com/NVIDIA/cutlass.\n'; fi; \
+	if $(BIN)/python -c 'import sys, importlib.util; sys.exit(not importlib.util.find_spec("dsv4"))'; then impls="$$impls --impl dsv4"; \
+	else absent="$${absent}Left out dsv4: put the folder that holds your dsv4 package on PYTHONPATH.\n"; fi; \
+	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml $$impls $(ARGS); \
+	code=$$?; printf '%b' "$$absent"; exit $$code
 
 test: .venv/installed
 	$(BIN)/pytest -n auto $(ARGS)
@@ -27,8 +33,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev,fa4]'
+	$(BIN)/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev,fa4]'
 	touch $@

@@ -9,7 +9,7 @@ from torch import Tensor
 import difftest
 from difftest import Case, Unavailable
 
-from . import masks, needs
+from . import fa4_kernels, masks, needs
 
 
 def fa4_version() -> str:
@@ -25,33 +25,69 @@ def fa4_version() -> str:
 
 
 def _probe_fa4(device: str) -> str:
-    needs.gpu(9, 10, 11)
+    needs.gpu(8, 9, 10, 11, 12)
+    if device != "cuda":
+        _prepare_to_build()
     return fa4_version()
 
 
+def _prepare_to_build() -> None:
+    """Set FlashAttention 4 up for a GPU that is absent or emulated, whose SM count it won't ask for."""
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    os.environ.update(FLASH_ATTENTION_NUM_SMS=str(sms), FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="0")
+
+
 def fa4_declines(case: Case, major: int) -> str | None:
-    d, dv = case.head_dim, case.head_dim_v
+    """Why FlashAttention 4 refuses this case on such a GPU, by its interface.py and config.py."""
+    d, dv, sm100 = case.head_dim, case.head_dim_v, major in (10, 11)
     if d % 8 or dv % 8:
         return "needs head dims that are multiples of 8"
-    if case.page_size and (d % 16 or dv % 16):
-        return "needs head dims that are multiples of 16 for pages"
-    if case.topk and (
-        major == 9 or d != 512 or case.topk % 128 or case.page_size or case.splits or case.backward
-    ):
-        return "takes top-k only on Blackwell, at head dim 512, in multiples of 128, in a plain forward pass"
-    if (case.splits or 0) > (1 if major == 9 or d == 512 else 256):
-        return "takes up to 256 splits, on Blackwell, below head dim 512"
-    if case.dtype == "fp8" and (major != 10 or d == 512):
-        return "takes FP8 only on Blackwell, below head dim 512"
-    if case.backward and (d == 512 or (major == 9 and case.group > 1 and d != dv)):
-        return "has no backward pass for these head dims"
-    if major == 9:
-        return "takes head dims up to 256 on Hopper" if max(d, dv) > 256 else None
-    if d == dv == 512:
-        plain = case.k_is_v and not (case.window or case.softcap)
-        return None if plain else "takes head dim 512 only when k is v, with no window or softcap"
-    if max(d, dv) > 128 and (d, dv) not in ((192, 128), (256, 256)):
+    if case.dtype == "fp8" and major != 10:
+        return "takes FP8 only at compute capability 10.x"
+    if case.page_size and (d % 16 or dv % 16) and (major == 9 or (sm100 and case.page_size != 128)):
+        return "needs head dims that are multiples of 16 for these pages"
+    if (case.splits or 0) > (256 if sm100 else 1):
+        return "takes up to 256 splits, at compute capability 10.x and 11.x"
+    if sm100 and d == dv == 512:
+        return _mla_declines(case)
+    if case.topk:
+        return "takes top-k only at head dim 512, at compute capability 10.x and 11.x"
+    if not sm100 and max(d, dv) > 256:
+        return f"takes head dims up to 256 at compute capability {major}.x"
+    if sm100 and max(d, dv) > 128 and (d, dv) not in ((192, 128), (256, 256)):
         return "takes head dims up to 128, (192, 128), 256 and 512 on Blackwell"
+    return _backward_declines(case, major) if case.backward else None
+
+
+def _mla_declines(case: Case) -> str | None:
+    """At head dim 512 only its MLA kernels run: one of 2 CTAs, and those of 1 CTA for FP8 and splits."""
+    split, fp8 = (case.splits or 0) > 1, case.dtype == "fp8"
+    if not case.k_is_v or case.window or case.softcap:
+        return "takes head dim 512 only when k is v, with no window or softcap"
+    if case.group > 128:
+        return "takes up to 128 query heads for each KV head at head dim 512"
+    if case.backward and not (case.topk and case.heads_kv == 1):
+        return "has a backward pass at head dim 512 only for top-k, with one KV head"
+    if not case.topk:
+        if case.heads_kv > 1 and 128 % case.group and not (split or fp8):
+            return "needs one KV head, or a group size that divides 128, in its 2-CTA kernel for head dim 512"
+        return None
+    if case.topk % 128 or case.page_size or split:
+        return "takes top-k in multiples of 128, with no pages or splits"
+    if case.heads_kv > 1 and case.group < 128:
+        return "takes top-k with one KV head, or 128 query heads for each"
+    return "takes top-k in FP8 with up to 64 query heads" if fp8 and case.group > 64 else None
+
+
+def _backward_declines(case: Case, major: int) -> str | None:
+    if major == 8:
+        return "has no backward pass at compute capability 8.x"
+    if major == 12 and case.sinks:
+        return "has no backward pass for sinks at compute capability 12.x"
+    if major == 9 and case.group > 1 and case.head_dim != case.head_dim_v:
+        return "has no backward pass for these head dims"
+    if major in (10, 11) and case.head_dim > 128 and os.environ.get("FA_DISABLE_2CTA") == "1":
+        return "needs 2-CTA MMA for the backward pass above head dim 128"
     return None
 
 
@@ -86,40 +122,52 @@ def _fa4(
             **{"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_k": seqlens_k},
             **{"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k, "page_table": page_table},
         }
-    difftest.report_backend(
-        f"flash_attn.cute.{function} for sm_{interface._get_device_arch()}"
-        + (", with FA_DISABLE_2CTA=1" if interface.utils._get_disable_2cta_default() else "")
-    )
-    out, lse = getattr(interface, function)(
-        *(q, k, v),
-        **lengths,
-        softmax_scale=scale,
-        causal=causal,
-        window_size=window or (None, None),
-        learnable_sink=sinks,
-        softcap=softcap or 0.0,
-        num_splits=num_splits,
-        gather_kv_indices=indices,
-        scales=None if q_scale is None else interface.TensorwiseScales(q_scale, k_scale, v_scale),
-        return_lse=return_lse,
-    )
+    # At head dim 512 it runs an MLA kernel, which takes one scale for k and v, and puts the LSE's heads last.
+    mla = v.shape[-1] == 512
+    v_scale = k_scale if mla else v_scale
+    kernels = fa4_kernels.launched()
+    kernels.clear()
+
+    def report(*_: object) -> None:
+        difftest.report_backend(
+            f"{' + '.join(kernels) or 'no kernel'}, by flash_attn.cute.{function} "
+            f"for sm_{interface._get_device_arch()}"
+            + (", with FA_DISABLE_2CTA=1" if interface.utils._get_disable_2cta_default() else "")
+        )
+
+    try:
+        out, lse = getattr(interface, function)(
+            *(q, k, v),
+            **lengths,
+            softmax_scale=scale,
+            causal=causal,
+            window_size=window or (None, None),
+            learnable_sink=sinks,
+            softcap=softcap or 0.0,
+            num_splits=num_splits,
+            gather_kv_indices=indices,
+            scales=None if q_scale is None else interface.TensorwiseScales(q_scale, k_scale, v_scale),
+            return_lse=return_lse,
+        )
+    finally:
+        report()
+    if out.grad_fn:
+        out.grad_fn.register_hook(report)
     if not return_lse:
         return out, None
-    # At head dim 512 it runs its MLA kernel, whose LSE has the heads last.
-    return out, lse.mT if v.shape[-1] == 512 else lse
+    return out, lse.mT if mla else lse
 
 
 def choose_blackwell_kernel(device: str) -> None:
-    """Off Blackwell, make FlashAttention 4 pick its sm_100 kernel. It reads these once, on import."""
-    if device == "cuda" and torch.cuda.get_device_capability()[0] == 10:
-        return
-    sms = torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 132
-    os.environ.update(
-        FLASH_ATTENTION_ARCH="sm_100",
-        FLASH_ATTENTION_NUM_SMS=str(sms),
-        FA_DISABLE_2CTA="1",
-        FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="0",
-    )
+    """Off Blackwell, make FlashAttention 4 pick its sm_100 kernel. It reads these once, on import.
+
+    Without a GPU, torch describes the one that the kernels are built for.
+    """
+    emulated = torch.cuda.get_device_capability()[0] != 10
+    if emulated or device != "cuda":
+        _prepare_to_build()
+    if emulated:
+        os.environ.update(FLASH_ATTENTION_ARCH="sm_100", FA_DISABLE_2CTA="1")
 
 
 def _probe_fa4_sm100(device: str) -> str:
@@ -133,9 +181,11 @@ def _probe_fa4_sm100(device: str) -> str:
 
 
 def _fa4_sm100_supports(case: Case) -> str | None:
-    if case.head_dim == 512 and os.environ.get("FA_DISABLE_2CTA") == "1":
-        return "needs 2-CTA MMA at head dim 512"
-    return fa4_declines(case, 10)
+    if reason := fa4_declines(case, 10):
+        return reason
+    if case.head_dim == 512 and torch.cuda.get_device_capability()[0] != 10:
+        return "uses 2-CTA MMA or tcgen05.mma.ws at head dim 512, and neither is emulated"
+    return None
 
 
 fa4 = difftest.implementation(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..case.model import Case
-from ..cute.modes import NATIVE, NEEDS_A_GPU, choose_mode
+from ..cute.modes import COMPILED, HOOKS, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
+from ..cute.target import H100, local_target, named_target
 from ..errors import Unavailable, UsageError
 from .declaration import ATTRIBUTE, Declaration
 
@@ -51,24 +52,46 @@ class Implementation:
         if self.declared.lse_invariant and "return_lse" not in self.parameters:
             raise UsageError("it declares lse_invariant, so it needs a `return_lse` parameter. Add one.")
         self.mode = NATIVE
+        self.target, self.arch = H100, self.declared.cute_arch  # what it is built for, if it is only built
         self._session: Session | None = None
 
     def probe(self, device: str, delay_seed: int = 0) -> str | None:
         """The kernel's version. Raises Unavailable if it can neither run nor be built on this device."""
         if arch := self.declared.cute_arch:
-            self.mode = choose_mode(arch, torch.cuda.get_device_capability() if device == "cuda" else None)
-            if find_spec("cutlass") is None:
-                raise Unavailable(
-                    "nvidia-cutlass-dsl is not installed: pip install 'attention-difftest[cute]'"
-                )
-            from ..cute.session import Session
-
-            self._session = Session(self.mode, arch, delay_seed)
+            self._prepare_dsl(arch, device, delay_seed)
         elif device not in self.declared.devices:
             raise Unavailable(NEEDS_A_GPU if device == "cpu" else "runs only on a CPU: use --device cpu")
-        with self._session.active() if self._session else nullcontext():
+        with self._on_target(), self._session.active() if self._session else nullcontext():
             version = self.declared.probe(device) if self.declared.probe else None
         return None if version is None else str(version)
+
+    def _prepare_dsl(self, arch: str, device: str, delay_seed: int) -> None:
+        """Choose the mode, and make the session unless the hooks are off."""
+        if device != "cuda" and arch == "native" and not named_target():
+            raise Unavailable(NEEDS_A_GPU)
+        self.mode = choose_mode(arch, torch.cuda.get_device_capability() if device == "cuda" else None)
+        if find_spec("cutlass") is None:
+            raise Unavailable("nvidia-cutlass-dsl is not installed: pip install 'attention-difftest[cute]'")
+        if not hooks_enabled():
+            return
+        try:
+            from ..cute.session import Session
+        except ImportError as error:
+            raise Unavailable(
+                f"difftest's hooks do not load with this CuTe DSL ({error}): "
+                f"pip install 'attention-difftest[cute]', or set {HOOKS}=0 for a native run"
+            ) from None
+        native = False
+        if self.mode == COMPILED:
+            gpu = named_target() or local_target() or H100
+            native = runs_natively(arch, gpu.capability)
+            # Every architecture that can be declared runs on Hopper.
+            self.target = gpu if native or gpu.capability[0] == 9 else H100
+            self.arch = arch = gpu.arch if native else arch
+        self._session = Session(self.mode, arch, delay_seed, lowers=not native)
+
+    def _on_target(self) -> AbstractContextManager[object]:
+        return self.target.as_current_device() if self.mode == COMPILED else nullcontext()
 
     def keywords(self, offered: dict[str, Any]) -> dict[str, Any]:
         """Those that the function takes. A feature that is off is None, or keeps its default."""
@@ -88,7 +111,7 @@ class Implementation:
         if (session := self._session) is None:
             yield
             return
-        with session.active():
+        with self._on_target(), session.active():
             yield
         if session.fault:
             raise session.fault
@@ -112,7 +135,8 @@ class Implementation:
                 return f"does not take head dim {dim}"
         if declared.contiguous and (case.far or case.layout not in ("bhsd", "bshd", "offset")):
             return "takes only contiguous tensors"
-        reason = declared.supports(case) if declared.supports else None
+        with self._on_target():
+            reason = declared.supports(case) if declared.supports else None
         if reason is not None and not isinstance(reason, str):
             raise TypeError(f"`supports` returned {reason!r}; return None to take a case, or a reason")
         return reason or None

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..cute.modes import EMULATED, choose_mode
+from ..cute.modes import EMULATED, choose_mode, hooks_enabled
 from ..errors import Unavailable, UsageError
 from ..flags import OPTIONS
 from ..results.summary import FAILED, NOTHING_CHECKED, plural
@@ -26,6 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{arguments.script}: no such file. Name a Python script.")
     if find_spec("cutlass") is None:
         raise UsageError("CuTe DSL is not installed: pip install 'attention-difftest[cute]'.")
+    hooks_enabled()  # A bad value is reported on any machine.
     import torch
 
     if not torch.cuda.is_available():

@@ -13,10 +13,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from ..adapter.registry import resolve
+    from ..cute.modes import hooks_enabled
+    from ..cute.target import named_target
     from ..report.terminal import columns, printable
     from ..worker.process import Limits
     from ..worker.survey import survey
 
+    # A bad value of either variable is a usage error, and no remedy for each adapter.
+    hooks_enabled()
+    named_target()
     found = survey(resolve(arguments.impl or []), arguments.device, Limits())
     rows = []
     for info in (subject.info for subject in found.subjects):

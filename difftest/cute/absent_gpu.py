@@ -13,8 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-# Persistent kernels compile this in. It is an H100's and an H200's, so the cache serves those.
-SMS = 132
+from .target import H100
 
 
 class _WithoutDeviceGuard(TorchFunctionMode):
@@ -44,7 +43,7 @@ def _relabel(values: list[Any], device: str) -> None:
 
 
 @contextmanager
-def absent_gpu(sms: int = SMS) -> Iterator[None]:
+def absent_gpu(sms: int = H100.sms) -> Iterator[None]:
     """Tensors made within have shapes and strides on a "cuda" device, and no memory."""
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
     answers = (

@@ -1,13 +1,14 @@
 """While a session is active, everything that CuTe DSL compiles goes through it.
 
 It wraps two of the DSL's methods, in this process only. Every compile passes through both, whether
-it comes from `cute.compile` or from a direct call of a `@cute.jit` function.
+it comes from `cute.compile` or from a direct call of a `@cute.jit` function. Under emulation it also
+wraps two of torch's `CUDAGraph`, since a replay launches kernels without calling them.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -16,13 +17,17 @@ from cutlass.base_dsl.compiler import Compiler
 from cutlass.base_dsl.dsl import BaseDSL
 from cutlass.cutlass_dsl import CuTeDSL
 
+from ..lowering.emit import Refusal
+from ..lowering.faults import KernelFault
 from . import build, cache, export
-from .modes import COMPILED, NATIVE
+from .modes import COMPILED, EMULATED, NATIVE
 
 if TYPE_CHECKING:
     from ..lowering.machine import Machine
 
 _NO_PASSES = "builtin.module()"
+# The PTX files of the emulated kernels that this process has captured into any CUDA graph.
+_in_graphs: set[str] = set()
 
 
 @functools.cache
@@ -35,10 +40,11 @@ def _machine() -> "Machine":
 class Session:
     # The innermost active one. A kernel may be built in one session and launched in another.
     current: "Session | None" = None
-    lowers = True  # False in a process that only builds, for a GPU that needs no emulation
 
-    def __init__(self, mode: str, arch: str, delay_seed: int = 0) -> None:
-        self.mode, self.arch, self.delay_seed = mode, arch, delay_seed
+    def __init__(self, mode: str, arch: str, delay_seed: int = 0, lowers: bool = True) -> None:
+        """`lowers` is False for a session that only builds, for a GPU that needs no emulation."""
+        self.mode, self.arch, self.delay_seed, self.lowers = mode, arch, delay_seed, lowers
+        self.captured: list[str] = []  # the PTX file of each launch in the capture under way
         self.launches = 0
         self.fault: Exception | None = None  # kept, in case the caller swallows it
         self._ptx, self._built = "", False
@@ -46,7 +52,7 @@ class Session:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self.launches, self.fault = 0, None
+        self.launches, self.fault, self.captured = 0, None, []
         with ExitStack() as stack:
             stack.enter_context(patch.object(Session, "current", self))
             stack.enter_context(patch.object(Compiler, "compile", self._cached(Compiler.compile)))
@@ -55,7 +61,44 @@ class Session:
                 stack.enter_context(
                     patch.object(BaseDSL, "compile_and_cache", self._crossed(BaseDSL.compile_and_cache))
                 )
+            if self.mode == EMULATED:
+                stack.enter_context(self._checking_graphs())
             yield
+
+    @contextmanager
+    def _checking_graphs(self) -> Iterator[None]:
+        """Check torch's replays as they happen, and those of any other graph on leaving."""
+        if _in_graphs and not torch.cuda.is_current_stream_capturing():
+            with suppress(KernelFault, Refusal):  # It comes from before this session.
+                _machine().finish("")
+        # The seed cannot be set during a capture. A replay reads it from memory, as any launch does.
+        if _machine.cache_info().currsize and not torch.cuda.is_current_stream_capturing():
+            _machine().set_seed(self.delay_seed)
+        graph = torch.cuda.CUDAGraph
+        try:
+            with patch.multiple(graph, capture_end=_noting(graph.capture_end), replay=_checked(graph.replay)):
+                yield
+        finally:
+            with suppress(Exception):  # It is kept in `fault`, and must not hide the caller's own error.
+                if _in_graphs and not self.fault and not torch.cuda.is_current_stream_capturing():
+                    self._check(_in_graphs)
+
+    def launched(self, ptx_files: list[str]) -> None:
+        """Count these launches, and check them unless a graph has only captured them."""
+        self.launches += len(ptx_files)
+        if torch.cuda.is_current_stream_capturing():
+            self.captured += ptx_files
+            _in_graphs.update(ptx_files)
+        else:
+            self._check(ptx_files)
+
+    def _check(self, ptx_files: Iterable[str]) -> None:
+        """Wait for the GPU, and raise the first fault that a kernel of these files reported."""
+        try:
+            _machine().finish(" or ".join(sorted(set(ptx_files))))
+        except Exception as fault:
+            self.fault = self.fault or fault
+            raise
 
     @property
     def reached_a_kernel(self) -> bool:
@@ -93,7 +136,6 @@ class Session:
         return compile_and_cache
 
     def _finish(self, dsl: Any, compiled: Any, arguments: dict[str, Any]) -> "Kernel":
-        from ..lowering.emit import Refusal
         from ..lowering.rewrite import target_of
 
         if not self._ptx:
@@ -112,6 +154,7 @@ class Session:
             return Kernel(compiled, None, "")
         if cubin is not None:
             export.replace_binary(compiled, _machine().bind(cubin))
+            _machine().set_seed(self.delay_seed)  # Its first launch may be captured.
         if dsl.compile_options.enable_tvm_ffi:
             names = ("function_name", "sig", "full_args", "full_kwargs")
             calls = export.load_tvm_ffi(
@@ -124,6 +167,29 @@ class Session:
     def edit(self, ptx: str) -> str:
         """The place where tests plant faults."""
         return ptx
+
+
+def _noting(capture_end: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap `capture_end`, so that the graph knows its emulated kernels. They count once it is replayed."""
+
+    def end(graph: Any) -> None:
+        if session := Session.current:
+            graph._difftest_kernels, session.captured = session.captured, []
+            session.launches -= len(graph._difftest_kernels)
+        capture_end(graph)
+
+    return end
+
+
+def _checked(replay: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap `replay`, so that it counts and checks the graph's emulated kernels."""
+
+    def checked(graph: Any) -> None:
+        replay(graph)
+        if (session := Session.current) and (kernels := getattr(graph, "_difftest_kernels", None)):
+            session.launched(kernels)
+
+    return checked
 
 
 class Kernel:
@@ -152,16 +218,11 @@ class Kernel:
         session = Session.current
         if session is None or session.mode == NATIVE:
             raise RuntimeError("an emulated kernel was called by an implementation that is not emulated")
-        session.launches += 1
         if self._calls is None:
+            session.launches += 1
             return None
-        if torch.cuda.is_current_stream_capturing():
-            return self._calls[form](*args, **kwargs)
-        _machine().set_seed(session.delay_seed)
+        if not torch.cuda.is_current_stream_capturing():
+            _machine().set_seed(session.delay_seed)
         returned = self._calls[form](*args, **kwargs)
-        try:
-            _machine().finish(self._ptx_file)
-        except Exception as fault:
-            session.fault = session.fault or fault
-            raise
+        session.launched([self._ptx_file])
         return returned

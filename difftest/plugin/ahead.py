@@ -7,6 +7,8 @@ from functools import partial
 import psutil
 
 from ..case.model import Case
+from ..cute import target
+from ..cute.modes import hooks_enabled
 from ..errors import UsageError
 from ..worker.builders import Builders, Job
 from ..worker.nursery import Nursery
@@ -28,7 +30,8 @@ def builder_count(seat: Seat, on_gpu: bool) -> int:
     asked = os.environ.get(VARIABLE, "")
     if asked and not (asked.isdecimal() and int(asked) <= 1024):
         raise UsageError(f"{VARIABLE}={asked}: use a number of processes up to 1024, or 0 for none.")
-    if seat.index or not (asked or on_gpu):
+    target.named_target()  # A bad value stops the run, whichever kernels it has.
+    if not hooks_enabled() or seat.index or not (asked or on_gpu):
         return 0
     room = psutil.virtual_memory().available - seat.count * _BYTES_LEFT_FOR_A_WORKER
     spare = min(usable_cores() - seat.count, room // _BYTES_FOR_A_BUILDER, _MOST_BUILDERS)
@@ -41,7 +44,9 @@ def build_ahead(
     subjects = [subject for subject in plan.subjects if subject.buildable]
     if not (count and subjects):
         return None
-    return Builders(count, partial(jobs, cases, workers, subjects), sms, plan.limits, nursery)
+    capability = plan.run.environment.get("compute capability")
+    gpu = f"{capability}:{sms}" if capability else os.environ.get(target.VARIABLE, "")
+    return Builders(count, partial(jobs, cases, workers, subjects), gpu, plan.limits, nursery)
 
 
 def jobs(cases: Sequence[str], workers: int, subjects: Sequence[Subject]) -> Iterator[Job]:

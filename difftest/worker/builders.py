@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..cute import cache
+from ..cute import cache, target
 from .nursery import THREADS, Nursery
 from .process import Limits, WorkerLost, Workers
 from .survey import Subject
@@ -20,14 +20,18 @@ class Job(NamedTuple):
 
 
 class Builders:
-    """They start at once. Whatever goes wrong here is left for the sweep to meet and report."""
+    """They start at once. Whatever goes wrong here is left for the sweep to meet and report.
+
+    `gpu` is the sweep's, as DIFFTEST_COMPILE_FOR takes it, or is empty.
+    """
 
     def __init__(
-        self, count: int, plan: Callable[[], Iterable[Job]], sms: int, limits: Limits, nursery: Nursery
+        self, count: int, plan: Callable[[], Iterable[Job]], gpu: str, limits: Limits, nursery: Nursery
     ) -> None:
-        self._sms, self._stopped = sms, False
+        self._gpu, self._stopped = gpu, False
         self._jobs: deque[Job] = deque()
-        self._crews = [Workers(limits, _ENVIRONMENT, nursery) for _ in range(count)]
+        environment = _ENVIRONMENT | {target.VARIABLE: gpu}
+        self._crews = [Workers(limits, environment, nursery) for _ in range(count)]
         self._foreman = threading.Thread(target=self._oversee, args=(plan,), daemon=True)
         self._foreman.start()
 
@@ -56,14 +60,9 @@ class Builders:
         crew.close()
 
     def _build(self, job: Job, crew: Workers) -> None:
-        subject, info = job.subject, job.subject.info
+        subject = job.subject
         reply = crew[subject.spec.process].ask(
-            "build",
-            cases=job.cases,
-            name=info.name,
-            sms=self._sms,
-            lower=bool(info.mode),
-            **subject.source,
+            "build", cases=job.cases, name=subject.info.name, **subject.source
         )
         if reply["done"]:
             cache.mark(self._mark(job))
@@ -72,4 +71,4 @@ class Builders:
         """It spares a warm run the tracing. A stale one only leaves a build to the sweep."""
         subject, info = job.subject, job.subject.info
         kernel = info.argument, subject.spec.variant, info.version, info.fingerprint, info.mode
-        return cache.key(repr((*kernel, self._sms)), *job.cases)
+        return cache.key(repr((*kernel, self._gpu)), *job.cases)

@@ -7,32 +7,29 @@ from ..adapter.call import Call
 from ..adapter.function import Implementation
 from ..case.model import Case
 from ..cute import cache
-from ..cute.absent_gpu import SMS, absent_gpu
-from ..cute.session import Session
+from ..cute.absent_gpu import absent_gpu
 from ..inputs.problem import outline
 from ..results.records import Result
 from .monitor import Monitor
 
 
-def compile_case(case: Case, name: str, impl: Implementation, monitor: Monitor, sms: int = SMS) -> Result:
+def compile_case(case: Case, name: str, impl: Implementation, monitor: Monitor) -> Result:
     if case.backward:
         return Result(
             case.id, name, "unsupported", reason="autograd cannot build a backward pass without a GPU"
         )
-    with absent_gpu(sms):
+    with absent_gpu(impl.target.sms):
         call = Call(impl, case, outline(case, "cuda:0"))
         monitor.enter("kernel")
         call()
-    return Result(case.id, name, "compiled", reason=f"built for {impl.declared.cute_arch}, and not run")
+    return Result(case.id, name, "compiled", reason=f"built for {impl.arch}, and not run")
 
 
-def build_for_gpu(
-    cases: Iterable[Case], name: str, impl: Implementation, monitor: Monitor, sms: int, lower: bool
-) -> None:
+def build_for_gpu(cases: Iterable[Case], name: str, impl: Implementation, monitor: Monitor) -> None:
     """Build the first case that is not declined, in a process that does nothing else."""
-    cache.builder, Session.lowers = "ahead", lower
+    cache.builder = "ahead"
     for case in cases:
         with suppress(NotImplementedError):
             if not impl.declines(case):
-                compile_case(case, name, impl, monitor, sms or SMS)
+                compile_case(case, name, impl, monitor)
                 return

@@ -143,13 +143,13 @@ class Server:
             "gpu": hashlib.sha256(gpu.encode()).hexdigest()[:8] if gpu else "",
         }
 
-    def build(self, cases: list[str], name: str, sms: int, lower: bool, **source: Any) -> dict[str, Any]:
+    def build(self, cases: list[str], name: str, **source: Any) -> dict[str, Any]:
         """Fill the cache for the first of these cases that is not declined, for a sweep on another's GPU."""
         try:
             impl = self._loaded.get(name) or self._load(name, torch.device("cpu"), delay_seed=0, **source)
             from .compile_only import build_for_gpu
 
-            build_for_gpu(map(Case.parse, cases), name, impl, self._monitor, sms, lower)
+            build_for_gpu(map(Case.parse, cases), name, impl, self._monitor)
         except Exception:
             traceback.print_exc()
             return {"done": False}
