@@ -21,6 +21,7 @@ from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint
 from ..case.model import Case
 from ..cute.modes import COMPILED, NATIVE, NEEDS_A_GPU
+from ..cute.target import named_target
 from ..errors import Unavailable, UsageError
 from ..inputs.problem import generate
 from ..lowering.faults import KernelFault
@@ -104,6 +105,8 @@ class Server:
             info.tile_m, info.tile_n = impl.declared.tile_m, impl.declared.tile_n
             _check_wanted(impl, wanted.named, device, compile_only)
             info.version = impl.probe(device)
+            if wanted.argument == "fa4-sm100" and not wanted.named and impl.mode == NATIVE:
+                raise Unavailable("on this GPU, fa4 runs the same kernels; --impl fa4-sm100 runs it too")
             info.mode = "" if impl.mode == NATIVE else impl.mode
         except Unavailable as remedy:
             info.unavailable = str(remedy) or "its probe gave no reason"
@@ -116,7 +119,7 @@ class Server:
         return {
             "info": info.to_json(),
             "files": impl.files,
-            "buildable": _is_buildable(impl),
+            "buildable": bool(impl.declared.cute_arch),
             "affects_imports": bool(impl.on_import) or impl.mentions("sys.path"),
         }
 
@@ -269,7 +272,8 @@ def _choose_device(asked: str | None) -> str:
 
 
 def _is_buildable(impl: Implementation) -> bool:
-    return impl.declared.cute_arch not in (None, "native")
+    arch = impl.declared.cute_arch
+    return bool(arch and (arch != "native" or named_target()))
 
 
 def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: bool) -> None:
