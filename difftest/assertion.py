@@ -7,7 +7,11 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from .oracle.numerics import PRECISIONS, read_numerics
+from .adapter.declaration import Declaration, checked_numerics
+from .case import values
+from .case.model import MAX_WINDOW, TILE
+from .errors import shown
+from .oracle.numerics import PRECISIONS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,15 +43,14 @@ def assert_attention_close(
     __tracebackhide__ = True
     import torch
 
-    from .adapter.declaration import Declaration
-    from .case.model import TILE
     from .diagnosis.diagnose import diagnose
     from .fused.checker import Checker
     from .inputs.problem import Problem
     from .oracle.checks import form_fault
 
-    check_problem(q, k, v, sinks, window)
-    declared = read_numerics(numerics)
+    check_problem(q, k, v, sinks)
+    declared, normalized = checked_numerics(numerics), values.truth("normalized", normalized)
+    scale, causal, top_left, window, softcap = checked_options(scale, causal, top_left, window, softcap)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     problem = Problem(q, k, v, scale, causal, window, top_left, sinks, softcap, mask=checked_mask(mask, q, k))
     casting = torch.is_autocast_enabled(q.device.type)
@@ -73,9 +76,36 @@ def assert_attention_close(
             )
 
 
-def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window: object) -> None:
-    if window is not None and not _is_window(window):
-        raise ValueError(f"window must be two integers of 0 or more (large for an open side), not {window}")
+def checked_options(
+    scale: object, causal: object, top_left: object, window: object, softcap: object
+) -> tuple[float | None, bool, bool, tuple[int, int] | None, float | None]:
+    """The same, as plain values."""
+    sides = None if window is None else values.pair("window", window)
+    if sides and min(sides) < 0:
+        raise ValueError(
+            f"window must be two integers of 0 or more (large for an open side), not {shown(window)}"
+        )
+    return (
+        None if scale is None else values.real("scale", scale),
+        values.truth("causal", causal),
+        values.truth("top_left", top_left),
+        sides and (min(sides[0], MAX_WINDOW), min(sides[1], MAX_WINDOW)),
+        None if softcap is None or softcap is False else values.real("softcap", softcap) or None,
+    )
+
+
+def _check_tensor(name: str, x: object) -> None:
+    import torch
+
+    if not isinstance(x, torch.Tensor):
+        raise ValueError(f"{name} must be a torch tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested or x.is_meta:
+        raise ValueError(f"{name} must be a dense tensor with values, not a sparse, nested or meta one")
+
+
+def check_problem(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
+    for name, x in zip(("q", "k", "v", "sinks"), (q, k, v, q if sinks is None else sinks), strict=True):
+        _check_tensor(name, x)
     shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
     if any(x.dim() != 4 or x.numel() == 0 for x in (q, k, v)):
         raise ValueError(f"q, k and v must be non-empty and (batch, heads, length, head dim), but {shapes}")
@@ -100,6 +130,7 @@ def checked_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
 
     if mask is None:
         return None
+    _check_tensor("mask", mask)
     whole = (*q.shape[:3], k.shape[2])
     if mask.dim() > 4 or any(
         n not in (1, size) for n, size in zip(mask.shape[::-1], whole[::-1], strict=False)
@@ -112,9 +143,3 @@ def checked_mask(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
     if mask.is_floating_point() and not (mask < math.inf).all():
         raise ValueError("mask must hold no NaN or +inf")
     return mask.detach()[(None,) * (4 - mask.dim())].expand(-1, -1, -1, k.shape[2])
-
-
-def _is_window(value: object) -> bool:
-    return (
-        isinstance(value, tuple | list) and len(value) == 2 and all(type(n) is int and n >= 0 for n in value)
-    )

@@ -4,7 +4,7 @@ import re
 from argparse import ArgumentTypeError
 from typing import Any
 
-from .errors import UsageError
+from .errors import UsageError, shown
 
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile("".join(rf"(?:([0-9]{{1,9}}(?:\.[0-9]{{1,9}})?){unit})?" for unit in _UNITS))
@@ -16,14 +16,32 @@ def read_duration(text: str) -> float:
     numbers = match.groups("0") if match else ()
     seconds = sum(float(number) * size for number, size in zip(numbers, _UNITS.values(), strict=False))
     if not seconds:
-        raise UsageError(f"--for {text!r}: use a time above zero with its unit, such as 90s, 10m or 1h30m.")
+        raise UsageError(
+            f"--for {shown(text)}: use a time above zero with its unit, such as 90s, 10m or 1h30m."
+        )
     return seconds
 
 
+def _is_whole(text: str, most: int) -> bool:
+    return text.isdecimal() and len(text) < 100 and int(text) <= most
+
+
+def check_workers(text: str | None) -> None:
+    if text is not None and text != "auto" and not _is_whole(text, 1024):
+        raise UsageError(f"-n {text}: use auto, or a number of workers up to 1024.")
+
+
 def _seed(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**31):
+    if not _is_whole(text, 2**31 - 1):
         raise ArgumentTypeError("use a whole number from 0 to 2^31 - 1")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{shown(text)} is not valid; use a number of seconds, such as 90") from None
 
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -36,9 +54,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "case": {"action": "append", "metavar": "ID", "help": "run the case with this id; may be repeated"},
     "out": {"metavar": "DIR", "help": "where the results go (default: a new folder in reports/)"},
     "device": {"choices": ("cpu", "cuda"), "help": "default: cuda if torch sees a GPU"},
-    "timeout": {"type": float, "metavar": "SECONDS", "help": "for one call of a kernel (default: 60)"},
+    "timeout": {"type": _seconds, "metavar": "SECONDS", "help": "for one call of a kernel (default: 60)"},
     "compile-timeout": {
-        "type": float,
+        "type": _seconds,
         "metavar": "SECONDS",
         "help": "for compiling within a call, and for loading and judging (default: 600)",
     },

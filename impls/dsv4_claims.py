@@ -1,6 +1,8 @@
 """What the user's own FmhaKernel is taken to support: `[tool.difftest.dsv4]` in their pyproject.toml."""
 
 import math
+import re
+import reprlib
 import tomllib
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -13,6 +15,8 @@ FEATURES = ("scale", "causal", "top_left", "window", "sinks")
 _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"}
 _BASES = {"e": math.e, "2": 2, "10": 10}
 _TABLE = "[tool.difftest.dsv4]"
+# tomllib needs memory for the square of a key's parts, and Python refuses to print a huge number.
+_TOO_LONG = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){100}|\b0[xob]\w{255}|\b\d{257}""")
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,17 @@ def read_claims(folder: Path) -> Claims:
     if path is None:
         return Claims()
     try:
-        table: Any = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if _TOO_LONG.search(text := path.read_text(encoding="utf-8-sig")):
+            raise ValueError("a key has over 100 dotted parts, or a number over 256 characters; shorten it")
+        table: Any = tomllib.loads(text)
         for key in ("tool", "difftest", "dsv4"):
             if key == "dsv4" and (others := [name for name in table if name != key]):
                 raise ValueError(f"[tool.difftest] has {others[0]!r}, which is unknown; write dsv4")
             if not isinstance(table := table.get(key, {}), dict):
                 raise ValueError(f"{key} must be a table")
         return Claims(**{key: _read(key, value) for key, value in table.items()})
+    except RecursionError:
+        raise ValueError(f"{path}: its brackets are nested too deeply; flatten them") from None
     except ValueError as error:
         raise ValueError(f"{path}, {_TABLE}: {error}") from None
 
@@ -80,4 +88,4 @@ def _read(key: str, value: Any) -> Any:
     }
     if key not in remedies:
         raise ValueError(f"the key {key!r} is unknown; use {', '.join(f.name for f in fields(Claims))}")
-    raise ValueError(f"{key} = {value!r} is not valid; use {remedies[key]}")
+    raise ValueError(f"{key} = {reprlib.repr(value)} is not valid; use {remedies[key]}")

@@ -4,17 +4,21 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar, cast
 
+from ..case import values
 from ..case.axes import READERS
 from ..case.model import DTYPES, TILE, Case
 from ..cute.modes import ARCHS
-from ..errors import UsageError, suggest
+from ..errors import UsageError, shown, suggest
 from ..oracle.numerics import read_numerics
 
 F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "_difftest_declaration"
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
+MAX_VALUES = 2**16
+MAX_TILE = 2**63 - 1  # what run.json holds
 
 
 @dataclass(frozen=True)
@@ -93,38 +97,47 @@ def implementation(
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
-    if lse_base not in (math.e, 2, 10):
-        raise UsageError(f"lse_base = {lse_base!r} is not valid. Use math.e, 2 or 10.")
-    if (batch_invariant or lse_invariant) and not deterministic:
-        raise UsageError("an invariance needs the same bits in every call. Leave deterministic=False out.")
-    for key, tile in (("tile_m", tile_m), ("tile_n", tile_n)):
-        if type(tile) is not int or tile < 1:
-            raise UsageError(f"{key} = {tile!r} is not valid. Use a whole number of 1 or more.")
+    if (lse_base := values.real("lse_base", lse_base)) not in (math.e, 2, 10):
+        raise values.invalid("lse_base", lse_base, "math.e, 2 or 10")
+    for key, hook in (("supports", supports), ("probe", probe)):
+        if hook and not callable(hook):
+            raise values.invalid(key, hook, "a function, or None")
     declaration = Declaration(
-        name=name,
-        dtypes=_chosen("dtypes", [READERS["dtype"](str(dtype)) for dtype in _several(dtypes)], DTYPES),
-        head_dims=None if head_dims is None else _several(head_dims),
-        devices=_chosen("devices", _several(devices), ("cpu", "cuda")),
+        name=values.text("name", name) if name else None,
+        dtypes=_chosen("dtypes", [_dtype(dtype) for dtype in _several("dtypes", dtypes)], DTYPES),
+        head_dims=None
+        if head_dims is None
+        else tuple(values.whole("head_dims", dim) for dim in _several("head_dims", head_dims)),
+        devices=_chosen("devices", devices, ("cpu", "cuda")),
         supports=supports,
         layout=_chosen("layout", [layout], ("bhsd", "bshd"))[0],
-        contiguous=contiguous,
-        lse_base=lse_base,
-        normalized=normalized,
-        deterministic=deterministic,
-        numerics=read_numerics(numerics),
-        tile_m=tile_m,
-        tile_n=tile_n,
+        contiguous=values.truth("contiguous", contiguous),
+        lse_base=int(lse_base) if lse_base.is_integer() else lse_base,
+        normalized=values.truth("normalized", normalized),
+        deterministic=values.truth("deterministic", deterministic),
+        numerics=checked_numerics(numerics),
+        tile_m=values.positive("tile_m", tile_m),
+        tile_n=values.positive("tile_n", tile_n),
         probe=probe,
         cute_arch=cute_arch and _chosen("cute_arch", [cute_arch], ARCHS)[0],
-        batch_invariant=batch_invariant,
-        lse_invariant=lse_invariant,
-        backward=backward,
-        nondeterministic=_chosen("nondeterministic", _several(nondeterministic), GRADIENTS),
+        batch_invariant=values.truth("batch_invariant", batch_invariant),
+        lse_invariant=values.truth("lse_invariant", lse_invariant),
+        backward=values.truth("backward", backward),
+        nondeterministic=_chosen("nondeterministic", nondeterministic, GRADIENTS),
     )
+    if max(declaration.tile_m, declaration.tile_n) > MAX_TILE:
+        raise UsageError(f"a tile is too large. Use a tile_m and a tile_n of up to {MAX_TILE:,}.")
+    if (batch_invariant or lse_invariant) and not deterministic:
+        raise UsageError("an invariance needs the same bits in every call. Leave deterministic=False out.")
     if backward and (not normalized or declaration.numerics & {"round_qk", "round_logits"}):
         raise UsageError("backward=True has no bounds for an unnormalised output, or for rounded logits.")
 
     def decorate(function: F) -> F:
+        if not callable(function):
+            raise UsageError(
+                f"@difftest.implementation(...) was put on {shown(function)}. Put it on a function."
+            )
+
         # A new function, so that one kernel can be declared several times, as variants.
         @functools.wraps(function, updated=())
         def declared(*args: Any, **kwargs: Any) -> Any:
@@ -136,12 +149,25 @@ def implementation(
     return decorate
 
 
-def _several(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+def checked_numerics(names: Any) -> frozenset[str]:
+    return read_numerics([values.text("numerics", name) for name in _several("numerics", names)])
 
 
-def _chosen(key: str, values: Iterable[str], choices: Iterable[str]) -> tuple[str, ...]:
-    for value in values:
-        if value not in choices:
-            raise UsageError(f"{key}: {value!r} is unknown. {suggest(value, choices)}")
-    return tuple(values)
+def _dtype(value: Any) -> str:
+    """A torch dtype is known by its `repr`."""
+    return READERS["dtype"](value if isinstance(value, str) else shown(value))
+
+
+def _several(key: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "shape", None) == ():
+        return (value,)
+    if len(items := tuple(islice(value, MAX_VALUES + 1))) > MAX_VALUES:
+        raise UsageError(f"{key} has more than {MAX_VALUES:,} values. List fewer, or use `supports`.")
+    return items
+
+
+def _chosen(key: str, given: Any, choices: Iterable[str]) -> tuple[str, ...]:
+    for word in (words := _several(key, given)):
+        if not isinstance(word, str) or word not in choices:
+            raise UsageError(f"{key}: {shown(word)} is unknown. {suggest(word, choices)}")
+    return words

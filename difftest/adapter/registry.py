@@ -1,11 +1,13 @@
 """From what a user names to import strings. Nothing is imported here: that is a worker's job."""
 
-from collections.abc import Sequence
+import os
+import stat
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from ..case.files import at
+from ..case.files import at, file_mode
 from ..errors import UsageError, suggest
 from . import variants
 
@@ -78,14 +80,36 @@ def _variant(name: str, named: bool) -> Spec:
     return Spec(name, BUILT_IN[base], name, named, variant=options)
 
 
-def _resolve(argument: str) -> list[Spec]:
+def split_alias(argument: str, is_file: Callable[[str], object] = os.path.isfile) -> tuple[str, str]:
+    """The NAME, which may be empty, and the IMPL of `[NAME=]IMPL`.
+
+    `lr=3/kernel.py:f` can be read in two ways, and the files decide. Such a path comes back with `./`
+    before it, which has only one reading.
+    """
     name, equals, target = argument.partition("=")
     if not equals or "/" in name:
-        name, target = "", argument
+        return "", argument
+    whole, rest = (text.rpartition(":")[0] or text for text in (argument, target))
+    if not (whole.endswith(".py") and is_file(whole)):
+        return name, target
+    if is_file(rest):
+        aliased = f"{name}=./{os.path.relpath(rest)}{target.removeprefix(rest)}"
+        raise UsageError(
+            f"--impl {argument} is ambiguous, as both {whole} and {rest} are files. "
+            f"Write ./{argument} for the first, or {aliased} for the second."
+        )
+    return "", f"./{argument}"
+
+
+def _resolve(argument: str) -> list[Spec]:
+    name, target = split_alias(argument)
     if ":" in target:
-        spec = Spec(argument, target, name or None, named=True)
-        if spec.file and not spec.file.is_file():
-            raise UsageError(f"--impl {argument}: there is no file {spec.file}. Check the path.")
+        spec = Spec(argument if name else target, target, name or None, named=True)
+        with at("--impl"):
+            missing = spec.file and not stat.S_ISREG(file_mode(spec.file))
+        if missing:
+            other = f" or {name}={spec.file}" if name else ""
+            raise UsageError(f"--impl {argument}: there is no file {spec.file}{other}. Check the path.")
         return [spec]
     if target.endswith(".py"):
         raise UsageError(f"--impl {argument}: name the function too, as {target}:FUNC.")

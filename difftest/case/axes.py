@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import UsageError
+from ..errors import UsageError, shown
 from .features import CHOICES, COUNTS
 from .files import at, check_keys, listed
 from .model import DTYPES, OPTIONAL, RANGES, TILE
 
 Choice = dict[str, Any]
 Axis = list[Choice]
+
+MAX_AXES = 64  # more than there are keys
 
 _DTYPE_SPELLINGS = {long: short for short, long in DTYPES.items()} | {
     "half": "fp16",
@@ -100,7 +102,7 @@ def _read(key: str, value: Any) -> Any:
     try:
         return READERS[key](value)
     except UsageError as remedy:
-        raise UsageError(f"{key} = {value!r} is not valid. {remedy}") from None
+        raise UsageError(f"{key} = {shown(value)} is not valid. {remedy}") from None
 
 
 def _plain_axis(key: str, value: Any) -> Axis:
@@ -126,6 +128,10 @@ def read_axes(table: dict[str, Any]) -> list[Axis]:
     named = {key: _plain_axis(key, value) for key, value in table.items() if key != "linked"}
     for group in listed("linked", table.get("linked", []), dict):
         named |= {f"linked.{name}": _linked_axis(name, value) for name, value in group.items()}
+    if len(named) > MAX_AXES:
+        raise UsageError(
+            f"has {len(named):,} axes, and the limit is {MAX_AXES}. Remove those that set no key."
+        )
     owners: dict[str, str] = {}
     for name, axis in named.items():
         if not axis:

@@ -13,7 +13,7 @@ from itertools import compress
 from operator import attrgetter, ne
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import UsageError
+from ..errors import UsageError, shown
 from .layouts import LAYOUTS
 from .patterns import PATTERNS
 
@@ -132,7 +132,7 @@ def encode(case: Case) -> str:
 def _read_word(word: str) -> tuple[str, Any]:
     match = _WORD.fullmatch(word)
     if match is None or match.lastgroup is None:
-        raise UsageError(f"{word!r} is not part of an id. {_EXAMPLE}")
+        raise UsageError(f"{shown(word)} is not part of an id. {_EXAMPLE}")
     return match.lastgroup, _BY_FIELD[match.lastgroup].read(match[match.lastgroup])
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from types import NoneType
+from typing import Any
 
-from ..errors import UsageError, suggest
-from . import features, ids, lengths
+from ..errors import UsageError, shown, suggest
+from . import features, ids, lengths, values
 from .layouts import LAYOUTS
 from .patterns import PATTERNS, TILE
 
@@ -88,6 +90,12 @@ class Case:
     misshape: str | None = None
 
     def __post_init__(self) -> None:
+        given = vars(self)
+        if self.top_left is None:
+            given["top_left"] = False
+        for key, plain, read in _TYPES:
+            if type(value := given[key]) not in plain:
+                given[key] = read(key, value)
         if self.heads_kv is None:
             object.__setattr__(self, "heads_kv", self.heads_q)
         if self.head_dim_v is None:
@@ -109,12 +117,13 @@ class Case:
     @classmethod
     def parse(cls, case_id: str) -> Case:
         """The case that has this id."""
+        case_id = values.text("case id", case_id)
         try:
-            case = cls(**(fields := ids.decode(case_id)))
-            features.check_details(fields, [case])
+            case = cls(**(given := ids.decode(case_id)))
+            features.check_details(given, [case])
             return case
         except UsageError as error:
-            raise UsageError(f"case id {case_id!r}: {error}") from None
+            raise UsageError(f"case id {shown(case_id)}: {error}") from None
 
     @cached_property
     def id(self) -> str:
@@ -182,24 +191,24 @@ class Case:
         return other
 
     def _check_values(self) -> None:
-        values = vars(self)
+        given = vars(self)
         for key, (low, high) in _LIMITS:
-            if (value := values[key]) is not None and not low <= value <= high:
-                raise UsageError(f"{key} = {value} is out of range. Use {low} to {high:,}.")
+            if (value := given[key]) is not None and not low <= value <= high:
+                raise UsageError(f"{key} = {shown(value)} is out of range. Use {low} to {high:,}.")
         for key, choices in WORDS.items():
-            if not ((value := values[key]) is None and key in OPTIONAL) and value not in choices:
-                raise UsageError(f"{key} = {value!r} is unknown. {suggest(value, choices)}")
+            if not ((value := given[key]) is None and key in OPTIONAL) and value not in choices:
+                raise UsageError(f"{key} = {shown(value)} is unknown. {suggest(value, choices)}")
         if self.scale is not None and not (self.scale == 0 or 1e-6 <= abs(self.scale) <= 1e6):
             raise UsageError(f"scale = {self.scale} is out of range. Use 0, or a size from 1e-6 to 1e6.")
         if self.capture is not None and not re.fullmatch("[0-9a-f]{16}", self.capture):
             raise UsageError(
-                f"capture = {self.capture!r} is not valid. Use the 16 digits in its file's name."
+                f"capture = {shown(self.capture)} is not valid. Use the 16 digits in its file's name."
             )
         if self.softcap is not None and not 1e-3 <= self.softcap <= 1e6:
             raise UsageError(f"softcap = {self.softcap} is out of range. Use 1e-3 to 1e6.")
         if self.window is not None and not all(0 <= side <= MAX_WINDOW for side in self.window):
             raise UsageError(
-                f"window = {list(self.window)} is out of range. Use 0 to {MAX_WINDOW:,} on each side; "
+                f"window = {shown(list(self.window))} is out of range. Use 0 to {MAX_WINDOW:,} on each side; "
                 "for an open side, use a number above both lengths."
             )
 
@@ -229,3 +238,19 @@ class Case:
                     f"the case has {size:,} {what}, and the limit is {limit:,}. "
                     "Reduce batch, heads_q, seqlen_q or seqlen_k."
                 )
+
+
+FLAGS = tuple(field.name for field in fields(Case) if field.type == "bool")
+# By annotation: the types that need no second look, and what converts or refuses any other.
+_READERS: dict[str, tuple[set[type], Callable[[str, Any], Any]]] = {
+    "int": ({int}, values.whole),
+    "float": ({float}, values.real),
+    "bool": ({bool}, values.flag),
+    "str": ({str}, values.text),
+    "tuple[int, int]": (set(), values.pair),
+}
+_TYPES = [
+    (field.name, plain | {NoneType} if field.default is None else plain, read)
+    for field in fields(Case)
+    for plain, read in [_READERS[str(field.type).removesuffix(" | None")]]
+]

@@ -4,15 +4,22 @@ import ast
 import functools
 import math
 import operator
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from ..errors import UsageError, suggest
+from ..errors import UsageError, shown, suggest
 from .features import COUNTS, DETAILS, detail
-from .model import WORDS, Case
+from .files import MAX_WORD
+from .mistakes import check_condition
+from .model import Case
 
 Term = Callable[[Case], Any]
+
+MAX_LENGTH = 1_000_000
+MAX_DEPTH = 100
 
 
 class _Absent(int):
@@ -82,51 +89,65 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 def parse_predicate(text: str) -> Callable[[Case], bool]:
     try:
-        term = _compile(ast.parse(" ".join(text.split()), mode="eval").body)
+        term = _compile(tree := _parse(text), _NAMES)
+        check_condition(tree, _trial)
         term(Case(seqlen_q=1, seqlen_k=1, head_dim=1))
     except UsageError:
         raise
-    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError) as error:
+    except (SyntaxError, ValueError, TypeError, OverflowError) as error:
         raise UsageError(
-            f"{text!r} is not a condition ({error}). Write one like: causal and head_dim > 64."
+            f"{shown(text)} is not a condition ({error}). Write one like: causal and head_dim > 64."
         ) from None
     return lambda case: bool(term(case))
 
 
-def _compile(node: ast.expr) -> Term:
+def _parse(text: str) -> ast.expr:
+    if len(text) > MAX_LENGTH or re.search(rf"\b\w{{{MAX_WORD + 1}}}", text):
+        raise UsageError(
+            f"{shown(text)} is too long. Use up to {MAX_LENGTH:,} characters, and {MAX_WORD} for a number."
+        )
+    # Once the lines are joined, a comment would hide those after it.
+    line = " ".join(re.sub("#.*", "", text).split())
+    with suppress(RecursionError, MemoryError):  # Both are how Python's parser refuses deep nesting.
+        level: list[ast.AST] = [tree := ast.parse(line, mode="eval").body]
+        for _ in range(MAX_DEPTH):
+            if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+                return tree
+    raise UsageError(f"{shown(text)} is nested more than {MAX_DEPTH} deep. Split it into several entries.")
+
+
+def _trial(node: ast.expr, name: str, values: list[Any]) -> Iterator[bool]:
+    """Whether a condition on one name holds for each of these values, and when that key is off."""
+    term = _compile(node, _NAMES | {name: lambda value: value})
+    off = [_OFF] if name in (*COUNTS, "softcap") else [math.inf] if name.startswith("window_") else []
+    return (bool(term(value)) for value in [*values, *off])
+
+
+def _compile(node: ast.expr, names: dict[str, Term]) -> Term:
     """Every operand is evaluated each time, so one trial run finds the type errors of them all."""
+
+    def apply(function: Callable[..., Any], nodes: list[ast.expr]) -> Term:
+        terms = [_compile(each, names) for each in nodes]
+        return lambda case: function(*[term(case) for term in terms])
+
     match node:
         case ast.Constant(value=int() | float() | str() as value):
             return lambda _: value
         case ast.Name(id=name):
-            if name not in _NAMES:
-                raise UsageError(f"unknown name {name!r}. {suggest(name, _NAMES)} Put text in quotes.")
-            return _NAMES[name]
+            if name not in names:
+                raise UsageError(f"unknown name {name!r}. {suggest(name, names)} Put text in quotes.")
+            return names[name]
         case ast.Tuple(elts=items) | ast.List(elts=items):
-            return _apply(lambda *values: values, items)
+            return apply(lambda *values: values, items)
         case ast.BoolOp(op=op, values=items):
-            return _apply(lambda *values: all(values) if isinstance(op, ast.And) else any(values), items)
+            return apply(lambda *values: all(values) if isinstance(op, ast.And) else any(values), items)
         case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-            return _apply(_OPERATORS[type(op)], [operand])
+            return apply(_OPERATORS[type(op)], [operand])
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _apply(_OPERATORS[type(op)], [left, right])
+            return apply(_OPERATORS[type(op)], [left, right])
         case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
-            _check_words(node)
             tests = [_OPERATORS[type(op)] for op in ops]
-            return _apply(lambda *v: min(test(v[i], v[i + 1]) for i, test in enumerate(tests)), [left, *rest])
-    raise UsageError(f"{ast.unparse(node)!r} is not allowed. Use comparisons, and, or, not, + - * // and %.")
-
-
-def _apply(function: Callable[..., Any], nodes: list[ast.expr]) -> Term:
-    terms = [_compile(node) for node in nodes]
-    return lambda case: function(*[term(case) for term in terms])
-
-
-def _check_words(node: ast.Compare) -> None:
-    """A misspelt dtype or pattern would match nothing, in silence."""
-    if isinstance(node.left, ast.Name) and (choices := WORDS.get(node.left.id)):
-        for part in ast.walk(node):
-            if isinstance(part, ast.Name) and part.id in ("true", "false"):
-                raise UsageError(f"{node.left.id} is a word. Write `{node.left.id}` or `not {node.left.id}`.")
-            if isinstance(part, ast.Constant) and part.value not in choices:
-                raise UsageError(f"{node.left.id} is never {part.value!r}. {suggest(part.value, choices)}")
+            return apply(lambda *v: min(test(v[i], v[i + 1]) for i, test in enumerate(tests)), [left, *rest])
+    raise UsageError(
+        f"{shown(ast.unparse(node))} is not allowed. Use comparisons, and, or, not, + - * // and %."
+    )

@@ -5,9 +5,11 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import suppress
+from typing import NoReturn, TextIO
 
-from ..errors import UsageError
+from ..errors import UsageError, explain
+from ..report.text import printable
 from ..results.summary import BAD_USAGE, INTERRUPTED
 from . import audit, bench, bisect, cases, exec, gate, impls, report, run, shrink
 
@@ -35,17 +37,36 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands[name] = command, subparser
     words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if any("\0" in word for word in words):
+            raise UsageError("an argument has a NUL character. Remove it.")
         if not words or words[0] not in commands:
             parser.parse_args(words)
         command, subparser = commands[words[0]]
         # The intermixed parser ignores `--`, which a revision with a leading dash needs.
         parse = subparser.parse_args if command in (exec, gate, bisect) else subparser.parse_intermixed_args
-        return int(command.execute(parse(words[1:])))
+        code = int(command.execute(parse(words[1:])))
+        print(end="", flush=True)  # Output that was lost must not go with a success.
+        return code
     except UsageError as error:
-        print(f"ERROR: {error}", file=sys.stderr)
-        return BAD_USAGE
-    except KeyboardInterrupt:
+        return _refuse(error)
+    except (KeyboardInterrupt, BrokenPipeError):
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return INTERRUPTED
+    except OSError as error:
+        return _refuse(UsageError(f"{error.filename or 'a file or the output'}: {explain(error)}"))
+    finally:
+        _flush_or_drop(sys.stdout)
+        _flush_or_drop(sys.stderr)
+
+
+def _refuse(error: UsageError) -> int:
+    with suppress(OSError):
+        print(f"ERROR: {printable(str(error), lines=True)}", file=sys.stderr)
+    return BAD_USAGE
+
+
+def _flush_or_drop(stream: TextIO) -> None:
+    """Python would try again as it exits, and then replace the exit code."""
+    try:
+        print(end="", file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

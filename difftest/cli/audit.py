@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..case.suite import load_suite
 from ..errors import UsageError
+from ..flags import check_workers
 from ..results.summary import FAILED, PASSED, plural
 
 
@@ -18,8 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.n != "auto" and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
-        raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
+    check_workers(arguments.n)
     listed = [case for name in arguments.suites or ["pr"] for case in load_suite(name).cases]
     # torch's CPU matmul is not batch invariant, and no planted fault is about that, or about far offsets.
     cases = list(

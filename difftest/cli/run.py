@@ -2,11 +2,13 @@
 
 import argparse
 import os
-from contextlib import closing
+import stat
+from contextlib import closing, suppress
 from pathlib import Path
 
+from ..case.files import file_mode
 from ..errors import UsageError
-from ..flags import OPTIONS
+from ..flags import OPTIONS, check_workers
 
 # Kernels run in other processes, and each of these would cost time for every case.
 _UNUSED_PLUGINS = ("logging", "warnings", "unraisableexception", "threadexception", "skipping", "tmpdir")
@@ -39,8 +41,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "--tx names every worker, so leave -n out. For 4 on this machine, add --tx '4*popen'."
         )
-    if arguments.n not in (None, "auto") and not (arguments.n.isdecimal() and int(arguments.n) <= 1024):
-        raise UsageError(f"-n {arguments.n}: use auto, or a number of workers up to 1024.")
+    check_workers(arguments.n)
     if arguments.junitxml:
         _check_writable(Path(arguments.junitxml))
     # The project's own pytest settings, conftest files and plugins have no part in a sweep.
@@ -66,12 +67,19 @@ def execute(arguments: argparse.Namespace) -> int:
     with closing(Nursery()) as nursery:  # It imports torch while this process imports pytest.
         import pytest
 
-        return int(pytest.main(words, plugins=[nursery]))
+        try:
+            return int(pytest.main(words, plugins=[nursery]))
+        except OSError:
+            # pytest writes it in place, so a full disk leaves half of one, or that of an earlier run.
+            if arguments.junitxml and os.path.isfile(arguments.junitxml):
+                with suppress(OSError):
+                    os.unlink(arguments.junitxml)
+            raise
 
 
 def _check_writable(path: Path) -> None:
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    folder = next((parent for parent in path.absolute().parents if os.path.exists(parent)), path)
+    if stat.S_ISDIR(file_mode(path)) or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(
             f"--junitxml {path} cannot be written. Name a file in a folder that you can write to."
         )

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..case import values
+from ..case.files import file_mode
+
 
 @contextmanager
 def capture(folder: str | os.PathLike[str] = "captures", *, limit: int = 64) -> Iterator[Callable[..., None]]:
@@ -13,14 +16,16 @@ def capture(folder: str | os.PathLike[str] = "captures", *, limit: int = 64) -> 
 
     Calls of torch's scaled_dot_product_attention in this thread are recorded by themselves. For another
     kernel, call what this yields: `record(q, k, v, scale=..., causal=...)`, in the one convention.
-    Raises RuntimeError if nothing was recorded, and warns of calls that were left out.
+    Raises ValueError if the folder cannot be written, and RuntimeError if nothing was recorded. Warns of
+    calls that were left out.
     """
     from .recorder import SUITE, Recorder
     from .sdpa import Listener
 
-    if type(limit) is not int or limit < 1:
-        raise ValueError(f"limit must be a whole number of 1 or more, not {limit!r}")
-    if (suite := Path(folder, SUITE)).exists():
+    limit = values.positive("limit", limit)
+    if not isinstance(folder, str | os.PathLike):
+        raise values.invalid("folder", folder, "a path")
+    if file_mode(suite := Path(folder, SUITE)):
         raise FileExistsError(f"{suite} holds an earlier capture. Name another folder.")
     record = Recorder(Path(folder).absolute(), limit)
     with Listener(record):

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
-from ..assertion import check_finite, check_problem, checked_mask
+from ..assertion import check_finite, check_problem, checked_mask, checked_options
 from ..case.captures import SUFFIX
 from ..case.features import MASK_LAYOUTS
 from ..case.model import Case
-from ..errors import UsageError
+from ..errors import WriteError
 from ..inputs.captured import digest
-from ..results.store import write_atomically
+from ..results.store import write_atomically, writing
 
 SUITE = "suite.toml"
 HIDDEN = -1e4  # an additive mask hides a key with any value up to this
@@ -60,7 +60,8 @@ class Recorder:
         if self.full:
             self.skipped[f"the limit of {self._limit} was reached"] += 1
             return
-        check_problem(q, k, v, sinks, window)
+        check_problem(q, k, v, sinks)
+        scale, causal, top_left, window, softcap = checked_options(scale, causal, top_left, window, softcap)
         check_finite(q, k, v)
         mask = checked_mask(mask, q, k)
         named = {"q": q, "k": k, "v": v, "sinks": sinks, "mask": None if mask is None else _as_logits(mask)}
@@ -71,13 +72,13 @@ class Recorder:
         fields: dict[str, Any] = {
             **dict(zip(("batch", "heads_q", "seqlen_q", "head_dim"), q.shape, strict=True)),
             **dict(zip(("heads_kv", "seqlen_k", "head_dim_v"), v.shape[1:], strict=True)),
-            "scale": None if default or scale is None else float(scale),
-            "causal": bool(causal),
-            "window": window and tuple(window),
+            "scale": None if default else scale,
+            "causal": causal,
+            "window": window,
             # With equal lengths the two alignments are one, and more kernels take bottom-right.
-            "top_left": bool(top_left) and q.shape[2] != k.shape[2],
+            "top_left": top_left and q.shape[2] != k.shape[2],
             "sinks": sinks is not None,
-            "softcap": float(softcap) if softcap else None,
+            "softcap": softcap,
             "k_is_v": k is v,
             "layout": "bshd" if q.shape[1] > 1 and q.stride(1) < q.stride(2) else "bhsd",
             "capture": digest(tensors),
@@ -95,14 +96,20 @@ class Recorder:
             and tensors["mask"].max() > torch.finfo(torch.float16).max
         ):
             dtypes = [dtype for dtype in dtypes if dtype != "fp16"]
+        self._store([Case(dtype=dtype, **fields).id for dtype in dtypes], fields["capture"], tensors)
+
+    def _store(self, ids: list[str], name: str, tensors: dict[str, Tensor]) -> None:
+        """On a full disk, the folder keeps the earlier calls and nothing of this one."""
+        file, calls = self._folder / f"{name}{SUFFIX}", self.calls | {ids[0]: ids}
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        is_new = not file.exists()
+        write_atomically(file, save(tensors))
+        lines = "".join(f"    {json.dumps(case)},\n" for ids in calls.values() for case in ids)
         try:
-            ids = [Case(dtype=dtype, **fields).id for dtype in dtypes]
-        except UsageError as error:
-            raise ValueError(str(error)) from None
-        self._folder.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, self._folder / f"{fields['capture']}{SUFFIX}")
-        self.calls[ids[0]] = ids
-        lines = [f"    {json.dumps(case)},\n" for ids in self.calls.values() for case in ids]
-        write_atomically(
-            self._folder / SUITE, f'description = "Captured calls"\ncases = [\n{"".join(lines)}]\n'
-        )
+            write_atomically(self._folder / SUITE, f'description = "Captured calls"\ncases = [\n{lines}]\n')
+        except WriteError:
+            if is_new:
+                file.unlink()
+            raise
+        self.calls = calls

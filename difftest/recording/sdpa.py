@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..errors import WriteError
 from .recorder import HIDDEN, Recorder
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -44,6 +45,8 @@ class Listener(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             try:
                 self._hear(dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {}), returned.dtype)
+            except WriteError:
+                raise
             except ValueError as error:
                 self._record.skipped[str(error)] += 1
         return returned

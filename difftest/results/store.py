@@ -3,11 +3,15 @@
 import fcntl
 import json
 import os
+import stat
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..case.files import file_mode
+from ..errors import UsageError, WriteError, explain
 from .records import FORMAT, Result, Run
 from .schema import Damaged, check_results, check_run
 
@@ -18,13 +22,20 @@ _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 def holds_run(folder: Path) -> bool:
-    return any(
-        (folder / name).is_file() and (folder / name).stat().st_size for name in (RUN, RESULTS, REPORT)
-    )
+    file_mode(folder)
+    files = (folder / name for name in (RUN, RESULTS, REPORT))
+    return any(stat.S_ISREG(file_mode(file)) and file.stat().st_size for file in files)
+
+
+def _regular(path: Path) -> Path:
+    """The path, unless reading it might never end."""
+    if (mode := file_mode(path)) and not stat.S_ISREG(mode):
+        raise UsageError(f"{path} is a folder, pipe or device. Name the folder of a run.")
+    return path
 
 
 def read_run(folder: Path) -> Run:
-    path = folder / RUN
+    path = _regular(folder / RUN)
     try:
         data = json.loads(path.read_bytes())
         version = data.get("format") if isinstance(data, dict) else None
@@ -46,7 +57,7 @@ def read_run(folder: Path) -> Run:
 
 def read_results(folder: Path) -> list[Result]:
     """Every whole line. A last line that a kill cut short is left out."""
-    path = folder / RESULTS
+    path = _regular(folder / RESULTS)
     results: list[Result] = []
     try:
         with path.open("rb") as file:
@@ -106,10 +117,26 @@ def encode_result(result: Result) -> str:
         return _encode(result.to_json())
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's errors into a WriteError that names the path."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "Name a folder that you can write to."
+        raise WriteError(f"{path} cannot be written: {explain(error, remedy)}") from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace the file, or raise WriteError and leave the folder as it was."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}")
-    scratch.write_text(text, encoding="utf-8", errors="replace")
-    scratch.replace(path)
+    try:
+        with writing(path):
+            scratch.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+            scratch.replace(path)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
 
 
 class Store:
@@ -117,13 +144,13 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        file_mode(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = (folder / RESULTS).open("a+b", buffering=0)
         except OSError as error:
-            raise UsageError(
-                f"--out {folder}: {error.strerror}. Name a folder that you can write to."
-            ) from None
+            remedy = "Name a folder that you can write to."
+            raise WriteError(f"--out {folder}: {explain(error, remedy)}") from None
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -133,28 +160,42 @@ class Store:
             pass  # Some network file systems have no locks.
 
     def begin(self, run: Run, *, keep: bool) -> None:
-        self._file.seek(0)
-        data = self._file.read() if keep else b""
-        whole, newline, tail = data.rpartition(b"\n")
-        try:
-            json.loads(tail)
-            self._file.write(b"\n")
-        except ValueError:
-            self._file.truncate(len(whole + newline))
-        (self.folder / REPORT).unlink(missing_ok=True)
+        with writing(self.folder / RESULTS):
+            size = self._file.seek(0, os.SEEK_END)
+            self._file.seek(0)
+            whole, newline, tail = (self._file.read() if keep and size else b"").rpartition(b"\n")
+            try:
+                json.loads(tail)
+                self._file.write(b"\n")
+            except ValueError:
+                if size:
+                    self._file.truncate(len(whole + newline))
+            (self.folder / REPORT).unlink(missing_ok=True)
         self.describe(run)
 
     def describe(self, run: Run) -> None:
         write_atomically(self.folder / RUN, json.dumps(run.to_json(), indent=1) + "\n")
 
     def append(self, result: Result) -> None:
-        unwritten = _encode(result.to_json()).encode() + b"\n"
-        while unwritten:
-            unwritten = unwritten[self._file.write(unwritten) :]
+        self._add(_encode(result.to_json()) + "\n")
 
     def extend(self, results: Iterable[Result]) -> None:
-        with open(self._file.fileno(), "a", encoding="ascii", closefd=False) as buffered:
-            buffered.writelines(encode_result(result) + "\n" for result in results)
+        lines = (encode_result(result) + "\n" for result in results)
+        while batch := "".join(islice(lines, 1000)):
+            self._add(batch)
+
+    def _add(self, lines: str) -> None:
+        """All or nothing: half a line would spoil the next one, once there is space again."""
+        data, written = lines.encode(), 0
+        with writing(self.folder / RESULTS):
+            try:
+                while written < len(data):
+                    written += self._file.write(data[written:])
+            except OSError:
+                if written:
+                    self._file.truncate(self._file.tell() - written)
+                raise
 
     def close(self) -> None:
-        self._file.close()
+        with writing(self.folder / RESULTS):  # NFS may report a full disk only now.
+            self._file.close()
