@@ -148,7 +148,7 @@ def test_what_is_no_plain_file_is_refused_and_a_pipe_with_a_writer_is_read(refus
         (f"report a --out {LONG}", "File name too long"),
         (f"run --junitxml new/{LONG}/j.xml", "File name too long"),
         (f"bench --impl {LONG}.py:f", "File name too long"),
-        (f"bench --impl fp32 --out {'a/' * 3000}", "File name too long"),
+        (f"bench --impl fp32 --out {'a/' * 1500}", "500 folders deep"),
         (f"shrink {LUCKY} --impl {LONG}.py:f", "File name too long"),
         (f"run -n {'9' * 5000}", "up to 1024"),
         (f"audit -n {'9' * 5000}", "up to 1024"),

@@ -17,6 +17,7 @@ MAX_BYTES = 2**27  # room for a million ids
 MAX_DEPTH = 16
 MAX_WORD = 256  # A number of this length fits a float, even in hex.
 MAX_NAME, MAX_PATH = 255, 4095  # bytes, on Linux
+MAX_FOLDERS = 500  # `Path.mkdir` recurses once for each
 
 # Each closing quote is optional, so that an unclosed string is scanned once.
 _STRING_OR_COMMENT = re.compile(
@@ -47,6 +48,8 @@ def at(place: object) -> Iterator[None]:
 def file_mode(path: Path) -> int:
     """The path's `st_mode`, or 0 if nothing is there. Raises UsageError if nothing ever could be."""
     name = shown(str(path))
+    if len(path.parts) > MAX_FOLDERS:
+        raise UsageError(f"{name} is more than {MAX_FOLDERS} folders deep. Use a shorter path.")
     try:
         # The system reports a missing folder before a name that is too long.
         if len(bytes(path)) > MAX_PATH or max(map(len, bytes(path).split(b"/"))) > MAX_NAME:
