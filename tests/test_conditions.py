@@ -36,7 +36,7 @@ CASE = Case.parse("bf16-h8-hkv2-sq65-sk200-d64-causal-win9_0")
         ("not scale", "'-scale' in id"),
         ("window_left", "every case has that"),
         ("seqlen_q * group", "every case has that"),
-        ("dtype in 'bf16'", "Write `dtype in ['bf16']`"),
+        ("pattern in 'rising'", "Write `pattern in ['rising']`"),
         ("head_dim in (128)", "Write `head_dim in [128]`"),
         ("head_dim not in []", "the list is empty"),
         ("head_dim == '128'", "compares a number with text"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import LATER, LUCKY, ROOT, UNLUCKY
+from support import LATER, LUCKY, ROOT, UNLUCKY, python, run
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from difftest import capture
@@ -52,9 +52,9 @@ def test_a_result_that_does_not_fit_spoils_neither_earlier_nor_later_ones():
 
 
 def test_a_resume_that_cannot_begin_keeps_the_run(stored):
-    before, (run, _) = contents(stored), read_folder(stored)
+    before, (stored_run, _) = contents(stored), read_folder(stored)
     with closing(Store(stored)) as store, pytest.raises(UsageError, match=r"run\.json"), files_up_to(80):
-        store.begin(run, keep=True)
+        store.begin(stored_run, keep=True)
     assert contents(stored) == before
 
 
@@ -82,3 +82,21 @@ def test_a_capture_stops_and_keeps_its_earlier_calls(project, monkeypatch):
             sdpa(*torch.ones(3, 1, 1, 64, 64))
     assert contents("captures") == before
     assert len(load_suite("captures/suite.toml").cases) == 1
+
+
+@pytest.mark.parametrize(("workers", "size"), [("-n0", 20_000), ("-n2", 6_000)])
+def test_a_sweep_stops_with_one_message_and_keeps_what_fitted(workers, size):
+    """At the larger size the results fit, and the page does not."""
+    with files_up_to(size):
+        done = run("smoke", "--impl=fp32", workers, *["-ksk128"] * (workers == "-n0"))
+    said = done.stdout + done.stderr
+    assert (done.returncode, said.count("File too large")) == (4, 1), said
+    assert "Traceback" not in said
+    assert "PASSED" not in said
+    assert read_folder(Path("out"))[1]
+
+
+@pytest.mark.parametrize("words", [["x" * 300 + ".toml"], ["--suite=smoke", "--junitxml=" + "x" * 300]])
+def test_pytest_refuses_a_name_that_is_too_long(words):
+    done = python("-m", "pytest", *words)
+    assert (done.returncode, "Traceback" in done.stderr) == (4, False)

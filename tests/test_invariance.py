@@ -1,11 +1,15 @@
 """The same bits alone and in a batch, and with the LSE on and off."""
 
+from dataclasses import replace
+
 import pytest
-from support import check, difftest, impl, python
+from difftest.impls.eager import fp32
+from support import check, difftest, impl, python, suite
 from variant_bits import other_path_without_lse, splits_when_alone, steady
 
 from difftest import Case, implementation
 from difftest.adapter.function import Implementation
+from difftest.case.model import AFTER
 from difftest.errors import UsageError
 
 ALONE, BATCH = "bf16-sq40-sk200-d32", "bf16-b3-sq40-sk200-d32"
@@ -75,3 +79,16 @@ def test_it_shrinks_to_a_script_that_shows_it(project, name, flag):
     done = difftest("shrink", f"{BATCH}-{flag}", impl(name, "variant_bits"), "--device=cpu", "--out=small")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "has other bits" in python("small/repro.py").stderr
+
+
+def test_every_further_call_that_a_case_asks_for_is_a_valid_case():
+    for case in {*suite("pr"), *suite("hunt")}:
+        for after in AFTER:
+            if after != "mask" or case.mask:
+                assert replace(case, after=after)._predecessor().after is None
+        assert replace(case, batch=1, far=None, misshape=None).batch == 1
+
+
+@pytest.mark.parametrize("after", AFTER)
+def test_a_mask_at_the_dtypes_minimum_takes_every_earlier_call(after):
+    assert check(fp32, f"bf16-h2-sq8-sk40-d16-mask_lowest-mtype_same-after_{after}").status == "pass"

@@ -26,6 +26,8 @@ ENTRY = {"impl": "mine", "when": "causal", "reason": "why"}
         ("1 < kv_tiles <= 2 and dtype in ['bf16', 'fp16']", True),
         ("window and window_left < 10\n and scale > -1 and softcap == 0", True),
         ("seqlen_q % 0 == 0", False),
+        ("dtype in ('bf16')", True),
+        ("1", True),
     ],
 )
 def test_conditions(text, expected):
@@ -69,6 +71,7 @@ def test_any_text_is_a_condition_or_a_usage_error(text):
         ({"when": "backward == true"}, "Write `backward` or `not backward`"),
         ({"reason": " "}, "reason is missing"),
         ({"versions": "2.x"}, "is not a range"),
+        ({"versions": ">=" + "9" * 5000}, "is not a range"),
         ({"status": "pass"}, "status = 'pass' is unknown"),
         ({"control": CASE.id}, "control is a case that `when` covers"),
     ],

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from support import LATER, LUCKY, UNLUCKY, impl, results, run
+from support import LATER, LUCKY, ROOT, UNLUCKY, impl, results, run
 
 KERNEL = """
 import importlib, pathlib
@@ -47,3 +47,14 @@ def test_an_edit_to_the_ledger_is_refused_if_it_changes_a_status(project):
     assert "the ledger has changed" in done.stderr
     Path("known.toml").write_text(ENTRY.format(99) + ENTRY.format(13))
     assert run("--resume", out="copy").returncode == 0
+
+
+def test_a_run_that_ends_while_another_starts_is_not_erased(project):
+    """The other run ends during this one's import, between looking at the folder and locking it."""
+    other = ROOT / "tests/stored/format-1/sweep"
+    Path("k.py").write_text(
+        f"import shutil; shutil.copytree({str(other)!r}, 'out', dirs_exist_ok=True)\ndef f(q, k, v): return q"
+    )
+    done = run("--case", LUCKY, "--impl=k.py:f")
+    assert (done.returncode, "another run has just written to out" in done.stderr) == (4, True)
+    assert results() == results(other)

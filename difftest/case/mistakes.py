@@ -39,7 +39,7 @@ _MOST_TRIED = 100  # constants; the trials take time for the square of their num
 
 def check_condition(root: ast.expr, trial: Trial) -> None:
     """Raise UsageError, with the right spelling, for the first mistake."""
-    if _truth(root) is None:
+    if _truth(root) is None and ast.unparse(root) != "1":
         _check_test(root)
     nodes = list(ast.walk(root))
     for node in nodes:
@@ -139,6 +139,8 @@ def _check_comparison(test: ast.Compare) -> None:
             _refuse(test, "the list is empty. Add a value.")
         for item in right.elts:
             _check_alike(test, left, item)
+    elif isinstance(left, ast.Name) and left.id in ("dtype", "layout") and isinstance(right, ast.Constant):
+        _check_alike(test, left, right)  # `dtype in ('bf16')` works, as no dtype is a part of another.
     elif not _names(right) or (_kind(left), _kind(right)) != (_TEXT, _TEXT):
         _refuse(
             test, f"`in` needs a list. Write `{ast.unparse(ast.Compare(left, [op], [ast.List([right])]))}`."

@@ -184,7 +184,10 @@ class Case:
             case "dtype":
                 return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16")
             case "causal":
-                return replace(other, causal=not self.causal)
+                # "lowest" takes no causal mask, and "bias" is a tensor of the same form.
+                return replace(
+                    other, causal=not self.causal, mask="bias" if self.mask == "lowest" else self.mask
+                )
             case "mask":
                 layout = "shared" if self.mask_layout == "dense" else "dense"
                 return replace(other, mask_layout=layout)

@@ -45,7 +45,7 @@ def _merge(folders: list[Path], out: Path) -> int:
         )
     distinct = {folder.resolve(): folder for folder in folders}
     summary = Summary(*merge([(path.name, *read_folder(folder)) for path, folder in distinct.items()]))
-    with closing(Store(out)) as store:
+    with closing(Store(out, expected={})) as store:
         store.begin(summary.run, keep=False)
         store.extend(summary.results)
         _write(summary, out)
@@ -56,10 +56,5 @@ def _write(summary: Summary, folder: Path) -> None:
     from ..report.page import write_page
     from ..report.terminal import summary_lines
 
-    try:
-        write_page(summary, folder)
-    except OSError as error:
-        raise UsageError(
-            f"cannot write to {folder}: {error.strerror}. Name another folder with --out."
-        ) from None
+    write_page(summary, folder)
     print("\n".join(text for text, _ in summary_lines(summary, folder)))

@@ -2,9 +2,11 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from ..case.files import file_mode
 from ..errors import UsageError
 from ..results.store import encode_result
 from ..worker.nursery import Nursery
@@ -33,6 +35,8 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
     )
     config.add_cleanup(nursery.close)
     try:
+        if junit := getattr(config.option, "xmlpath", None):
+            file_mode(Path(junit))
         with no_garbage_collection():
             plan, folder, earlier = draft(request)
     except UsageError as error:

@@ -1,13 +1,15 @@
 """The role that stores results and gives the verdict. There is one for each run."""
 
+import sys
 from collections.abc import Iterable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ..errors import UsageError
+from ..errors import UsageError, WriteError
 from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.records import Result
@@ -41,6 +43,7 @@ class Controller:
         self._store: Store | None = None
         self._summary: Summary | None = None
         self._surveyed = False
+        self._write_error: WriteError | None = None
         self._sources: dict[str, str] = {}
         self.dealer = Dealer(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
         self.crew = Crew(config, plan, nursery, self.store, self.dealer)
@@ -82,14 +85,17 @@ class Controller:
             if self._sources.setdefault(name, digest) != digest and name.endswith(".py"):
                 text = f"the source {name} changed during the run. Start a new run."
                 result = Result(result.case, result.impl, "error", text, sources=result.sources)
-        self._open().append(result)
+        try:
+            self._open().append(result)
+        except WriteError as error:  # This may be one of execnet's threads, so the next report raises it.
+            self._write_error = error
+            return
         if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
             self._results.append(result)
 
     def _open(self) -> Store:
         if self._store is None:
-            self._store = Store(self._folder)
-            self._config.add_cleanup(self._store.close)
+            self._store = Store(self._folder, self._plan.out_held)
         return self._store
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -136,6 +142,8 @@ class Controller:
             terminal.write_line(f"difftest: {what} for {names}, on {where}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._write_error:
+            raise pytest.UsageError(str(self._write_error))
         if line := self.crew.lines.get(node := getattr(report, "node", None)):
             if line.error:
                 raise line.error
@@ -163,10 +171,20 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self.crew.hang_up()
-        if self._summary and self.dealer:
-            self._summary = self._settle(self.dealer)
+        try:
+            with closing(self._store) if self._store else nullcontext():
+                if self._summary and self.dealer:
+                    self._summary = self._settle(self.dealer)
+                if self._summary:
+                    write_page(self._summary, self._folder)
+        except WriteError as error:
+            self._write_error = self._write_error or error
+        if self._write_error:
+            if session.exitstatus != BAD_USAGE:
+                print(f"\nERROR: {self._write_error}", file=sys.stderr)
+            session.exitstatus = BAD_USAGE
+            return
         if self._summary:
-            write_page(self._summary, self._folder)
             code = self._summary.verdict[0]
         else:
             code = (
@@ -183,6 +201,8 @@ class Controller:
         return bool(0 < (self._config.option.maxfail or 0) <= session.testsfailed)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
+        if self._write_error:
+            return
         if self._summary:
             terminalreporter.section("difftest")
             for line, style in summary_lines(self._summary, self._folder):

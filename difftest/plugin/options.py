@@ -1,5 +1,6 @@
 """What pytest's command line asks of difftest."""
 
+import os
 import re
 from argparse import SUPPRESS
 from dataclasses import dataclass, replace
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from ..adapter.registry import split_alias
+from ..case.files import MAX_NAME
+from ..errors import UsageError
 from ..flags import OPTIONS
 
 _LOOKS_LIKE_A_SUITE = re.compile(rb"\[\s*(sweep|defaults)|^\W*(cases|include)\s*=", re.MULTILINE)
@@ -110,13 +114,14 @@ def hide_paths(config: pytest.Config) -> None:
 
 def _from_root(argument: str, root: Path) -> str:
     """An entry of `difftest_impls`, with its file named from where pytest was started."""
-    name, equals, target = argument.partition("=")
-    if not equals or (root / argument.rpartition(":")[0]).is_file():
-        name, equals, target = "", "", argument
+    try:
+        name, target = split_alias(argument, lambda file: os.path.isfile(root / file))
+    except UsageError as error:
+        raise pytest.UsageError(f"difftest_impls: {error}") from None
     file, _, function = target.rpartition(":")
     if not file.endswith(".py") or root == Path.cwd():
         return argument
-    return f"{name}{equals}{root / file}:{function}"
+    return f"{name}{'=' * bool(name)}{root / file}:{function}"
 
 
 def _was_typed(config: pytest.Config, flag: str) -> bool:
@@ -151,8 +156,8 @@ def _is_suite(argument: str, selected: bool) -> bool:
     path = Path(argument)
     if path.suffix.lower() != ".toml":
         return False
-    if selected or not path.is_file():
-        return selected
-    return path.name != "pyproject.toml" and bool(
-        _LOOKS_LIKE_A_SUITE.search(path.read_bytes().replace(b"\0", b""))
-    )
+    if selected or not os.path.isfile(path):
+        return selected or len(os.fsencode(path.name)) > MAX_NAME  # pytest would not survive such a name.
+    with path.open("rb") as file:
+        start = file.read(2**20).replace(b"\0", b"")
+    return path.name != "pyproject.toml" and bool(_LOOKS_LIKE_A_SUITE.search(start))

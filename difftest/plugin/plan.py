@@ -8,6 +8,7 @@ from ..adapter.registry import Spec
 from ..case.draws import Draws
 from ..results.ledger import Entry, parse_entry
 from ..results.records import FAILING, Result, Run
+from ..results.store import Contents
 from ..worker.process import Limits
 from ..worker.survey import Subject, Survey
 from . import known
@@ -36,6 +37,7 @@ class Plan:
     # Under --for. It stays with the controller, which deals its cases to the workers.
     draws: Draws | None = None
     subjects: list[Subject] = field(default_factory=list)
+    out_held: Contents = field(default_factory=dict)  # when it was drafted; for the controller alone
 
     def adopt(self, found: Survey) -> None:
         self.subjects = found.subjects

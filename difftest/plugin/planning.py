@@ -45,8 +45,13 @@ def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     duration = _duration(request)
     folder = _folder(request)
-    earlier = None
-    if request.resume and store.holds_run(folder):
+    earlier, held = None, store.contents(folder)
+    if held and not (request.resume or request.overwrite):
+        raise UsageError(
+            f"--out {folder} holds an earlier run. Name another folder, add --resume to complete "
+            "that run, or add --overwrite to replace it."
+        )
+    if request.resume and held:
         earlier = store.read_run(folder), store.read_results(folder)
         request = _as_before(request, earlier[0])
     elif request.resume and not (request.suites or request.case or request.impl):
@@ -87,7 +92,7 @@ def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
         compile_only=request.compile_only,
         delay_seed=request.delay_seed or 0,
     )
-    plan = Plan(run, specs, limits, own_ledger, lenient=pinned)
+    plan = Plan(run, specs, limits, own_ledger, lenient=pinned, out_held=held)
     if draws:
         plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
         plan.draws = draws
@@ -133,13 +138,7 @@ def _folder(request: Request) -> Path:
     if request.resume and request.overwrite:
         raise UsageError("--resume keeps results and --overwrite destroys them. Use one.")
     if request.out is not None:
-        folder = Path(request.out)
-        if store.holds_run(folder) and not (request.resume or request.overwrite):
-            raise UsageError(
-                f"--out {folder} holds an earlier run. Name another folder, add --resume to complete "
-                "that run, or add --overwrite to replace it."
-            )
-        return folder
+        return Path(request.out)
     if not request.resume:
         return _REPORTS / f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
     if runs := sorted(_REPORTS.glob(f"[0-9]*/{store.RUN}")):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from ..case.files import at, check_keys, listed, read_toml
@@ -89,11 +89,13 @@ def parse_scope(table: dict[str, Any]) -> Scope:
     if "gpu" in table and (device == "cpu" or not gpus):
         raise UsageError("this gpu key matches no machine. Leave it out, or name a GPU and no CPU.")
     try:
-        return Scope(table["impl"], SpecifierSet(table.get("versions", "")), device, gpus)
-    except InvalidSpecifier:
+        scope = Scope(table["impl"], SpecifierSet(table.get("versions", "")), device, gpus)
+        scope.covers_version("1")  # Only a comparison reads the numbers.
+    except ValueError:
         raise UsageError(
             f"versions = {table['versions']!r} is not a range. Write one like '>=2.9,<2.12'."
         ) from None
+    return scope
 
 
 def _read_capability(text: str) -> str:

@@ -21,10 +21,21 @@ _DAMAGE = (ValueError, RecursionError)
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
-def holds_run(folder: Path) -> bool:
+Contents = dict[str, tuple[int, int]]  # the size and the time of each of a run's files that is not empty
+
+
+def contents(folder: Path) -> Contents:
     file_mode(folder)
-    files = (folder / name for name in (RUN, RESULTS, REPORT))
-    return any(stat.S_ISREG(file_mode(file)) and file.stat().st_size for file in files)
+    files = {
+        name: (folder / name).stat()
+        for name in (RUN, RESULTS, REPORT)
+        if stat.S_ISREG(file_mode(folder / name))
+    }
+    return {name: (file.st_size, file.st_mtime_ns) for name, file in files.items() if file.st_size}
+
+
+def holds_run(folder: Path) -> bool:
+    return bool(contents(folder))
 
 
 def _regular(path: Path) -> Path:
@@ -140,9 +151,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 class Store:
-    """The writer. It holds a lock on the folder until it is closed or its process ends."""
+    """The writer. It holds a lock on the folder until it is closed or its process ends.
 
-    def __init__(self, folder: Path) -> None:
+    `expected` is what the folder held when the command began. Another run may have come and gone since.
+    """
+
+    def __init__(self, folder: Path, expected: Contents | None = None) -> None:
         self.folder = folder
         file_mode(folder)
         try:
@@ -158,6 +172,9 @@ class Store:
             raise UsageError(f"another run is writing to {folder}. Wait for it, or change --out.") from None
         except OSError:
             pass  # Some network file systems have no locks.
+        if expected is not None and contents(folder) != expected:
+            self._file.close()
+            raise UsageError(f"another run has just written to {folder}. Change --out.")
 
     def begin(self, run: Run, *, keep: bool) -> None:
         with writing(self.folder / RESULTS):
