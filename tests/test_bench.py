@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import LUCKY, Deaf, difftest, impl, results
+from support import LUCKY, UNLUCKY, Deaf, difftest, impl, results
 
 from difftest import Case, timed
+from difftest.cli import main
 from difftest.inputs.problem import generate
 from difftest.oracle.visibility import hidden_keys
 from difftest.results.records import ImplInfo, Result
@@ -34,6 +35,28 @@ def test_only_a_right_kernel_is_timed(project):
     assert (done.returncode, len(timing["rounds"]), "TFLOP/s" in done.stdout) == (1, ROUNDS, True)
     assert 0 < timing["low_ms"] <= timing["median_ms"] <= timing["high_ms"]
     assert "timing" not in results()[LUCKY, "exp_linear"]
+
+
+WRONG_AT_13_KEYS = """\
+import torch
+
+def attention(q, k, v):
+    out = (q.float() @ k.float().mT / 4).softmax(-1) @ v.float()
+    return (out * (1 + (k.shape[2] == 13))).to(q.dtype)
+"""
+LEDGER = '[[known]]\nimpl = "attention"\nwhen = "seqlen_k == 13"\nreason = "Thirteen."\n'
+
+
+def test_a_known_failure_is_excused_and_not_timed(project, capsys):
+    Path("mine.py").write_text(WRONG_AT_13_KEYS)
+    Path("known.toml").write_text(LEDGER)
+    shipped = "bf16-sq8-sk8-d16-scale0-causal"
+    words = [f"--case={UNLUCKY}", f"--case={LUCKY}", f"--case={shipped}", "--ledger=known.toml"]
+    words += ["--impl=mine.py:attention", "--impl=sdpa-flash", "--device=cpu", "--out=out"]
+    assert main(["bench", *words]) == 0
+    for key in ((UNLUCKY, "attention"), (shipped, "sdpa-flash")):
+        assert (results()[key]["status"], "timing" in results()[key]) == ("known", False)
+    assert "not timed: known, Thirteen." in capsys.readouterr().out
 
 
 def test_what_does_not_run_natively_is_refused(project):

@@ -147,13 +147,21 @@ def test_a_kernel_from_outside_the_repository_is_refused_also_when_stored(repo, 
     assert gate(tmp_path / "out/base", tmp_path / "out/head", out="again")[0] == 4
 
 
-def test_bench_times_each_side_s_own_kernel(repo, gate, tmp_path):
+def test_bench_times_each_side_s_own_kernel_with_its_own_ledger(repo, gate, tmp_path):
     def sleeping(seconds):
-        return f"import time\n{kernel()}".replace("    return", f"    time.sleep({seconds})\n    return")
+        lines = f"    assert k.shape[2] != 13\n    time.sleep({seconds})\n    return"
+        return f"import time\n{kernel()}".replace("    return", lines)
 
-    repo.commit("Start", {"tiled.py": TILED, "mine.py": sleeping(0.01), "perf.toml": f"cases = {[SHORT]}"})
-    repo.commit("Dawdle", {"mine.py": sleeping(0.03)})
-    code, text = gate("HEAD~", "HEAD", "--impl=mine:attention", f"--case={LONG}", "--bench=perf.toml")
+    broken = "bf16-sq8-sk13-d64"
+    ledger = '[[known]]\nimpl = "attention"\nwhen = "seqlen_k == 13"\nstatus = "error"\nreason = "Later."'
+    repo.commit(
+        "Start", {"tiled.py": TILED, "mine.py": sleeping(0.01), "perf.toml": f"cases = {[SHORT, broken]}"}
+    )
+    repo.commit("Dawdle", {"mine.py": sleeping(0.03), "known.toml": ledger})
+    words = ["--impl=mine:attention", f"--case={LONG}", "--bench=perf.toml", "--ledger=known.toml"]
+    code, text = gate("HEAD~", "HEAD", *words)
+    found = [results(tmp_path / "out" / side)[broken, "attention"]["status"] for side in ("base", "head")]
+    assert found == ["error", "known"]
     assert (code, "BLOCKED: slower (1 case)\n" in text) == (1, True)
     assert results(tmp_path / "out/head")[SHORT, "attention"]["timing"]["median_ms"] > 30
 

@@ -11,7 +11,7 @@ from ..flags import OPTIONS
 from ..results.records import Result
 from ..results.summary import NOTHING_CHECKED, Summary
 
-_SHARED = ("impl", "case", "out", "device", "timeout", "compile-timeout", "overwrite")
+_SHARED = ("impl", "case", "ledger", "out", "device", "timeout", "compile-timeout", "overwrite")
 _FIGURES = "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s"
 
 
@@ -39,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     given |= {key: value for key, value in vars(arguments).items() if value is not None}
     given["suites"] = arguments.suites or ([] if arguments.case else ["perf"])
     plan, folder, _ = prepare(Request(**given))
-    subjects = plan.subjects
+    subjects, known = plan.subjects, plan.known_failures()
     for info in (subject.info for subject in subjects):
         if info.mode or info.unavailable:
             why = (
@@ -54,8 +54,9 @@ def execute(arguments: argparse.Namespace) -> int:
         supervisor = stack.enter_context(closing(Supervisor(run.device, plan.limits, {})))
         store.begin(run, keep=False)
         stack.callback(write_page, summary, folder)
+        entrants = [Entrant(subject, supervisor, known[subject.info.name]) for subject in subjects]
         for case in map(Case.parse, run.cases):
-            found = time_case(case, [Entrant(subject, supervisor) for subject in subjects])
+            found = time_case(case, entrants)
             for result in found:
                 store.append(result)
                 results.append(result)
@@ -74,5 +75,5 @@ def _lines(results: Sequence[Result]) -> Iterator[str]:
         if timing := result.timing:
             text = _FIGURES.format_map(timing) + f"  {best / timing['median_ms']:.2f}x the fastest"
         else:
-            text = f"not timed: {result.status}, {(result.diagnosis or result.reason).partition(chr(10))[0]}"
+            text = f"not timed: {result.status}, {(result.reason or result.diagnosis).partition(chr(10))[0]}"
         yield printable(f"{result.impl:<{width}}  {text}")

@@ -7,6 +7,8 @@ from ..adapter.pin import keep_apart
 from ..adapter.registry import resolve
 from ..case.model import Case
 from ..errors import UsageError
+from ..plugin.plan import Plan
+from ..results.ledger import Entry, read_ledger
 from ..results.records import Result, Run
 from ..results.summary import plural
 from ..timing.alone import gpu_to_ourselves
@@ -18,10 +20,17 @@ from .side import Side
 
 
 class Race:
-    def __init__(self, impls: Mapping[Side, Sequence[str]], device: str | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        impls: Mapping[Side, Sequence[str]],
+        ledgers: Mapping[Side, Sequence[str]],
+        device: str | None,
+        limits: Limits,
+    ) -> None:
         """Loads the kernels, so that what cannot be timed is refused before anything runs."""
         self._limits, self._device = limits, ""
         self._subjects: dict[Side, list[Subject]] = {}
+        self._known: dict[Side, dict[str, list[Entry]]] = {}
         for side, arguments in impls.items():
             if not arguments:
                 continue
@@ -29,6 +38,10 @@ class Race:
                 specs = keep_apart(resolve(arguments))
             found = survey(specs, device, limits, environment=side.variables, lenient=True)
             self._device = found.device
+            ledger = [entry for name in ledgers[side] for entry in read_ledger(side.cwd / name)]
+            plan = Plan(Run("", found.device, {}, []), specs, limits, ledger, lenient=True)
+            plan.adopt(found)
+            self._known[side] = plan.known_failures()
             self._subjects[side] = [subject for subject in found.subjects if not subject.info.unavailable]
             for info in (subject.info for subject in self._subjects[side] if subject.info.mode):
                 raise UsageError(
@@ -47,7 +60,8 @@ class Race:
             for side, subjects in self._subjects.items():
                 supervisor = Supervisor(self._device, self._limits, side.variables)
                 stack.enter_context(closing(supervisor))
-                field += [(side, Entrant(subject, supervisor)) for subject in subjects]
+                known = self._known[side]
+                field += [(side, Entrant(each, supervisor, known[each.info.name])) for each in subjects]
             for case in every:
                 entered = [(side, entrant) for side, entrant in field if case in cases[side]]
                 found = time_case(Case.parse(case), [entrant for _, entrant in entered])

@@ -77,11 +77,9 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
         shares = {side: _share(side, order, notes) for side in (base, head)}
         if not shares[head].cases:
             raise UsageError("the head has none of the suites, so it would check nothing. Restore them.")
-        race = (
-            Race({side: shares[side].impls for side in shares}, order.device, order.limits)
-            if order.benches
-            else None
-        )
+        impls = {side: share.impls for side, share in shares.items()}
+        ledgers = {side: share.ledgers for side, share in shares.items()}
+        race = Race(impls, ledgers, order.device, order.limits) if order.benches else None
         sweeps = _sweep(shares, shares[head].cases, order, out)
         if race:
             race.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)

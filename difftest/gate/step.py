@@ -81,7 +81,7 @@ class Job:
             raise UsageError(f"the run of {commit[:12]} did not finish.")
         (result,) = results
         # The shipped ledger must not hide the failure that is being looked for.
-        status = result.status if result.status != "known" else "fail" if result.failed_checks else "error"
+        status = result.known_as or result.status
         return Outcome(status, (result.diagnosis or result.reason).replace(f"{tree.root}/", ""))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from ..case.model import Case
+from ..results.ledger import Entry, consult
 from ..results.records import Result
 from ..worker.supervisor import Supervisor
 from ..worker.survey import Subject
@@ -21,6 +22,7 @@ class Entrant:
 
     subject: Subject
     supervisor: Supervisor
+    known_failures: Sequence[Entry] = ()
 
 
 def time_case(case: Case, entrants: Sequence[Entrant], rounds: int = ROUNDS) -> list[Result]:
@@ -57,4 +59,6 @@ def time_case(case: Case, entrants: Sequence[Entrant], rounds: int = ROUNDS) -> 
             "gpu": gpus[i],
             "rounds": measured[_WARM_UP_ROUNDS:],
         }
-    return results
+    return [
+        consult(each.known_failures, case, result) for each, result in zip(entrants, results, strict=True)
+    ]
