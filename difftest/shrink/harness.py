@@ -46,6 +46,7 @@ class Kernel:
         try:
             yield
         except SystemExit as stop:
+            say_outcome("error", f"SystemExit: {stop}")
             sys.exit(f"FAIL: the kernel called sys.exit({stop.code!r})")
 
 
@@ -69,6 +70,25 @@ def watched() -> Iterator[Any]:
         faulthandler.cancel_dump_traceback_later()
 
 
+def say_outcome(status: str, detail: str) -> None:
+    """Prints the line by which `difftest shrink` tells this failure from another."""
+    print(f"\nOutcome: {status} {detail}", flush=True)
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        status = "error"
+        try:
+            synchronize(DEVICE)
+        except RuntimeError:  # The CUDA context is lost.
+            status = "crash"
+        say_outcome(status, f"{type(error).__name__}: {str(error).strip()}")
+        raise
+
+
 def only_call(call: Call, watchdog: Watchdog, calls: int) -> None:
     for _ in range(calls):
         watchdog.enter("kernel")
@@ -86,6 +106,7 @@ def rehearse(kernel: Any, case: Case, calls: int) -> None:
             print("An earlier call raised", repr(error))
 
 
+@reporting_errors()
 def check(kernel: Any, case: Case, calls: int) -> None:
     """Exits with what is wrong, if anything is."""
     problem, declared = generate(case, DEVICE), kernel.declared
@@ -98,22 +119,21 @@ def check(kernel: Any, case: Case, calls: int) -> None:
         examiner = Examiner(problem, declared.numerics, declared.normalized, declared.tile_n)
         call = Call(kernel, case, problem)
 
-        def wrong(outputs: Outputs) -> list[str]:
-            return list(examiner(call.natural(outputs)).failures.values())
+        def wrong(outputs: Outputs) -> list[tuple[str, str]]:
+            return list(examiner(call.natural(outputs)).failures.items())
 
         synchronize(DEVICE)
         trial = run_trial(call, watchdog, calls, lambda outputs: not wrong(outputs))
-        faults = [text for _, text in trial.breaches] + ([trial.form] if trial.form else wrong(trial.outputs))
+        faults = trial.breaches + ([("form", trial.form)] if trial.form else wrong(trial.outputs))
         if not faults and (
             case.lse_invariant or case.batch_invariant or declared.lse_invariant or declared.batch_invariant
         ):
-            faults += [
-                text for _, text in invariances(kernel, case, problem, call.natural(trial.outputs), watchdog)
-            ]
+            faults += invariances(kernel, case, problem, call.natural(trial.outputs), watchdog)
         if not faults and case.misshape:
-            faults += [text for _, text in unrefused(kernel, case, problem, watchdog)]
+            faults += unrefused(kernel, case, problem, watchdog)
     if faults:
-        sys.exit("\n".join(f"FAIL: {text}" for text in faults))
+        say_outcome("fail", " ".join(name for name, _ in faults))
+        sys.exit("\n".join(f"FAIL: {text}" for _, text in faults))
 
 
 def find_capture(digest: str) -> Path:

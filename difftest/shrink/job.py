@@ -121,7 +121,9 @@ class Job:
             say(f"The script was not run: it would hang for {limits.run:g} s.")
             return True
         tries = _FLAKY_SCRIPT_RUNS if search.tries > 1 else 1
-        why = rerun.why_not_failing(self._python, path, limits.run + limits.compile, tries)
+        why = rerun.why_not_failing(
+            self._python, path, limits.run + limits.compile, tries, search.best.result
+        )
         say(
             f"The script was run, and DID NOT show the failure: {why}"
             if why

@@ -58,6 +58,24 @@ class Way:
         return not (vague and self.ratio >= _GROSS and other.ratio < _MARGINAL)
 
 
+def same_fault(result: Result, found: set[str]) -> bool:
+    """Whether the checks and breaches that a script `found` show this wrong result."""
+    if "contract" in result.failed_checks:
+        return result.cause in found
+    return bool(_leading(found) & _leading(set(result.failed_checks)))
+
+
+def _leading(checks: set[str]) -> set[str]:
+    """The failed checks that the others may follow from. An output fails `element` or `bias` by chance."""
+    return next((kind for kind in ({"form"}, {"element", "bias"}, {"lse"}) if kind & checks), checks)
+
+
+def same_message(result: Result, message: str) -> bool:
+    """Whether the diagnosis holds this exception's type and message, apart from numbers and dtypes."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", message).strip()
+    return _gist(plain)[:200] in _gist(_PLACE.sub("", result.diagnosis)) + ":"
+
+
 def _symptom(result: Result) -> str:
     text, checks = result.diagnosis, result.failed_checks
     if result.status == "timeout":

@@ -54,6 +54,8 @@ def choose(folder: Path, case: Case | None, impl: str | None) -> Stored | None:
     if not failures:
         return None
     index, result = min(failures, key=lambda pair: (pair[1].status == "known", _work(pair[1].case)))
+    # The kernel is rerun with no ledger, and must fail as it did before the ledger excused it.
+    result = replace(result, status=result.known_as or ("fail" if result.failed_checks else result.status))
     earlier = [other for other in results[:index] if result.process and other.process == result.process]
     with at("shrink needs the working directory that the run had"):
         spec = replace(resolve([arguments[result.impl]])[0], name=result.impl)

@@ -13,12 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UsageError
+from ..results.records import Result
+from .likeness import same_fault, same_message
 from .script import LAST_CALL, PASSED
 
 _SANITIZER = "compute-sanitizer"
 _PREFIX = "========= "
 _SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) .*", re.MULTILINE)
 _LINES_SHOWN = 12
+# From the script's `say_outcome`, and from faulthandler.
+_OUTCOME = re.compile(r"^Outcome: (fail|error|crash) (.*)", re.MULTILINE)
+_HANG = re.compile(r"Timeout \([\d:., days]+\)!$", re.MULTILINE)
 
 
 def interpreter(emulated: bool, delay_seed: int) -> list[str]:
@@ -51,15 +56,41 @@ def _run(command: Sequence[str], seconds: float, variables: Mapping[str, str]) -
         return code, log.read().decode(errors="replace")
 
 
-def why_not_failing(python: Sequence[str], script: Path, seconds: float, tries: int) -> str | None:
-    """None if the script gets to the call under test, and does not get through it."""
+def why_not_failing(
+    python: Sequence[str], script: Path, seconds: float, tries: int, expected: Result
+) -> str | None:
+    """None if the script's call under test fails as `expected` did, in one of the tries."""
+    why = None
     for _ in range(tries):
-        _, output = _run([*python, str(script.absolute())], seconds, {})
+        code, output = _run([*python, str(script.absolute())], seconds, {})
         if LAST_CALL not in output:
             return "it stopped before the call: " + output.strip().rpartition("\n")[2]
-        if PASSED not in output:
+        same, why = _ending(code, output.partition(LAST_CALL)[2], expected)
+        if same:
             return None
-    return "it passed"
+    return why
+
+
+def _ending(code: int | None, output: str, expected: Result) -> tuple[bool, str]:
+    """Whether the script ended as expected, and how it ended."""
+    if outcome := _OUTCOME.search(output):
+        status, detail = outcome.groups()
+        if status == "fail":
+            same = expected.status == "fail" and same_fault(expected, set(detail.split()))
+            return same, f"it failed other checks: {detail}"
+        if expected.cause == "protocol":  # The emulator raises what a worker stores as a wrong result.
+            same = detail.startswith("KernelFault: ")
+        else:
+            # A GPU reports its faults late, in the words of whichever library meets them.
+            same = status == expected.status and (status == "crash" or same_message(expected, detail))
+        return same, f"it raised {detail[:400]}"
+    if code is None or _HANG.search(output):
+        return expected.status == "timeout", "it hung"
+    if PASSED in output:
+        return False, "it passed"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    how = f"exited with status {code}" if code >= 0 else f"was killed by {name}"
+    return expected.status == "crash" and bool(re.search(rf"{how}\b", expected.diagnosis)), f"it {how}"
 
 
 def find_sanitizer() -> str:
