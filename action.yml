@@ -16,7 +16,7 @@ inputs:
   bench:
     description: List of suites to time
   base:
-    description: The revision to compare with. By default, the one that the pull request builds on
+    description: The revision to compare with. By default, the one that the pull request or the merge group builds on
   head:
     description: The revision to judge. By default, the one that is checked out
   compile-only:
@@ -70,6 +70,7 @@ runs:
         ACTION_PATH: ${{ github.action_path }}
         PROPOSED_SHA: ${{ github.event.pull_request.head.sha }}
         TARGET_SHA: ${{ github.event.pull_request.base.sha }}
+        QUEUE_BASE_SHA: ${{ github.event.merge_group.base_sha }}
         INPUT_IMPL: ${{ inputs.impl }}
         INPUT_SUITE: ${{ inputs.suite }}
         INPUT_CASE: ${{ inputs.case }}

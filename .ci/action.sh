@@ -49,13 +49,22 @@ commit() {
   git rev-parse --quiet --verify --end-of-options "$1^{commit}"
 }
 
+pip_install() {
+  "${python[@]}" -m pip install --quiet "$@" 2>&1 | tee -a "$log" || refuse "difftest could not be installed."
+}
+
 find_revisions() {
   local fetch='Give actions/checkout fetch-depth: 0'
   head=$(commit "${INPUT_HEAD:-HEAD}") || refuse "head ${INPUT_HEAD@Q} is not a commit here. $fetch."
   if [[ -n $INPUT_BASE ]]; then
     base=$(commit "$INPUT_BASE") || refuse "base ${INPUT_BASE@Q} is not a commit here. $fetch."
+  elif [[ -n $QUEUE_BASE_SHA ]]; then
+    # A queue that rebases puts several commits on its base, so the head's parent would not do.
+    base=$(commit "$QUEUE_BASE_SHA") || refuse "the merge group's base was not fetched. $fetch."
+    [[ $(git merge-base "$base" "$head") == "$base" && $base != "$head" ]] ||
+      refuse "what is checked out does not build on the merge group's base. $fetch, and no ref."
   elif [[ -z $PROPOSED_SHA ]]; then
-    refuse "this is not a pull request. Set the input base."
+    refuse "this is neither a pull request nor a merge group. Set the input base."
   elif [[ $(commit "$head^2") == "$PROPOSED_SHA" ]]; then
     # GitHub's trial merge. The event's own base may be older than what was merged into.
     base=$(commit "$head^1")
@@ -99,8 +108,15 @@ fi
 # -P keeps the caller's own files from standing in for pip or difftest. It came with Python 3.11.
 python=("$INPUT_PYTHON" -P)
 "${python[@]}" -c '' || refuse "${INPUT_PYTHON@Q} is not Python 3.11 or later. Set the input python."
-"${python[@]}" -m pip install --quiet "$ACTION_PATH${INPUT_EXTRAS:+[$INPUT_EXTRAS]}" 2>&1 | tee -a "$log" ||
-  refuse "difftest could not be installed."
+package=$ACTION_PATH${INPUT_EXTRAS:+[$INPUT_EXTRAS]}
+if [[ ,$INPUT_EXTRAS, == *,fa2,* ]]; then
+  # flash-attn's setup.py imports torch, and must build against the one that will run. Without isolation
+  # pip fetches no build tools, so they come first, with difftest's torch.
+  pip_install "$ACTION_PATH" 'setuptools>=77' wheel ninja
+  pip_install --no-build-isolation "$package"
+else
+  pip_install "$package"
+fi
 
 # The cache holds code that will run, so nothing is taken from an earlier job unasked.
 DIFFTEST_CACHE=$(realpath -m -- "${INPUT_CACHE:-$scratch/cache}")

@@ -46,6 +46,7 @@ class Runner:
 
     def __init__(self, home, monkeypatch):
         self.home, self.action, self.chdir = home, ROOT, monkeypatch.chdir
+        self.queue_base = ""
         for name in ("temp", "origin"):
             (home / name).mkdir()
         self.chdir(home / "origin")
@@ -73,6 +74,7 @@ class Runner:
         inputs = {name: each.get("default", "") for name, each in ACTION["inputs"].items()} | inputs
         context = {f"inputs.{name}": value for name, value in inputs.items()}
         context |= {f"github.event.pull_request.{end}.sha": sha for end, sha in self.event.items()}
+        context["github.event.merge_group.base_sha"] = self.queue_base
         context["github.action_path"] = str(self.action)
         env = {name: context[text.strip("${} ")] for name, text in STEP["env"].items()}
         files = {name: self.home / name for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
@@ -201,6 +203,80 @@ def test_another_event_needs_a_base(runner):
     assert runner.spy(base="HEAD^")[0].code == 0
 
 
+@pytest.mark.parametrize(
+    ("branch", "depth", "refusal"),
+    [("proposed", 0, ""), ("proposed", 2, "fetch-depth"), ("start", 0, "no ref")],
+)
+def test_a_merge_group_is_compared_with_its_base(runner, branch, depth, refusal):
+    git("branch", "start", runner.fork_point)
+    runner.event, runner.queue_base = {"head": "", "base": ""}, runner.fork_point
+    runner.check_out(branch, depth)
+    outcome, calls = runner.spy()
+    if refusal:
+        assert (outcome.code, calls, refusal in outcome.summary) == (4, [], True)
+    else:
+        words = calls[-1][0]
+        assert words[words.index("gate") + 1 :][:2] == [runner.fork_point, runner.proposed]
+
+
+def test_flash_attention_2_is_built_beside_the_torch_that_was_installed_first(runner):
+    runner.check_out()
+
+    def installs(extras):
+        return [words[5:] for words, _ in runner.spy(extras=extras)[1] if "pip" in words]
+
+    first, second = installs("cute,fa2")
+    assert (first[0], second) == (str(ROOT), ["--no-build-isolation", f"{ROOT}[cute,fa2]"])
+    assert installs("cute") == [[f"{ROOT}[cute]"]]
+
+
+def evaluate(text, context):
+    """The workflow's expressions use only operators that Python has under other names."""
+
+    def value(expression):
+        code = re.sub(
+            r"github\.[\w.]+", lambda name: repr(context.get(name[0])), " ".join(expression.split())
+        )
+        return eval(
+            code.replace("&&", "and").replace("||", "or").replace("!(", "not (").replace("always()", "1")
+        )
+
+    return (
+        re.sub(r"\$\{\{(.*?)\}\}", lambda match: str(value(match[1])), text) if "${{" in text else value(text)
+    )
+
+
+def started_by(event="pull_request", action="synchronize", label=None, repository="ours"):
+    """The concurrency group, the jobs' names, and those of the jobs that do something."""
+    context = {"event_name": event, "event.action": action, "event.label.name": label, "repository": "ours"}
+    context |= {"event.pull_request.head.repo.full_name": repository, "ref": event, "run_id": 7}
+    context = {f"github.{key}": value for key, value in context.items()}
+    jobs = {evaluate(job.get("name", repr(key)), context): job for key, job in WORKFLOW["jobs"].items()}
+    working = {
+        name
+        for name, job in jobs.items()
+        if all(
+            evaluate(each.get("if", "1"), context) not in (False, "False") for each in (job, job["steps"][0])
+        )
+    }
+    return evaluate(WORKFLOW["concurrency"]["group"], context), set(jobs), working
+
+
+@pytest.mark.parametrize("repository", ["ours", "fork"])
+def test_another_label_starts_nothing_cancels_nothing_and_reports_no_required_check(repository):
+    group, names, _ = started_by(repository=repository)
+    other_group, other_names, working = started_by(action="labeled", label="bug", repository=repository)
+    assert (other_group == group, other_names & names, working) == (False, set(), set())
+
+
+def test_the_gpu_is_for_own_branches_labelled_forks_and_merge_groups():
+    every = {"gpu", "verdict", "compile"}
+    assert "merge_group" in WORKFLOW[True]
+    assert started_by("merge_group", "checks_requested", repository=None)[2] == every
+    assert started_by(action="labeled", label="run-on-gpu", repository="fork") == started_by()
+    assert (started_by()[2], started_by(repository="fork")[2]) == (every, every - {"gpu"})
+
+
 def test_hostile_values_arrive_as_they_were_written(runner):
     runner.check_out()
     lists = ("impl", "case", "ledger", "suite", "bench")
@@ -258,7 +334,7 @@ def test_the_required_check_is_green_only_if_the_gate_ran_and_passed(result):
 
 def test_the_workflow_gives_a_pull_request_nothing_to_take():
     triggers = WORKFLOW[True]  # YAML reads `on` as true.
-    assert (list(triggers), WORKFLOW["permissions"]) == (["pull_request"], {})
+    assert (list(triggers), WORKFLOW["permissions"]) == (["pull_request", "merge_group"], {})
     assert not re.search(r"secrets|github\.token", WORKFLOW_TEXT)
     jobs = WORKFLOW["jobs"].values()
     assert all(job.get("permissions") in (None, {"contents": "read"}) for job in jobs)
