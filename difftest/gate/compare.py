@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..results.conditions import separate
 from ..results.groups import group_failures
 from ..results.merge import worst_results
-from ..results.records import CHECKED, FAILING, ImplInfo, Result
+from ..results.records import FAILING, ImplInfo, Result
 from ..results.summary import Summary, plural, replay_command
 from ..results.terms import CaseTable
 from ..timing import statistics
@@ -15,7 +15,7 @@ from . import accuracy
 from . import findings as kinds
 from .changes import FAILED, Change, changes
 from .comparable import match_impls, obstacles, remarks
-from .findings import Comparison, Finding, Pair, Policy, Stored, Tally, Timing
+from .findings import Comparison, Finding, Pair, Policy, Skip, Stored, Tally, Timing
 
 
 def compare(base: Stored, head: Stored, policy: Policy | None = None) -> Comparison:
@@ -31,6 +31,18 @@ def _by_impl(results: Sequence[Result]) -> dict[str, dict[str, Result]]:
     for (case, impl), result in worst_results(results).items():
         found[impl][case] = result
     return found
+
+
+def _not_compared(impl: str, pairs: Sequence[Pair]) -> Iterator[str]:
+    measured = [pair for pair in pairs if pair.base.metrics and pair.head.metrics]
+    if count := sum(not all(map(accuracy.is_exact, pair)) for pair in measured):
+        yield (
+            f"NOT COMPARED for {impl} on {plural(count, 'case')}, which an older difftest ran: the error of "
+            "the LSE and the sink gradient, and any loss that a change of `numerics` or `normalized` hides. "
+            "Run both sides with this difftest."
+        )
+    if count := sum(not any("lse" in result.ratios for result in pair) for pair in measured):
+        yield f"No LSE was checked for {impl} on {plural(count, 'case')}: neither side returns one."
 
 
 class _Comparer:
@@ -52,6 +64,7 @@ class _Comparer:
         found.groups = group_failures(self._triaged, self._head.impls, self._table)
         found.findings += self._new_failures()
         found.findings.sort(key=lambda finding: kinds.KINDS.index(finding.kind))
+        found.skips.sort(key=lambda skip: -len(skip.cases))
         if not (found.blocks or self._gaps or any(tally.compared for tally in found.tallies)):
             checked = sum(result.status == "pass" for result in self._triaged)
             self._gaps.append(
@@ -65,6 +78,7 @@ class _Comparer:
 
     def _implementation(self, before: ImplInfo | None, after: ImplInfo) -> None:
         old, new = self._old[before.name] if before else {}, self._new[after.name]
+        self._skips(after.name, old, new)
         if after.unavailable:
             self._unavailable(before, after)
             return
@@ -76,10 +90,11 @@ class _Comparer:
             if kind not in after.invariances:
                 self._add(kinds.LOST, after.name, f"{kind}_invariant is no longer declared", list(new))
         pairs = [Pair(old[case], result) for case, result in new.items() if case in old]
-        compared = [p for p in pairs if p.head.status in CHECKED and p.base.status in (*FAILED, "pass")]
-        if after.named and not any(result.status in CHECKED for result in new.values()):
+        compared = [p for p in pairs if p.head.checked and p.base.status in (*FAILED, "pass")]
+        if after.named and not any(result.checked for result in new.values()):
             example = next((r.diagnosis or r.reason or r.status for r in new.values()), "it has no cases")
             self._gaps.append(f"Nothing was checked for {after.label} in the head: {example}")
+        self._found.notes += _not_compared(after.name, compared)
         ratio = self._accuracy(after.name, pairs)
         self._found.tallies.append(Tally(after.name, len(compared), ratio))
         self._found.passed += [(after.name, case) for case, r in new.items() if r.status == "pass"]
@@ -99,13 +114,21 @@ class _Comparer:
             cases = list(self._new[after.name])
             self._add(kinds.UNLOADABLE, after.name, "the head cannot run it", cases, after.unavailable)
 
+    def _skips(self, impl: str, old: dict[str, Result], new: dict[str, Result]) -> None:
+        cases: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for case, result in (old | new).items():
+            if result.status != "pass" and not any(changes(old.get(case), new.get(case))):
+                cases[result.status, result.reason].append(case)
+        self._found.skips += [Skip(impl, *why, self._smallest_first(each)) for why, each in cases.items()]
+
     def _statuses(self, impl: str, old: dict[str, Result], new: dict[str, Result]) -> None:
         cases: dict[tuple[str, str], dict[str, Change]] = defaultdict(dict)
         for case in dict.fromkeys([*new, *old]):
-            found = list(changes(old.get(case), new.get(case)))
+            found = list(changes(old.get(case), new.get(case), self._policy.max_error_growth))
             for change in found:
                 cases[change.kind, change.text][case] = change
-            if case in new and not (new[case].status in FAILING and found[0].kind == kinds.OLD_FAILURE):
+            failed_before = bool(found) and found[0].kind in (kinds.OLD_FAILURE, kinds.WORSE)
+            if case in new and not (new[case].status in FAILING and failed_before):
                 self._triaged.append(new[case])
         for (kind, text), found_for in cases.items():
             ordered = self._smallest_first(list(found_for))
@@ -133,18 +156,27 @@ class _Comparer:
             )
 
     def _accuracy(self, impl: str, pairs: Sequence[Pair]) -> float | None:
-        samples = {prefix: accuracy.samples(pairs, prefix) for prefix in accuracy.OUTPUTS}
-        for prefix, what in accuracy.OUTPUTS.items():
-            for growth in accuracy.growths(samples[prefix], self._policy.max_error_growth):
-                text = (
-                    f"{what} grew by {growth.ratio - 1:.0%} inside the bound, "
-                    f"and {self._policy.max_error_growth * 100:g}% is allowed"
-                )
+        least = self._policy.max_error_growth
+        allowed = f"{least * 100:g}"
+        samples = {output: accuracy.samples(pairs, output, least) for output in accuracy.OUTPUTS}
+        for output, found in samples.items():
+            for growth in accuracy.growths(found, least):
+                what = "RMS error" if output is accuracy.OUT else f"{output.title}'s RMS error"
+                text = f"{what} grew by {growth.ratio - 1:,.0%} inside the bound, and {allowed}% is allowed"
+                detail = "the head declares `numerics`, and the gate measures from the exact reference"
                 command = replay_command(self._head, self._new[impl][growth.cases[0]])
                 self._found.findings.append(
-                    Finding(kinds.LESS_ACCURATE, impl, text, growth.cases, when=growth.when, command=command)
+                    Finding(
+                        kinds.LESS_ACCURATE,
+                        impl,
+                        text,
+                        growth.cases,
+                        detail * growth.declared,
+                        growth.when,
+                        command,
+                    )
                 )
-        return accuracy.overall(samples[""])
+        return accuracy.overall(samples[accuracy.OUT])
 
     def _bits(self, impl: str, pairs: Sequence[Pair]) -> None:
         if cases := [h.case for b, h in pairs if b.digest and h.digest and b.digest != h.digest]:

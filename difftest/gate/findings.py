@@ -12,9 +12,9 @@ from ..timing.statistics import LEAST_SLOWDOWN, Estimate
 Stored = tuple[Run, Sequence[Result]]
 
 NEW_FAILURE, UNLOADABLE, LOST = "new failure", "does not load", "lost coverage"
-LESS_ACCURATE, OTHER_BITS, SLOWER = "less accurate", "other bits", "slower"
+WORSE, LESS_ACCURATE, OTHER_BITS, SLOWER = "worse failure", "less accurate", "other bits", "slower"
 FIXED, GAINED, FASTER, OLD_FAILURE = "fixed", "new coverage", "faster", "failed before"
-BLOCKING = (UNLOADABLE, NEW_FAILURE, LOST, LESS_ACCURATE, OTHER_BITS, SLOWER)
+BLOCKING = (UNLOADABLE, NEW_FAILURE, WORSE, LOST, LESS_ACCURATE, OTHER_BITS, SLOWER)
 KINDS = (*BLOCKING, FIXED, GAINED, FASTER, OLD_FAILURE)
 LEAST_ERROR_GROWTH = 0.10
 
@@ -47,6 +47,15 @@ class Finding:
     command: str = ""
 
 
+class Skip(NamedTuple):
+    """Cases that neither side checked, for one reason."""
+
+    impl: str
+    status: str
+    reason: str
+    cases: Sequence[str]
+
+
 class Timing(NamedTuple):
     impl: str
     case: str
@@ -69,6 +78,7 @@ class Comparison:
     refusals: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)  # the new failures, as a run's report has them
+    skips: list[Skip] = field(default_factory=list)  # the largest first
     tallies: list[Tally] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     passed: list[tuple[str, str]] = field(default_factory=list)  # (implementation, case)
@@ -77,6 +87,10 @@ class Comparison:
     @property
     def blocks(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.kind in BLOCKING]
+
+    @property
+    def skipped(self) -> int:
+        return sum(len(skip.cases) for skip in self.skips)
 
     @property
     def code(self) -> int:

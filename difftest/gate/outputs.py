@@ -85,6 +85,10 @@ def junit(comparison: Comparison) -> str:
     for finding in comparison.findings:
         for case in finding.cases:
             by_case[finding.impl, case].append(finding)
+    for skip in comparison.skips:
+        for case in skip.cases:
+            if (skip.impl, case) not in by_case:
+                add(skip.impl, case, "skipped", f"{skip.status} on both sides", clip(skip.reason, 400))
     passed = set(comparison.passed)
     diagnoses = {(r.impl, r.case): r.diagnosis for group in comparison.groups for r in group.results}
     for key, findings in sorted(by_case.items()):
@@ -122,4 +126,12 @@ def terminal_lines(comparison: Comparison) -> Iterator[str]:
         yield from (printable(f"  {label} {line}") for label, line in lines.items() if line)
     if more := len(comparison.findings[_SHOWN:]):
         yield f"... and {plural(more, 'more finding')}, in the report"
+    if comparison.skips:
+        yield f"{plural(comparison.skipped, 'result')} skipped on both sides:"
+    for impl, status, reason, cases in comparison.skips[:_SHOWN]:
+        yield printable(
+            f"  {impl}, {plural(len(cases), 'case')}, {status}: {clip(reason, 200)}".removesuffix(": ")
+        )
+    if more := len(comparison.skips[_SHOWN:]):
+        yield f"  ... and {plural(more, 'more reason')}, in the report"
     yield from (printable(f"note: {clip(note, 1200)}") for note in comparison.notes)

@@ -14,6 +14,7 @@ from ..oracle.checks import Verdict, as_bits
 from ..results.records import Result
 from .explain import Failure
 from .invariance import invariances
+from .metrics import exact_pairs, set_aside_nonfinite
 from .monitor import Monitor
 from .poison import poison
 from .refusal import unrefused
@@ -101,19 +102,22 @@ class Bench:
 
     def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
         out, checker = outputs["out"], self._checker(declared)
-        gradients = [name for name in ("dq", "dk", "dv") if name in outputs]
+        pairs = {"": (out, checker.right)}
+        for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
+            pairs[f"{name}_"] = outputs[name], checker.exact.gradients[name].exact
+        exact = exact_pairs(outputs, declared, self._checker)
+        counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
+        pairs |= exact
         peers = self._outputs if declared.normalized else {}
-        ours, *rest = distances(
-            [
-                (out, checker.right),
-                *((outputs[name], checker.exact.gradients[name].exact) for name in gradients),
-                *((out, theirs) for theirs in peers.values()),
-            ]
-        )
-        result.metrics = dict(ours)
-        for name, figures in zip(gradients, rest, strict=False):
-            result.metrics |= {f"{name}_{key}": figures[key] for key in ("max_error", "rms_error")}
-        result.differences = {name: dict(x) for name, x in zip(peers, rest[len(gradients) :], strict=True)}
+        # For most kernels the two references are one tensor, which is then read once.
+        unique = {tuple(map(id, pair)): pair for pair in pairs.values()}
+        found = distances([*unique.values(), *((out, theirs) for theirs in peers.values())])
+        measured = dict(zip(unique, found, strict=False))
+        for prefix, pair in pairs.items():
+            figures = measured[tuple(map(id, pair))]
+            result.metrics |= {prefix + key: x for key, x in figures.items() if key != "cosine" or not prefix}
+        result.metrics |= counts
+        result.differences = {name: dict(x) for name, x in zip(peers, found[len(unique) :], strict=True)}
         if declared.normalized:
             self._outputs[result.impl] = out
         else:
