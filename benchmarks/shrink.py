@@ -45,7 +45,7 @@ def main() -> None:
                 path = script.render(runner, search.best, search.rate, []).write(
                     Path(folder), overwrite=False
                 )
-                why = rerun.why_not_failing([sys.executable], path, 60, 1)
+                why = rerun.why_not_failing([sys.executable], path, 60, 1, search.best.result)
             shown += not why
             smallest = search.best.steps[-1].case.id
             print(f"{name:34} {runner.runs:4} runs {seconds[-1]:5.1f} s  {smallest}  {why or ''}", flush=True)

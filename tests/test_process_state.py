@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from support import LATER, LUCKY, impl, results, run, statuses
 
 RIGHT = """
@@ -67,3 +68,11 @@ def test_kernels_that_edit_sys_path_each_get_their_own_helper(project):
     write({"old_src/tuning.py": "GAIN = 1", "new_src/tuning.py": "GAIN = 2"})
     run("--case", LUCKY, "--impl=old=old.py:attention", "--impl=new=new.py:attention")
     assert statuses() == {(LUCKY, "old"): "pass", (LUCKY, "new"): "fail"}
+
+
+@pytest.mark.gpu
+def test_a_stream_or_tf32_that_is_left_on_reaches_no_other_kernel(project):
+    kernels = [impl(name, "intrusive") for name in ("stream", "tf32", "observer")]
+    done = run("--case", f"{LUCKY}-rep20", "--case", LATER, *kernels, "--impl=fp32", device="cuda")
+    assert set(statuses().values()) == {"pass"}, done.stdout
+    assert "stream left the current stream changed" in done.stdout

@@ -1,9 +1,13 @@
 """`--resume` keeps no result that the present kernel and ledger would not give."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 from support import LATER, LUCKY, ROOT, UNLUCKY, impl, results, run
+
+from difftest.cli import main
+from difftest.results.store import FolderLock
 
 KERNEL = """
 import importlib, pathlib
@@ -58,3 +62,11 @@ def test_a_run_that_ends_while_another_starts_is_not_erased(project):
     done = run("--case", LUCKY, "--impl=k.py:f")
     assert (done.returncode, "another run has just written to out" in done.stderr) == (4, True)
     assert results() == results(other)
+
+
+def test_two_gates_do_not_share_a_folder(project, capsys):
+    stored = str(ROOT / "tests/stored/format-1/gated")
+    with closing(FolderLock(Path("out"))):
+        assert main(["gate", stored, stored, "--out=out", "--overwrite"]) == 4
+    assert "another run is writing to out" in capsys.readouterr().err
+    assert main(["gate", stored, stored, "--out=out"]) == 0

@@ -50,7 +50,7 @@ def execute(arguments: argparse.Namespace) -> int:
     run, summary = plan.run, Summary(plan.run, results)
     with ExitStack() as stack:
         stack.enter_context(gpu_to_ourselves(run.device))
-        store = stack.enter_context(closing(Store(folder)))
+        store = stack.enter_context(closing(Store(folder, plan.out_held)))
         supervisor = stack.enter_context(closing(Supervisor(run.device, plan.limits, {})))
         store.begin(run, keep=False)
         stack.callback(write_page, summary, folder)

@@ -3,6 +3,8 @@
 import argparse
 import math
 import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,11 +36,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    with _claim(arguments) as out:
+        return _gate(arguments, out)
+
+
+def _gate(arguments: argparse.Namespace, out: Path) -> int:
     from ..gate.findings import Comparison
     from ..gate.outputs import PAGE, terminal_lines, write_outputs
     from ..report.text import printable
 
-    out = _claim(arguments)
     notes: list[str] = []
     try:
         comparison = _compare(arguments, out, notes)
@@ -60,25 +66,21 @@ def execute(arguments: argparse.Namespace) -> int:
     return comparison.code
 
 
-def _claim(arguments: argparse.Namespace) -> Path:
-    """The folder for the outputs, with no verdict left in it that could be taken for this one."""
+@contextmanager
+def _claim(arguments: argparse.Namespace) -> Iterator[Path]:
+    """The folder for the outputs, locked, and with no verdict left in it that could be taken for this one."""
     from ..gate.outputs import FILES
     from ..gate.revisions import RUN_FILES, SIDES
 
     out = Path(arguments.out or f"reports/gate-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     files = [out / name for name in FILES]
     runs = [out / side / name for side in SIDES for name in RUN_FILES] if arguments.impl else []
-    try:
+    with closing(store.FolderLock(out)):
         if not arguments.overwrite and any(file.exists() for file in (*files, *runs)):
             raise UsageError(f"--out {out} holds an earlier gate. Name another folder, or add --overwrite.")
-        out.mkdir(parents=True, exist_ok=True)
-        if not os.access(out, os.W_OK):
-            raise UsageError(f"--out {out} cannot be written. Name a folder that you can write to.")
         for file in files:
             file.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"--out {out}: {error.strerror}. Name a folder that you can write to.") from None
-    return out
+        yield out
 
 
 def _is_run(argument: str) -> bool:

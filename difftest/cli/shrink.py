@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..adapter.registry import Spec, resolve
+from ..case.files import file_mode
 from ..case.model import Case
 from ..errors import UsageError
 from ..flags import OPTIONS
@@ -114,6 +115,7 @@ def _seconds(flag: str, value: float | None, default: float) -> float:
 
 
 def _check_writable(out: Path) -> None:
+    file_mode(out)
     folder = next(path for path in (out, *out.absolute().parents) if os.path.exists(path))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise UsageError(f"--out {out} cannot be written. Name a folder that you can write to.")

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..adapter import pin
+from ..adapter.registry import split_alias
 from ..case.suite import shipped_suites
 from ..errors import UsageError
 from ..report.page import write_page
@@ -57,8 +58,8 @@ class Side:
         return name if name in shipped_suites() else self.place(name)
 
     def impl(self, argument: str) -> str | None:
-        alias, equals, target = argument.partition("=")
-        prefix, target = (f"{alias}=", target) if equals and "/" not in alias else ("", argument)
+        alias, target = split_alias(argument, self.place)
+        prefix = f"{alias}=" if alias else ""
         source, _, function = target.rpartition(":")
         if not source.endswith(".py"):
             return argument

@@ -17,6 +17,7 @@ from .schema import Damaged, check_results, check_run
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
 _BATCH = 2**18  # bytes
+_WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError)
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -134,8 +135,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "Name a folder that you can write to."
-        raise WriteError(f"{path} cannot be written: {explain(error, remedy)}") from None
+        raise WriteError(f"{path} cannot be written: {explain(error, _WRITABLE)}") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -148,6 +148,38 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def _lock(file: int, folder: Path) -> None:
+    """Lock the descriptor, or raise UsageError if another process has."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"another run is writing to {folder}. Wait for it, or change --out.") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+
+
+class FolderLock:
+    """Creates a folder, and keeps other commands from writing to it until it is closed."""
+
+    def __init__(self, folder: Path) -> None:
+        file_mode(folder)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(folder, os.O_RDONLY)
+        except OSError as error:
+            raise WriteError(f"--out {folder}: {explain(error, _WRITABLE)}") from None
+        try:
+            if not os.access(folder, os.W_OK):
+                raise WriteError(f"--out {folder} cannot be written. {_WRITABLE}")
+            _lock(self._descriptor, folder)
+        except UsageError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
 class Store:
@@ -163,18 +195,14 @@ class Store:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = (folder / RESULTS).open("a+b", buffering=0)
         except OSError as error:
-            remedy = "Name a folder that you can write to."
-            raise WriteError(f"--out {folder}: {explain(error, remedy)}") from None
+            raise WriteError(f"--out {folder}: {explain(error, _WRITABLE)}") from None
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            _lock(self._file.fileno(), folder)
+            if expected is not None and contents(folder) != expected:
+                raise UsageError(f"another run has just written to {folder}. Change --out.")
+        except UsageError:
             self._file.close()
-            raise UsageError(f"another run is writing to {folder}. Wait for it, or change --out.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        if expected is not None and contents(folder) != expected:
-            self._file.close()
-            raise UsageError(f"another run has just written to {folder}. Change --out.")
+            raise
 
     def begin(self, run: Run, *, keep: bool) -> None:
         with writing(self.folder / RESULTS):

@@ -18,6 +18,7 @@ from ..case.captures import find as find_capture
 from ..case.model import Case
 from ..errors import UsageError
 from ..report.terminal import printable
+from ..results.store import write_atomically
 from . import parts
 from .calls import call_text, kernel_text, literal
 from .inline import Inliner, adapter_of
@@ -40,10 +41,7 @@ class Script:
         check_folder(folder, overwrite=overwrite)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if overwrite:
-                (folder / NAME).unlink(missing_ok=True)
-            with (folder / NAME).open("x", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(self.text)
+            write_atomically(folder / NAME, self.text.encode(errors="backslashreplace"))
             for name in self.packages:
                 source, target = adapters_folder() / name, folder / f"{COPY_PREFIX}{name}"
                 shutil.copytree(

@@ -15,6 +15,7 @@ from ..case.files import at, listed, read_toml
 from ..case.model import Case
 from ..case.suite import load_suite
 from ..errors import UsageError
+from ..results.store import write_atomically
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _KEY = re.compile(r"""^[ \t]*(?:cases|"cases"|'cases')[ \t]*=[ \t]*""", re.MULTILINE)
@@ -57,7 +58,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _add(path: Path, target: Path, case: Case, rehearse: bool) -> bool:
     if not target.exists():
-        target.write_text(with_case("", case.id), encoding="utf-8")
+        write_atomically(target, with_case("", case.id))
         return True
     read_toml(target)
     data = target.read_bytes()

@@ -35,6 +35,7 @@ device = _then(lambda: torch.set_default_device("meta"))
 autocast = _then(lambda: torch.set_autocast_enabled("cpu", True))
 precision = _then(lambda: torch.set_float32_matmul_precision("medium"))
 tf32 = _then(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"))
+stream = _then(lambda: torch.cuda.set_stream(torch.cuda.Stream()))
 denormals = _then(lambda: torch.set_flush_denormal(True))
 directory = _then(lambda: os.chdir("/"))
 variable = _then(lambda: os.environ.update(INTRUSIVE_TILE="64"))
@@ -52,6 +53,7 @@ def observer(q, k, v, *, scale):
     assert not torch.is_autocast_enabled("cpu")
     assert torch.get_float32_matmul_precision() == "highest"
     assert not torch.backends.cuda.matmul.allow_tf32
+    assert not (q.is_cuda and torch.cuda.current_stream().cuda_stream)
     assert sys.float_info.min / 2
     assert os.getcwd() == _START
     assert "INTRUSIVE_TILE" not in os.environ
