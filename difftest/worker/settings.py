@@ -64,12 +64,15 @@ def _set_matmul_precision(values: tuple[str, ...]) -> None:
             owner.fp32_precision = value
 
 
-def _side_stream() -> cuda.Stream | None:
-    return stream if cuda.is_initialized() and (stream := cuda.current_stream()).cuda_stream else None
+def _side_stream() -> dict[str, int] | None:
+    """As plain numbers, since a Stream is neither equal nor unequal to None."""
+    if not (cuda.is_initialized() and (stream := cuda.current_stream()).cuda_stream):
+        return None
+    return {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
 
 
-def _set_stream(stream: cuda.Stream | None) -> None:
-    stream = stream or cuda.default_stream()
+def _set_stream(identity: dict[str, int] | None) -> None:
+    stream = cuda.Stream(**identity) if identity else cuda.default_stream()
     stream.wait_stream(cuda.current_stream())  # The outputs are read on the stream that follows.
     cuda.set_stream(stream)
 
