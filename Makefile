@@ -25,7 +25,9 @@ b200: .venv/installed
 	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml $$impls $(ARGS); \
 	code=$$?; printf '%b' "$$absent"; exit $$code
 
+# Tests start hundreds of processes, which would each compile the sources where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/installed
+	$(BIN)/python -m compileall -q difftest impls
 	$(BIN)/pytest -n auto $(ARGS)
 
 lint: .venv/installed

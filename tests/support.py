@@ -1,5 +1,6 @@
 """Ways to drive difftest: as a command, or in this process with no supervisor."""
 
+import atexit
 import functools
 import json
 import os
@@ -18,9 +19,27 @@ def environment():
     return {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
 
 
+_AT_START = environment()
+
+
+@functools.cache
+def shared_fork_server():
+    """The variable that lets commands skip importing torch, which is most of the time of a short run."""
+    script = (
+        "import sys; from difftest.worker.nursery import Nursery; "
+        "server = Nursery(); print(server.address[1:], flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    owner = subprocess.Popen(
+        [sys.executable, "-P", "-c", script], cwd=ROOT, env=_AT_START, text=True, **pipes
+    )
+    atexit.register(owner.communicate)
+    return {"DIFFTEST_FORK_SERVER": f"@{owner.stdout.readline().strip()}"}
+
+
 def python(*words, executable=sys.executable, **variables):
     command = [executable, *map(str, words)]
-    env = environment() | variables
+    env = environment() | (shared_fork_server() if executable == sys.executable else {}) | variables
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=550, check=False)
 
 

@@ -3,6 +3,7 @@
 import html
 from pathlib import Path
 
+import pytest
 from support import LATER, LUCKY, THREE_CASES, UNLUCKY, impl, python, run
 
 from difftest.cli import main
@@ -53,8 +54,20 @@ def test_an_impl_in_addopts_leaves_the_projects_tests_running(project):
     assert (done.returncode, "1 failed, 2 passed" in done.stdout) == (1, True)
 
 
-def test_difftest_impls_is_read_from_the_projects_root(project, monkeypatch):
-    configure(project, "difftest_impls = mine=k.py:attention sdpa-math")
+def test_a_path_in_addopts_leaves_the_configured_suites_running(project):
+    configure(project, "addopts = test_own.py", "difftest_impls = fp32")
+    assert "1 failed, 2 passed" in python("-m", "pytest", "-q", "--device=cpu").stdout
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "difftest_impls = mine=k.py:attention sdpa-math",
+        "addopts = --impl mine=k.py:attention --impl sdpa-math",
+    ],
+)
+def test_a_configured_kernel_is_found_from_the_projects_root(project, monkeypatch, line):
+    configure(project, line)
     (project / "k.py").write_text("from difftest.impls.eager import fp32 as attention")
     (project / "tests").mkdir()
     (project / "test_own.py").rename("tests/test_own.py")

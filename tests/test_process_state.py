@@ -21,6 +21,7 @@ CHANGES = {
     "directory": "the working directory",
     "variable": "$INTRUSIVE_TILE",
     "backend": "SDPA's math backend",
+    "strict": "warnings as errors",
     "sdpa": "F.scaled_dot_product_attention",
 }
 
@@ -32,10 +33,10 @@ def write(files):
 
 
 def test_settings_are_restored_and_whoever_changed_them_is_named(project):
-    names = [*CHANGES, "child_returns", "child_exits", "inference", "observer"]
+    names = [*CHANGES, "child_returns", "child_exits", "inference", "closes", "observer"]
     done = run("--case", LUCKY, "--case", f"{LATER}-bwd", *(impl(name, "intrusive") for name in names))
     found = {name: result for (case, name), result in results().items() if case == LUCKY}
-    assert {name for name in names if found[name]["status"] != "pass"} == {"inference"}
+    assert {name for name in names if found[name]["status"] != "pass"} == {"inference", "closes"}
     assert statuses()[f"{LATER}-bwd", "observer"] == "pass"
     assert "it left inference mode changed" in found["inference"]["diagnosis"]
     for name, setting in CHANGES.items():
@@ -68,6 +69,13 @@ def test_kernels_that_edit_sys_path_each_get_their_own_helper(project):
     write({"old_src/tuning.py": "GAIN = 1", "new_src/tuning.py": "GAIN = 2"})
     run("--case", LUCKY, "--impl=old=old.py:attention", "--impl=new=new.py:attention")
     assert statuses() == {(LUCKY, "old"): "pass", (LUCKY, "new"): "fail"}
+
+
+def test_kernels_that_configure_one_helper_each_keep_their_own(project):
+    adapter = "import tuning\ntuning.GAIN = {}\n" + RIGHT.replace("GAIN", "tuning.GAIN")
+    write({"tuning.py": "", "wrong.py": adapter.format(2), "right.py": adapter.format(1)})
+    run("--case", LUCKY, "--impl=wrong=wrong.py:attention", "--impl=right=right.py:attention")
+    assert statuses() == {(LUCKY, "wrong"): "fail", (LUCKY, "right"): "pass"}
 
 
 @pytest.mark.gpu

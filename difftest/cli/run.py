@@ -64,7 +64,7 @@ def execute(arguments: argparse.Namespace) -> int:
     words += ["-x"] * arguments.x + ["--lf"] * arguments.lf
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
-    with closing(Nursery()) as nursery:  # It imports torch while this process imports pytest.
+    with closing(Nursery.start()) as nursery:  # It imports torch while this process imports pytest.
         import pytest
 
         try:

@@ -31,7 +31,8 @@ def activate(config: pytest.Config, request: Request) -> None:
 def _lead(config: pytest.Config, request: Request) -> Executor:
     # First, since torch takes longer to import than all the rest. `difftest run` has started one already.
     nursery = (
-        next((p for p in config.pluginmanager.get_plugins() if isinstance(p, Nursery)), None) or Nursery()
+        next((p for p in config.pluginmanager.get_plugins() if isinstance(p, Nursery)), None)
+        or Nursery.start()
     )
     config.add_cleanup(nursery.close)
     try:

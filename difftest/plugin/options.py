@@ -70,9 +70,10 @@ def read_request(config: pytest.Config) -> Request | None:
     selected = bool(suites or given["impl"] or given["case"] or given["resume"] or drawing)
     bare = config.args_source != config.ArgsSource.ARGS
     files = [] if bare else [arg for arg in config.args if _is_suite(arg, selected)]
-    configured = config.getini("difftest_suites") if bare else []
+    configured = config.getini("difftest_suites")
     impls = [_from_root(argument, config.rootpath) for argument in config.getini("difftest_impls")]
-    if not (selected or files or configured or (bare and impls)):
+    no_path_typed = bare or not set(config.args) & set(map(str, config.invocation_params.args))
+    if not (selected or files or (no_path_typed and (configured or impls))):
         return None
     if (files or selected) and not given["impl"] and _was_typed(config, "--impl"):
         raise pytest.UsageError(
@@ -87,8 +88,13 @@ def read_request(config: pytest.Config) -> Request | None:
         config.args = [] if bare else [arg for arg in config.args if arg not in files]
     if not config.args and hasattr(config.option, "benchmark_disable"):
         config.option.benchmark_disable = True  # Or else pytest-benchmark warns of xdist, in each worker.
-    if not (given["impl"] or given["resume"]):
+    if given["impl"] and not any(_was_typed(config, flag) for flag in ("--impl", "--difftest-impl")):
+        addopts = " ".join(config.getini("addopts"))
+        given["impl"] = [_from_root(x, config.rootpath) if x in addopts else x for x in given["impl"]]
+    elif not (given["impl"] or given["resume"]):
         given["impl"] = impls
+    if getattr(config.option, "dist", None) == "each":
+        raise pytest.UsageError("--dist each would give each case several results. Use another --dist.")
     if given["duration"] is not None:
         _check_drawing(config)
     if not (files or suites or given["case"] or given["resume"]):
@@ -113,13 +119,13 @@ def hide_paths(config: pytest.Config) -> None:
 
 
 def _from_root(argument: str, root: Path) -> str:
-    """An entry of `difftest_impls`, with its file named from where pytest was started."""
+    """An implementation in the project's configuration, with its file named from pytest's root folder."""
     try:
         name, target = split_alias(argument, lambda file: os.path.isfile(root / file))
     except UsageError as error:
         raise pytest.UsageError(f"difftest_impls: {error}") from None
     file, _, function = target.rpartition(":")
-    if not file.endswith(".py") or root == Path.cwd():
+    if not file.endswith(".py") or root == Path.cwd() or not os.path.isfile(root / file):
         return argument
     return f"{name}{'=' * bool(name)}{root / file}:{function}"
 

@@ -34,7 +34,7 @@ class Runner:
         self.longest_run = 0.0  # the same, with loading, compiling and judging
         threads = os.environ.get("OMP_NUM_THREADS", str(min(8, usable_cores())))
         self._environment = {"OMP_NUM_THREADS": threads}
-        self._nursery = Nursery(self._environment)
+        self._nursery = Nursery.start(self._environment)
         try:
             found = survey([spec], device, limits, compile_only, self._nursery)
         except BaseException:

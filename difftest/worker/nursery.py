@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import IO, NoReturn, Self
 
 THREADS = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
+# Names a running one, with @ for the NUL of its address. The tests thus import torch once for many commands.
+SHARED = "DIFFTEST_FORK_SERVER"
 # OpenMP's idle threads spin by default. With one core busy elsewhere, that made a shrink nine times slower.
 _PATIENT = {"OMP_WAIT_POLICY": "passive"}
 
@@ -93,6 +95,11 @@ class Nursery:
         orders.close()
         return None
 
+    @classmethod
+    def start(cls, environment: Mapping[str, str] | None = None) -> Self:
+        """A new one, unless a parent process shares its own."""
+        return cls.at(os.environ.get(SHARED, "").replace("@", "\0", 1)) or cls(environment)
+
     def fork(
         self, descriptors: Sequence[int], log: IO[bytes], patience: float, environment: Mapping[str, str]
     ) -> Fork | None:
@@ -101,7 +108,7 @@ class Nursery:
         try:
             try:
                 with tempfile.TemporaryFile("w+") as setting:
-                    json.dump([{**os.environ, **environment}, list(map(str, sys.path))], setting)
+                    json.dump([{**os.environ, **environment}, list(map(str, sys.path)), os.getcwd()], setting)
                     setting.seek(0)
                     sent = [theirs, log.fileno(), setting.fileno(), *descriptors]
                     socket.send_fds(self._orders, [b"."], sent)
@@ -188,12 +195,13 @@ def _keep(work: Callable[..., None], news: int, log: int, setting: int, *pipes: 
         os._exit(1)
 
 
-def _become(environment: dict[str, str], path: list[str]) -> None:
+def _become(environment: dict[str, str], path: list[str], folder: str) -> None:
     """What a new process would be. CUDA has yet to read its variables, but OpenMP has read its own."""
     torch, threads = sys.modules["torch"], environment.get("OMP_NUM_THREADS")
     if threads and threads != os.environ.get("OMP_NUM_THREADS") and threads.isdecimal() and int(threads):
         torch.set_num_threads(int(threads))
     os.environ.update(environment)
+    os.chdir(folder)
     sys.path[:] = path + [entry for entry in sys.path if entry not in path]
     # No two new processes draw the same random numbers.
     torch.default_generator.seed()

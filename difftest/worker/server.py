@@ -120,7 +120,8 @@ class Server:
             "info": info.to_json(),
             "files": impl.files,
             "buildable": bool(impl.declared.cute_arch),
-            "affects_imports": bool(impl.on_import) or impl.mentions("sys.path"),
+            # Two kernels may import one helper, and configure it or find it in different ways.
+            "affects_imports": bool(impl.on_import or impl.files[1:]) or impl.mentions("sys.path"),
         }
 
     def run(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ Kernels share a process with each other and with the oracle, so each change is u
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -86,6 +87,22 @@ def _dynamo(name: str) -> Setting:
     )
 
 
+def _strict_filters() -> list[Any]:
+    """The filters that make errors of whole kinds of warning. Libraries add narrower ones for themselves."""
+    return [
+        x
+        for x in warnings.filters
+        if x[0] == "error" and not (x[1] or x[3]) and x[2].__module__ == "builtins"
+    ]
+
+
+def _set_strict_filters(filters: list[Any]) -> None:
+    strict = _strict_filters()
+    vars(warnings)["filters"][:] = [x for x in warnings.filters if x not in strict]
+    for action, _, category, *_ in reversed(filters):
+        warnings.simplefilter(action, category)
+
+
 def _directory() -> str:
     """Unlike `os.getcwd`, it answers for a folder that has been deleted."""
     return os.readlink("/proc/self/cwd")
@@ -93,6 +110,12 @@ def _directory() -> str:
 
 SETTINGS: dict[str, Setting] = {
     "the working directory": Setting(_directory, os.chdir),
+    "warnings as errors": Setting(_strict_filters, _set_strict_filters, configuration=True),
+    "sys.stdout": _attribute(sys, "stdout"),
+    "sys.stderr": _attribute(sys, "stderr"),
+    "a closed standard stream": Setting(
+        lambda: [x and x.closed for x in (sys.__stdout__, sys.__stderr__)], None
+    ),
     "grad mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     "inference mode": Setting(torch.is_inference_mode_enabled, None),
     "anomaly mode": Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),

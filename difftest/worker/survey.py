@@ -1,5 +1,6 @@
 """Before a sweep: ask a worker what the machine has, and what each implementation is."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -83,7 +84,8 @@ def inspect_all(
     The workers that are left have loaded what they will run, and nothing that broke while it loaded.
     """
     subjects, spoiled = [], set()
-    apart: set[str] = set()
+    # For each process, the users' sources that it holds, and whether each may affect another's imports.
+    held: dict[str, dict[str, bool]] = defaultdict(dict)
 
     def inspect(spec: Spec) -> dict[str, Any]:
         worker = workers[spec.process]
@@ -91,13 +93,15 @@ def inspect_all(
 
     for spec in specs:
         source = spec.target.rpartition(":")[0]
-        reply = {} if source in apart else inspect(spec)
-        # What it changed may stay behind in a module that another user's kernel imports too.
-        if reply.get("affects_imports") and _shares_with_a_user(spec, specs):
+        others = [] if spec.built_in else [x for other, x in held[spec.process].items() if other != source]
+        reply = {} if any(others) or source in held else inspect(spec)
+        if others and reply.get("affects_imports"):
             workers[spec.process].close()
-            apart.add(source)
-        if source in apart:
+            reply = {}
+        if not reply:
             reply = inspect(spec := replace(spec, process=source))
+        if not spec.built_in:
+            held[spec.process][source] = reply.get("affects_imports", False)
         subjects.append(_subject(spec, reply, lenient))
         if "usage" in reply:
             spoiled.add(spec.process)
@@ -106,11 +110,6 @@ def inspect_all(
     for process in workers.started.keys() - useful:
         workers.started[process].close()
     return subjects
-
-
-def _shares_with_a_user(spec: Spec, specs: Sequence[Spec]) -> bool:
-    sources = {s.target.rpartition(":")[0] for s in specs if s.process == spec.process and not s.built_in}
-    return len(sources | {spec.target.rpartition(":")[0]}) > 1
 
 
 def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:

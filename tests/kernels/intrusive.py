@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import torch
 from tiled import kernel
@@ -41,6 +42,8 @@ directory = _then(lambda: os.chdir("/"))
 variable = _then(lambda: os.environ.update(INTRUSIVE_TILE="64"))
 backend = _then(lambda: torch.backends.cuda.enable_math_sdp(False))
 sdpa = _then(lambda: setattr(torch.nn.functional, "scaled_dot_product_attention", None))
+strict = _then(lambda: warnings.simplefilter("error"))
+closes = _then(lambda: sys.stdout.close())
 inference = _then(lambda: (_modes.append(torch.inference_mode()), _modes[-1].__enter__()))
 child_returns = _then(lambda: _fork(lambda: None))
 child_exits = _then(lambda: _fork(sys.exit))
@@ -55,6 +58,8 @@ def observer(q, k, v, *, scale):
     assert not torch.backends.cuda.matmul.allow_tf32
     assert not (q.is_cuda and torch.cuda.current_stream().cuda_stream)
     assert sys.float_info.min / 2
+    warnings.warn("This must not raise.", stacklevel=1)
+    print("Nor must this.")
     assert os.getcwd() == _START
     assert "INTRUSIVE_TILE" not in os.environ
     assert torch.backends.cuda.math_sdp_enabled()
