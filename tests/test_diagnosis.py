@@ -1,13 +1,14 @@
 """A wrong output gets its cause, or "unexplained", and always a place."""
 
 import functools
+import json
 
 import faults
 import feature_faults
 import pytest
 import torch
 from causes import CAUSES, FEATURE_CAUSES, MORE
-from support import check
+from support import ROOT, check
 from tiled import kernel
 
 import difftest
@@ -16,6 +17,8 @@ from difftest.audit.planted import FAULTS, NEEDS
 from difftest.diagnosis.maps import error_map
 from difftest.oracle.locate import place
 
+# The status and the cause that the first release gave each planted fault.
+RELEASED = json.loads((ROOT / "tests/aed614e/faults.json").read_text())
 PLAIN = "bf16-h2-sq384-sk512-d64"
 OTHER_CASES = {"mask_ignored": f"{PLAIN}-causal", "window_halved": f"{PLAIN}-win100_0"}
 
@@ -31,6 +34,7 @@ def test_most_planted_faults_are_named_and_none_wrongly():
     for name, (case, _) in faults.FAULTS.items():
         result = check(getattr(faults, name), case)
         assert result.cause in (CAUSES[name], "unexplained"), (name, result.diagnosis)
+        assert [result.status, result.cause] == RELEASED[name], name
         if result.cause == "unexplained":
             assert result.diagnosis.startswith("unexplained")
             assert "\nwhere: the " in result.diagnosis
@@ -45,6 +49,7 @@ def test_the_faults_of_a_feature_are_named_and_none_wrongly(kind):
         result = check(getattr(feature_faults, name), feature_faults.CASES[name])
         allowed = [FEATURE_CAUSES[name], *["unexplained"] * (name in MAY_BE_UNEXPLAINED)]
         assert result.cause in allowed, (name, result.diagnosis)
+        assert name not in RELEASED or [result.status, result.cause] == RELEASED[name], name
         assert not result.diagnosis.startswith("where")
 
 

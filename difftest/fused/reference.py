@@ -1,7 +1,7 @@
 """The reference and its bounds. The logits and the output are float64 products, and the bounds bf16 ones."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from . import structures
 from .launch import DTYPES, MOST_SHARED, Kernels, grid
 from .structures import Block
 
+_MODELLED = ("q", "k", "v", "scale", "causal", "window", "top_left", "sinks", "softcap", "sequences")
 _OPEN, _ALIGN = 2**40, 16
 # A block takes 12 or 14 bytes for each logit. With many keys it grows, since few rows would idle the GPU.
 _LOGITS, _ROWS, _SHARE_OF_MEMORY = 45_000_000, 4096, 256
@@ -35,8 +36,10 @@ class Bounds:
 
 
 def covers(problem: Problem, numerics: frozenset[str]) -> bool:
-    others = (problem.mask, problem.indices, problem.q_scale, problem.dout, problem.nan)
-    return problem.q.element_size() == 2 and not numerics and all(x is None for x in others)
+    """Whether the kernels model all of the problem. A field that they don't know must be at its default."""
+    unknown = (field for field in fields(problem) if field.name not in _MODELLED)
+    plain = all(getattr(problem, field.name) is field.default for field in unknown)
+    return plain and problem.q.element_size() == 2 and not numerics
 
 
 def _blank(problem: Problem, block: Block) -> Bounds:
