@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from difftest.cute.cache import LOG
-from difftest.plugin.ahead import VARIABLE
+from difftest.cache import LOG
+from difftest.runner.build_ahead import VARIABLE
 
 
 def sweep(cache: Path, variables: dict[str, str]) -> tuple[float, list[list[str]]]:

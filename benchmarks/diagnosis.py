@@ -19,7 +19,7 @@ def main(step: int, names: list[str]) -> None:
     from support import bench, suite
 
     from difftest.adapter.function import Implementation
-    from difftest.audit.planted import has_a_feature
+    from difftest.tools.audit.planted import has_a_feature
 
     dense = {name: (cause, getattr(faults, name)) for name, cause in CAUSES.items()} | MORE
     features = {name: (cause, getattr(feature_faults, name)) for name, cause in FEATURE_CAUSES.items()}

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from difftest import Case
-from difftest.plugin.options import Request
-from difftest.plugin.planning import prepare
 from difftest.results.store import Store
-from difftest.timing.alone import gpu_to_ourselves
-from difftest.timing.session import Entrant, time_case
-from difftest.timing.statistics import ratio
-from difftest.worker.nursery import Nursery
-from difftest.worker.supervisor import Supervisor
+from difftest.runner.fork_server import ForkServer
+from difftest.runner.planning import prepare
+from difftest.runner.request import Request
+from difftest.runner.supervisor import Supervisor
+from difftest.tools.bench.alone import gpu_to_ourselves
+from difftest.tools.bench.session import TimedImpl, time_case
+from difftest.tools.bench.statistics import ratio
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,10 +63,10 @@ def main(folder: Path) -> None:
     def measure(kind: str, case: str, name: str) -> tuple[float, float]:
         with ExitStack() as stack:
             supervisors = [
-                stack.enter_context(closing(Supervisor("cuda", plan.limits, {}, nursery=nursery)))
+                stack.enter_context(closing(Supervisor("cuda", plan.limits, {}, fork_server=fork_server)))
                 for _ in range(2)
             ]
-            sides = time_case(Case.parse(case), list(map(Entrant, (base, heads[kind]), supervisors)))
+            sides = time_case(Case.parse(case), list(map(TimedImpl, (base, heads[kind]), supervisors)))
         for side, subject, result in zip(("base", "head"), (base, heads[kind]), sides, strict=True):
             with closing(Store(folder / name / side)) as store:
                 store.begin(replace(plan.run, impls=[subject.info], cases=[case]), keep=False)
@@ -76,7 +76,7 @@ def main(folder: Path) -> None:
         print(f"{name}, {case}: {sides[0].timing['median_ms']:.4f} ms, {figures}", flush=True)
         return sides[0].timing["median_ms"], found.value
 
-    with gpu_to_ourselves("cuda"), closing(Nursery({"SPIN_FILE": str(spin)})) as nursery:
+    with gpu_to_ourselves("cuda"), closing(ForkServer({"SPIN_FILE": str(spin)})) as fork_server:
         for number, case in enumerate(CASES):
             # The spin's length is corrected once, for the gap between two kernels.
             spin.write_text("0")

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from difftest import Case, implementation
 from difftest.adapter.function import Implementation
-from difftest.fused.checker import Checker
-from difftest.fused.passes import normal
+from difftest.check.case_check import CaseCheck
 from difftest.inputs.problem import generate
-from difftest.worker.bench import Bench
+from difftest.oracle.fused.checker import Checker
+from difftest.oracle.fused.passes import normal
 
 DECODE = "bf16-h128-hkv1-sq1-sk1048576-d512-sinks-kisv-beacons"
 PREFILL = "bf16-h32-hkv8-sq131072-sk131072-d128-causal-beacons"
@@ -55,12 +55,12 @@ def lost_tiles(case: Case) -> list[float]:
 
 def main() -> None:
     print(torch.cuda.get_device_name())
-    Bench(Case.parse("bf16-sq128-sk256-d64"), DEVICE, Mock()).check("warm-up", Implementation(sdpa.flash))
+    CaseCheck(Case.parse("bf16-sq128-sk256-d64"), DEVICE, Mock()).check("warm-up", Implementation(sdpa.flash))
     for case, function in ((Case.parse(DECODE), decode), (Case.parse(PREFILL), sdpa.flash)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         started = time.perf_counter()
-        result = Bench(case, DEVICE, Mock()).check("kernel", Implementation(function))
+        result = CaseCheck(case, DEVICE, Mock()).check("kernel", Implementation(function))
         seconds, memory = time.perf_counter() - started, torch.cuda.max_memory_allocated() / 2**30
         print(f"{case.id}: {result.status} in {seconds:.2f} s and {memory:.0f} GiB; {result.ratios}")
         print(f"  blind spots: {result.blind_spots}; least ratio of a lost tile: {min(lost_tiles(case)):.1f}")

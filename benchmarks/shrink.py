@@ -12,11 +12,11 @@ from pathlib import Path
 
 from difftest import Case
 from difftest.adapter.registry import resolve
-from difftest.shrink import rerun, script
-from difftest.shrink.origin import reproduce
-from difftest.shrink.runner import Runner
-from difftest.shrink.search import Search
-from difftest.worker.process import Limits
+from difftest.runner.process import Limits
+from difftest.triage.shrink import rerun, script
+from difftest.triage.shrink.origin import reproduce
+from difftest.triage.shrink.runner import Runner
+from difftest.triage.shrink.search import Search
 
 KERNELS = Path(__file__).parents[1] / "tests" / "kernels"
 

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from difftest.case.suite import load_suite
+from difftest.spec.suite import load_suite
 
 HERE = Path(__file__).parent
 

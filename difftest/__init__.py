@@ -7,10 +7,10 @@ from pathlib import Path
 
 from .adapter.declaration import implementation
 from .adapter.facts import compiling, report_backend, timed
-from .assertion import assert_attention_close
-from .case.model import Case
+from .check.assertion import assert_attention_close
 from .errors import Unavailable
-from .recording.context import capture
+from .spec.case import Case
+from .tools.capture.context import capture
 
 __all__ = [
     "Case",

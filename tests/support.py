@@ -26,8 +26,8 @@ _AT_START = environment()
 def shared_fork_server():
     """The variable that lets commands skip importing torch, which is most of the time of a short run."""
     script = (
-        "import sys; from difftest.worker.nursery import Nursery; "
-        "server = Nursery(); print(server.address[1:], flush=True); sys.stdin.read()"
+        "import sys; from difftest.runner.fork_server import ForkServer; "
+        "server = ForkServer(); print(server.address[1:], flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     owner = subprocess.Popen(
@@ -78,9 +78,9 @@ def bench(case, device="cpu"):
     import torch
 
     from difftest import Case
-    from difftest.worker.bench import Bench
+    from difftest.check.case_check import CaseCheck
 
-    return Bench(Case.parse(case) if isinstance(case, str) else case, torch.device(device), Deaf())
+    return CaseCheck(Case.parse(case) if isinstance(case, str) else case, torch.device(device), Deaf())
 
 
 def check(function, case, device="cpu"):
@@ -91,7 +91,7 @@ def check(function, case, device="cpu"):
 
 @functools.cache
 def suite(name):
-    from difftest.case.suite import load_suite
+    from difftest.spec.suite import load_suite
 
     return load_suite(name).cases
 

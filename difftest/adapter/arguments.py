@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case import layouts
-from ..case.features import FAR_AXES, SPARES
-from ..case.layouts import LAYOUTS, Placement, Shape
-from ..case.model import Case
 from ..inputs import storage
 from ..inputs.extras import FP8
 from ..inputs.guarded import Guarded
 from ..inputs.problem import Problem
+from ..spec import layouts
+from ..spec.case import Case
+from ..spec.features import FAR_AXES, SPARES
+from ..spec.layouts import LAYOUTS, Placement, Shape
 from .declaration import Declaration
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case.model import Case
 from ..inputs import storage
 from ..inputs.problem import Problem
+from ..spec.case import Case
 from . import facts
 from .arguments import Arguments
 from .function import Implementation

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar, cast
 
-from ..case import values
-from ..case.axes import READERS
-from ..case.model import DTYPES, TILE, Case
-from ..cute.modes import ARCHS
 from ..errors import UsageError, shown, suggest
 from ..oracle.numerics import read_numerics
+from ..spec import values
+from ..spec.axes import READERS
+from ..spec.case import DTYPES, TILE, Case
+from ..toolchain.modes import ARCHS
 
 F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "_difftest_declaration"

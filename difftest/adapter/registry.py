@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from ..case.files import at, file_mode
 from ..errors import UsageError, suggest
+from ..spec.files import at, file_mode
 from . import variants
 
 ENTRY_POINT_GROUP = "difftest.impls"

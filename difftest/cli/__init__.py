@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import NoReturn, TextIO
 
 from ..errors import UsageError, explain
-from ..report.text import printable
 from ..results.summary import BAD_USAGE, INTERRUPTED
+from ..text import printable
 from . import audit, bench, bisect, cases, exec, gate, impls, report, run, shrink
 
 _COMMANDS = (run, impls, cases, report, shrink, gate, bisect, bench, audit, exec)

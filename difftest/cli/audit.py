@@ -5,10 +5,11 @@ import sys
 import textwrap
 from dataclasses import replace
 
-from ..case.suite import load_suite
 from ..errors import UsageError
 from ..flags import check_workers
-from ..results.summary import FAILED, PASSED, plural
+from ..results.summary import FAILED, PASSED
+from ..spec.suite import load_suite
+from ..text import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +30,11 @@ def execute(arguments: argparse.Namespace) -> int:
     import psutil
     import torch
 
-    from ..audit.planted import CORRECT, FAULTS, runnable
-    from ..audit.sweep import OURS, RULES, audit
+    from ..check.memory import too_big
     from ..report.terminal import columns
-    from ..worker.room import too_big
-    from ..worker.sharing import usable_cores, worker_count
+    from ..runner.sharing import usable_cores, worker_count
+    from ..tools.audit.planted import CORRECT, FAULTS, runnable
+    from ..tools.audit.sweep import OURS, RULES, audit
 
     for case in cases:
         if reason := too_big(case, torch.device("cpu")):

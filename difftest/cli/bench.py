@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from ..case.model import Case
 from ..errors import UsageError
 from ..flags import OPTIONS
 from ..results.records import Result
-from ..results.summary import NOTHING_CHECKED, Summary
+from ..results.summary import NOTHING_CHECKED
+from ..spec.case import Case
+from ..triage.summary import GroupedSummary
 
 _SHARED = ("impl", "case", "ledger", "out", "device", "timeout", "compile-timeout", "overwrite")
 _FIGURES = "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s"
@@ -24,14 +25,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..plugin.options import Request
-    from ..plugin.planning import prepare
     from ..report.page import write_page
     from ..report.terminal import summary_lines
     from ..results.store import Store
-    from ..timing.alone import gpu_to_ourselves
-    from ..timing.session import Entrant, time_case
-    from ..worker.supervisor import Supervisor
+    from ..runner.planning import prepare
+    from ..runner.request import Request
+    from ..runner.supervisor import Supervisor
+    from ..tools.bench.alone import gpu_to_ourselves
+    from ..tools.bench.session import TimedImpl, time_case
 
     if not arguments.impl:
         raise UsageError("name what to time with --impl. `difftest impls` lists the choices.")
@@ -47,14 +48,14 @@ def execute(arguments: argparse.Namespace) -> int:
             )
             raise UsageError(f"{info.name} cannot be timed: {why}.")
     results: list[Result] = []
-    run, summary = plan.run, Summary(plan.run, results)
+    run, summary = plan.run, GroupedSummary(plan.run, results)
     with ExitStack() as stack:
         stack.enter_context(gpu_to_ourselves(run.device))
         store = stack.enter_context(closing(Store(folder, plan.out_held)))
         supervisor = stack.enter_context(closing(Supervisor(run.device, plan.limits, {})))
         store.begin(run, keep=False)
         stack.callback(write_page, summary, folder)
-        entrants = [Entrant(subject, supervisor, known[subject.info.name]) for subject in subjects]
+        entrants = [TimedImpl(subject, supervisor, known[subject.info.name]) for subject in subjects]
         for case in map(Case.parse, run.cases):
             found = time_case(case, entrants)
             for result in found:
@@ -67,7 +68,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _lines(results: Sequence[Result]) -> Iterator[str]:
-    from ..report.terminal import printable
+    from ..text import printable
 
     best = min((result.timing["median_ms"] for result in results if result.timing), default=0)
     width = max(len(result.impl) for result in results)

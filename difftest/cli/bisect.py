@@ -2,10 +2,10 @@
 
 import argparse
 
-from ..case.model import Case
 from ..errors import UsageError
 from ..flags import OPTIONS
 from ..results.summary import FAILED, PASSED
+from ..spec.case import Case
 
 _PASSED_ON = ("device", "timeout", "compile-timeout", "delay-seed")
 
@@ -20,10 +20,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..gate.bisect import bisect
-    from ..gate.git import Repository
-    from ..gate.revisions import uncommitted_note
-    from ..report.text import printable
+    from ..text import printable
+    from ..tools.gate.bisect import bisect
+    from ..tools.gate.git import Repository
+    from ..tools.gate.revisions import uncommitted_note
 
     if arguments.case[1:] or arguments.impl[1:]:
         raise UsageError("a search follows one failure. Give one --case and one --impl.")

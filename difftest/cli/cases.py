@@ -3,9 +3,10 @@
 import argparse
 import textwrap
 
-from ..case.coverage import coverage
-from ..case.suite import Suite, load_suite, shipped_suites
-from ..report.terminal import columns, printable
+from ..report.terminal import columns
+from ..spec.coverage import coverage
+from ..spec.suite import Suite, load_suite, shipped_suites
+from ..text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..cute.modes import EMULATED, choose_mode, hooks_enabled
 from ..errors import Unavailable, UsageError
 from ..flags import OPTIONS
-from ..results.summary import FAILED, NOTHING_CHECKED, plural
-from .stand_in import StandIn
+from ..results.summary import FAILED, NOTHING_CHECKED
+from ..text import plural
+from ..toolchain.modes import EMULATED, choose_mode, hooks_enabled
+from .dsv4_fallback import StandIn
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _say("running natively")
         return _run(arguments.script, arguments.arguments)
 
-    from ..cute.session import Session
+    from ..toolchain.cute.session import Session
 
     # A script that calls FlashAttention 4 should get its Blackwell kernel too.
     import_module("difftest.impls.flash_attention_4").choose_blackwell_kernel("cuda")

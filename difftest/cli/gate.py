@@ -14,7 +14,7 @@ from ..flags import OPTIONS
 from ..results import store
 
 if TYPE_CHECKING:
-    from ..gate.findings import Comparison, Policy
+    from ..tools.gate.findings import Comparison, Policy
 
 _PASSED_ON = ("device", "timeout", "compile-timeout", "delay-seed")
 _FOR_REVISIONS = ("suite", "case", "bench", "ledger", "n", *_PASSED_ON)
@@ -41,9 +41,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _gate(arguments: argparse.Namespace, out: Path) -> int:
-    from ..gate.findings import Comparison
-    from ..gate.outputs import PAGE, terminal_lines, write_outputs
-    from ..report.text import printable
+    from ..text import printable
+    from ..tools.gate.findings import Comparison
+    from ..tools.gate.outputs import PAGE, terminal_lines, write_outputs
 
     notes: list[str] = []
     try:
@@ -69,8 +69,8 @@ def _gate(arguments: argparse.Namespace, out: Path) -> int:
 @contextmanager
 def _claim(arguments: argparse.Namespace) -> Iterator[Path]:
     """The folder for the outputs, locked, and with no verdict left in it that could be taken for this one."""
-    from ..gate.outputs import FILES
-    from ..gate.revisions import RUN_FILES, SIDES
+    from ..tools.gate.outputs import FILES
+    from ..tools.gate.revisions import RUN_FILES, SIDES
 
     out = Path(arguments.out or f"reports/gate-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     files = [out / name for name in FILES]
@@ -88,9 +88,9 @@ def _is_run(argument: str) -> bool:
 
 
 def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Comparison":
-    from ..gate.compare import compare
-    from ..gate.revisions import Order, run_revisions
-    from ..plugin.planning import read_limits
+    from ..runner.planning import read_limits
+    from ..tools.gate.compare import compare
+    from ..tools.gate.revisions import Order, run_revisions
 
     policy, sides = _policy(arguments), (arguments.base, arguments.head)
     given = {name: getattr(arguments, name.replace("-", "_")) for name in ("impl", *_FOR_REVISIONS)}
@@ -123,7 +123,7 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Com
 
 
 def _policy(arguments: argparse.Namespace) -> "Policy":
-    from ..gate.findings import Policy
+    from ..tools.gate.findings import Policy
 
     return Policy(
         same_bits=arguments.same_bits,

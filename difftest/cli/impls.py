@@ -13,16 +13,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from ..adapter.registry import resolve
-    from ..cute.modes import hooks_enabled
-    from ..cute.target import named_target
-    from ..report.terminal import columns, printable
-    from ..worker.process import Limits
-    from ..worker.survey import survey
+    from ..report.terminal import columns
+    from ..runner.discovery import discover
+    from ..runner.process import Limits
+    from ..text import printable
+    from ..toolchain.modes import hooks_enabled
+    from ..toolchain.target import named_target
 
     # A bad value of either variable is a usage error, and no remedy for each adapter.
     hooks_enabled()
     named_target()
-    found = survey(resolve(arguments.impl or []), arguments.device, Limits())
+    found = discover(resolve(arguments.impl or []), arguments.device, Limits())
     rows = []
     for info in (subject.info for subject in found.subjects):
         takes = " ".join(info.dtypes) + "; " + (" ".join(info.features) or "no options")

@@ -10,7 +10,8 @@ from pathlib import Path
 from ..errors import UsageError
 from ..results.merge import merge
 from ..results.store import Store, holds_run, read_folder
-from ..results.summary import PASSED, Summary
+from ..results.summary import PASSED
+from ..triage.summary import GroupedSummary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,10 @@ def execute(arguments: argparse.Namespace) -> int:
     gc.disable()
     try:
         if arguments.out is None and len(arguments.folders) == 1:
-            _write(summary := Summary(*read_folder(arguments.folders[0]), whole=True), arguments.folders[0])
+            _write(
+                summary := GroupedSummary(*read_folder(arguments.folders[0]), whole=True),
+                arguments.folders[0],
+            )
             # `difftest report shards/*` must not pass because only one shard arrived.
             return summary.verdict[0] if summary.missing_shards else PASSED
         default = Path("reports", f"merged-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
@@ -44,7 +48,7 @@ def _merge(folders: list[Path], out: Path) -> int:
             f"--out {out} holds a run or a report, and a merge replaces nothing. Name a new folder."
         )
     distinct = {folder.resolve(): folder for folder in folders}
-    summary = Summary(*merge([(path.name, *read_folder(folder)) for path, folder in distinct.items()]))
+    summary = GroupedSummary(*merge([(path.name, *read_folder(folder)) for path, folder in distinct.items()]))
     with closing(Store(out, expected={})) as store:
         store.begin(summary.run, keep=False)
         store.extend(summary.results)
@@ -52,7 +56,7 @@ def _merge(folders: list[Path], out: Path) -> int:
     return summary.verdict[0]
 
 
-def _write(summary: Summary, folder: Path) -> None:
+def _write(summary: GroupedSummary, folder: Path) -> None:
     from ..report.page import write_page
     from ..report.terminal import summary_lines
 

@@ -6,9 +6,9 @@ import stat
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ..case.files import file_mode
 from ..errors import UsageError
 from ..flags import OPTIONS, check_workers
+from ..spec.files import file_mode
 
 # Kernels run in other processes, and each of these would cost time for every case.
 _UNUSED_PLUGINS = ("logging", "warnings", "unraisableexception", "threadexception", "skipping", "tmpdir")
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..worker.nursery import Nursery
+    from ..runner.fork_server import ForkServer
 
     if arguments.tx and arguments.n is not None:
         raise UsageError(
@@ -64,11 +64,11 @@ def execute(arguments: argparse.Namespace) -> int:
     words += ["-x"] * arguments.x + ["--lf"] * arguments.lf
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
-    with closing(Nursery.start()) as nursery:  # It imports torch while this process imports pytest.
+    with closing(ForkServer.start()) as fork_server:  # It imports torch while this process imports pytest.
         import pytest
 
         try:
-            return int(pytest.main(words, plugins=[nursery]))
+            return int(pytest.main(words, plugins=[fork_server]))
         except OSError:
             # pytest writes it in place, so a full disk leaves half of one, or that of an earlier run.
             if arguments.junitxml and os.path.isfile(arguments.junitxml):

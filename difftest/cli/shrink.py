@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..adapter.registry import Spec, resolve
-from ..case.files import file_mode
-from ..case.model import Case
 from ..errors import UsageError
 from ..flags import OPTIONS
 from ..results.summary import NOTHING_CHECKED
-from ..worker.process import Limits
+from ..runner.process import Limits
+from ..spec.case import Case
+from ..spec.files import file_mode
 
 if TYPE_CHECKING:
-    from ..shrink.runner import Runner
+    from ..triage.shrink.runner import Runner
 
 _BUDGET = 300.0
 _TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -40,12 +40,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..shrink.job import Job, say
-    from ..shrink.origin import choose
-    from ..shrink.rerun import find_sanitizer
-    from ..shrink.runner import Runner
-    from ..shrink.script import check_folder
-    from ..shrink.suite_file import add_case
+    from ..triage.shrink.job import Job, say
+    from ..triage.shrink.origin import choose
+    from ..triage.shrink.rerun import find_sanitizer
+    from ..triage.shrink.runner import Runner
+    from ..triage.shrink.script import check_folder
+    from ..triage.shrink.suite_file import add_case
 
     folder, case, impl = _targets(arguments)
     budget = _seconds("--budget", arguments.budget, _BUDGET)
@@ -122,7 +122,7 @@ def _check_writable(out: Path) -> None:
 
 
 def _check_machine(runner: "Runner", arguments: argparse.Namespace, out: Path) -> None:
-    from ..shrink.script import NAME
+    from ..triage.shrink.script import NAME
 
     info = runner.subject.info
     if info.unavailable:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..case.model import Case
 from ..inputs.problem import Problem
+from ..spec.case import Case
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..adapter.declaration import GRADIENTS, Declaration
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict
-from ..oracle.examiner import NAMES, Examiner
+from ..oracle.exact import NAMES, ExactOracle
 from ..oracle.locate import place
 from . import (
     fp8,
@@ -78,7 +78,7 @@ class Diagnosis:
 
 def diagnose(
     problem: Problem,
-    examiner: Examiner,
+    oracle: ExactOracle,
     verdict: Verdict,
     outputs: dict[str, Tensor],
     declared: Declaration,
@@ -87,12 +87,12 @@ def diagnose(
     context: Context | None = None,
 ) -> Diagnosis:
     """For outputs of the right form. The subject is the first that is wrong: O, the LSE, a gradient."""
-    judge, out, lse = examiner.judge, outputs["out"], outputs.get("lse")
+    judge, out, lse = oracle.judge, outputs["out"], outputs.get("lse")
     reference, forward = judge.reference, verdict.failures.keys() - set(GRADIENTS)
     context = context or Context()
     if not forward:
         wrong = {name: outputs[name] for name in GRADIENTS if name in verdict.failures}
-        return _of_gradients(problem, examiner, wrong, declared, context, explain)
+        return _of_gradients(problem, oracle, wrong, declared, context, explain)
     if lse is not None and forward == {"lse"}:
         of, tensors = (
             "lse",
@@ -135,16 +135,16 @@ def _conclusion(findings: list[Finding], subject: str, whole: str) -> tuple[str,
 
 def _of_gradients(
     problem: Problem,
-    examiner: Examiner,
+    oracle: ExactOracle,
     wrong: dict[str, Tensor],
     declared: Declaration,
     context: Context,
     explain: bool,
 ) -> Diagnosis:
-    reference = examiner.judge.reference
+    reference = oracle.judge.reference
 
     def evidence_of(name: str) -> GradientEvidence:
-        tensors = (wrong[name], *examiner.gradients[name], examiner.gradient_ratios(name, wrong[name]))
+        tensors = (wrong[name], *oracle.gradients[name], oracle.gradient_ratios(name, wrong[name]))
         return GradientEvidence(problem, name, *tensors, reference.out, reference.lse, declared, context)
 
     name, *others = wrong

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..case.model import TILE
 from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
+from ..spec.case import TILE
 from .context import Context
 from .model import Rows, rows_of
 

@@ -16,7 +16,7 @@ from ..oracle.logits import masked_logits, precision_of
 from ..oracle.visibility import added_bias
 from .context import Context
 from .evidence import NEEDED, Finding, both_kinds, luck
-from .sight import Sight, hidden_by, sight_of
+from .visibility import Sight, hidden_by, sight_of
 
 _PROBE, _MOST_HEADS, _MOST_LOGITS, _MOST_FLAGS = 8, 4, 2**17, 2**24
 

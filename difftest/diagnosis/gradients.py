@@ -13,7 +13,7 @@ from ..oracle.logits import LOG2E
 from .context import dense_strides, restrided
 from .evidence import Finding
 from .gradient_model import GradientEvidence, Patch, Suspect
-from .sight import sight_of
+from .visibility import sight_of
 
 _FIT_ABOVE, _OVERFLOW, _MOST_TILES = 8.0, 88.7, 8
 

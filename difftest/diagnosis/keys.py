@@ -11,7 +11,7 @@ from torch import Tensor
 from ..oracle.visibility import hidden_keys
 from .evidence import Evidence, Hypothesis
 from .model import Rows
-from .sight import OPEN
+from .visibility import OPEN
 
 _DIRECTIONS = 8
 

@@ -13,7 +13,7 @@ from ..inputs.problem import Problem
 from ..oracle.logits import Logits, masked_logits, precision_of
 from ..oracle.reference import reference_block
 from ..oracle.visibility import added_bias, hidden_keys
-from .sight import Sight, hidden_by, sight_of
+from .visibility import Sight, hidden_by, sight_of
 
 
 class Softmax(NamedTuple):

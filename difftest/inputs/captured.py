@@ -7,9 +7,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..case import captures
 from ..errors import UsageError
-from .draft import Draft
+from ..spec import captures
+from .raw import RawInputs
 
 
 def digest(tensors: dict[str, Tensor]) -> str:
@@ -20,7 +20,7 @@ def digest(tensors: dict[str, Tensor]) -> str:
     return state.hexdigest()[:16]
 
 
-def fill(draft: Draft, capture: str) -> None:
+def fill(raw: RawInputs, capture: str) -> None:
     """A case that is smaller than the call takes the leading part of each axis."""
     file = captures.find(capture)
     try:
@@ -29,9 +29,9 @@ def fill(draft: Draft, capture: str) -> None:
         raise UsageError(f"{file} is damaged ({error}). Capture it again.") from None
     if digest(stored) != capture:
         raise UsageError(f"{file} holds other tensors than its name says. Capture it again.")
-    mask, case = stored.pop("mask", None), draft.case
+    mask, case = stored.pop("mask", None), raw.case
     for name, x in stored.items():
-        target = getattr(draft, name)
+        target = getattr(raw, name)
         if any(wanted > size for wanted, size in zip(target.shape, x.shape, strict=True)):
             raise UsageError(
                 f"the case needs {name} of {list(target.shape)}, and {file} has {list(x.shape)}."
@@ -40,5 +40,5 @@ def fill(draft: Draft, capture: str) -> None:
     if case.mask == "captured":
         if mask is None:
             raise UsageError(f"the case needs a mask, and {file} has none.")
-        whole = mask.to(draft.q.device).expand(*stored["q"].shape[:3], -1)
-        draft.mask = whole[: case.batch, : case.heads_q, : case.seqlen_q, : case.seqlen_k]
+        whole = mask.to(raw.q.device).expand(*stored["q"].shape[:3], -1)
+        raw.mask = whole[: case.batch, : case.heads_q, : case.seqlen_q, : case.seqlen_k]

@@ -8,14 +8,14 @@ import math
 import torch
 from torch import Tensor
 
-from .draft import Draft
+from .raw import RawInputs
 
 FP8 = torch.float8_e4m3fn
 # Each is above every length, so stepping by one of them meets no key twice.
 _PRIMES = (16777259, 28657019, 39916801, 47326693, 53471161, 67867979, 79999987, 98764321)
 
 
-def mask_values(t: Draft, shape: tuple[int, ...], dtype: torch.dtype, exact_in: torch.dtype) -> Tensor:
+def mask_values(t: RawInputs, shape: tuple[int, ...], dtype: torch.dtype, exact_in: torch.dtype) -> Tensor:
     """True, or a finite logit to add, where a key is visible. An additive value is exact in `exact_in`."""
     kind, (batch, heads, rows, keys) = t.case.mask, shape
     row, key = t.rows[-rows:, None], t.keys
@@ -45,7 +45,7 @@ def mask_values(t: Draft, shape: tuple[int, ...], dtype: torch.dtype, exact_in: 
     return bias.clamp(min=torch.finfo(exact_in).min).to(exact_in).to(dtype).masked_fill(hidden, fill)
 
 
-def topk_indices(t: Draft, lengths: list[int]) -> Tensor:
+def topk_indices(t: RawInputs, lengths: list[int]) -> Tensor:
     """(B, Sq, topk). No row lists a key twice, nor one that its window holds or its causal mask hides.
 
     One slot in 8 is -1. Every fourth row also ends in -1s, and every 16th has nothing else.
@@ -66,7 +66,7 @@ def topk_indices(t: Draft, lengths: list[int]) -> Tensor:
     return indices.masked_fill(unused, -1).int()
 
 
-def quantized(t: Draft, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor, Tensor]:
+def quantized(t: RawInputs, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor, Tensor]:
     """The values that FP8 and a scale for each (batch entry, KV head) can hold, and those scales.
 
     A scale has four significant bits, as FP8 has, so every product is exact in bf16.

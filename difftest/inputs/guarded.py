@@ -6,7 +6,7 @@ A read outside the tensor spoils the output, and a write anywhere in the buffer 
 import torch
 from torch import Tensor
 
-from ..case.layouts import Placement
+from ..spec.layouts import Placement
 
 # A NaN in bf16 and fp16, and, twice over, in fp32. As an int32, it is far beyond any index.
 _GUARD_BITS = 0x7FEB

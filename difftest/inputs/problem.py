@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case.features import MASK_LAYOUTS
-from ..case.model import DTYPES, Case
-from ..case.patterns import PATTERNS
+from ..spec.case import DTYPES, Case
+from ..spec.features import MASK_LAYOUTS
+from ..spec.patterns import PATTERNS
 from . import captured, extras, noise
-from .draft import Draft, Normal
+from .raw import Normal, RawInputs
 
 # Correct fp16 kernels may overflow from 2^15 on.
 _FP16_LARGEST = 2.0**15 - 16
@@ -62,7 +62,7 @@ class Problem:
 
 
 def _output_dtype(case: Case) -> torch.dtype:
-    return torch.bfloat16 if case.dtype == "fp8" else getattr(torch, DTYPES[case.dtype])
+    return getattr(torch, DTYPES[case.dtype].out)
 
 
 def _mask_form(case: Case) -> tuple[tuple[int, ...], torch.dtype]:
@@ -90,31 +90,31 @@ def _assemble(case: Case, tensors: dict[str, Any]) -> Problem:
 
 def generate(case: Case, device: torch.device, normal: Normal = noise.normal) -> Problem:
     """`normal` may be a faster function with the same bits."""
-    draft, dtype = Draft(case, device, normal), _output_dtype(case)
+    raw, dtype = RawInputs(case, device, normal), _output_dtype(case)
     if case.capture:
-        captured.fill(draft, case.capture)
-    PATTERNS[case.pattern](draft)
+        captured.fill(raw, case.capture)
+    PATTERNS[case.pattern](raw)
 
     tensors = {}
     for name in "qk" if case.k_is_v else "qkv":
-        values = getattr(draft, name)
+        values = getattr(raw, name)
         if case.dtype == "fp16":
             values = values.clamp(-_FP16_LARGEST, _FP16_LARGEST)
         elif case.dtype == "fp8":
-            values, scale = extras.quantized(draft, name, values, min(case.heads_kv, values.shape[1]))
+            values, scale = extras.quantized(raw, name, values, min(case.heads_kv, values.shape[1]))
             tensors[f"{name}_scale"] = scale.expand(-1, case.heads_kv)
         tensors[name] = values.to(dtype).expand(-1, case.heads_q if name == "q" else case.heads_kv, -1, -1)
     if case.k_is_v:
         tensors |= {"v" + name[1:]: x for name, x in tensors.items() if name[0] == "k"}
     if case.sinks:
         # They are float32, with values that survive a kernel's conversion to the input dtype.
-        tensors["sinks"] = draft.sinks.to(dtype).float()
+        tensors["sinks"] = raw.sinks.to(dtype).float()
     if case.mask:
-        tensors["mask"] = extras.mask_values(draft, *_mask_form(case), dtype)
+        tensors["mask"] = extras.mask_values(raw, *_mask_form(case), dtype)
     if case.topk:
-        tensors["indices"] = extras.topk_indices(draft, [keys for _, keys in case.sequences])
+        tensors["indices"] = extras.topk_indices(raw, [keys for _, keys in case.sequences])
     if case.backward:
-        tensors["dout"] = draft.normal("dout", (*draft.q.shape[:3], case.head_dim_v)).to(dtype)
+        tensors["dout"] = raw.normal("dout", (*raw.q.shape[:3], case.head_dim_v)).to(dtype)
     return _assemble(case, tensors)
 
 

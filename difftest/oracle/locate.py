@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..case.model import TILE
+from ..spec.case import TILE
 
 _AXES = ("batch entries", "heads", "rows", "columns")
 _BY_CHANCE = 1e-7

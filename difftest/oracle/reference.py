@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from ..case.model import TILE
 from ..inputs.problem import Problem
+from ..spec.case import TILE
 from .blocks import BINS, blocks, by_kv_head
 from .logits import LOG2E, Logits, precision_of
 from .numerics import Precision

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from ..errors import UsageError
 from ..results.records import Run
-from ..worker.survey import Survey
+from ..runner.discovery import Discovery
 
 
-def joined(run: Run, found: Survey) -> dict[str, str]:
+def joined(run: Run, found: Discovery) -> dict[str, str]:
     """The run's environment once this worker has joined. GPUs may differ in name, and in nothing else."""
     if differences := list(_differences(run, found)):
         raise UsageError(
@@ -20,7 +20,7 @@ def joined(run: Run, found: Survey) -> dict[str, str]:
     return run.environment | {"gpu": ", ".join(sorted(names))}
 
 
-def _differences(run: Run, found: Survey) -> Iterator[str]:
+def _differences(run: Run, found: Discovery) -> Iterator[str]:
     if run.device != found.device:
         yield f"the device is {found.device} on one and {run.device} on another"
         return

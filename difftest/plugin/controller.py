@@ -14,17 +14,19 @@ from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.records import Result
 from ..results.store import Store, read_results
-from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED, Summary, plural
-from ..worker.nursery import Nursery
-from ..worker.survey import Survey
+from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
+from ..runner.discovery import Discovery
+from ..runner.fork_server import ForkServer
+from ..runner.plan import Plan
+from ..runner.planning import Earlier, check_discovered
+from ..runner.request import Request
+from ..text import plural
+from ..triage.summary import GroupedSummary
 from .agreement import joined
-from .crew import Crew
-from .dealer import Dealer
 from .executor import NODE
-from .losses import Losses
-from .options import Request
-from .plan import Plan
-from .planning import Earlier, check_surveyed
+from .lost_workers import LostWorkers
+from .timed_cases import TimedCases
+from .xdist_workers import XdistWorkers
 
 
 class Controller:
@@ -35,43 +37,43 @@ class Controller:
         plan: Plan,
         folder: Path,
         earlier: Earlier | None,
-        nursery: Nursery,
+        fork_server: ForkServer,
     ) -> None:
         self._config, self._request, self._plan, self._earlier = config, request, plan, earlier
         self._folder = folder
         self._results = list(earlier[1]) if earlier else []
         self._store: Store | None = None
-        self._summary: Summary | None = None
-        self._surveyed = False
+        self._summary: GroupedSummary | None = None
+        self._discovered = False
         self._write_error: WriteError | None = None
         self._sources: dict[str, str] = {}
-        self.dealer = Dealer(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
-        self.crew = Crew(config, plan, nursery, self.store, self.dealer)
-        self.losses = Losses(config, self.crew, None if self.dealer else self._results)
+        self.dealer = TimedCases(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
+        self.crew = XdistWorkers(config, plan, fork_server, self.store, self.dealer)
+        self.losses = LostWorkers(config, self.crew, None if self.dealer else self._results)
 
     def admit(self, news: dict[str, Any], worker: str = "") -> None:
-        """Take a worker's survey. The first describes the run, and every other must agree with it."""
+        """Take a worker's discover. The first describes the run, and every other must agree with it."""
         try:
             if "usage" in news:
                 raise UsageError(news["usage"])
-            if self._surveyed:
-                self._admit_another(Survey.from_json(news))
+            if self._discovered:
+                self._admit_another(Discovery.from_json(news))
             else:
-                self._admit_first(Survey.from_json(news))
+                self._admit_first(Discovery.from_json(news))
         except UsageError as error:
             raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
 
-    def _admit_first(self, found: Survey) -> None:
+    def _admit_first(self, found: Discovery) -> None:
         self._plan.adopt(found)
-        check_surveyed(self._plan, self._folder, self._earlier)
-        self._surveyed = True
+        check_discovered(self._plan, self._folder, self._earlier)
+        self._discovered = True
         # If nothing can run, one case says so as well as hours of them.
         if self.dealer and all(info.unavailable for info in self._plan.run.impls):
             self.dealer.deal_only_one()
         if (self._request.out is not None or self._request.resume) and not self._config.option.collectonly:
             self._open()
 
-    def _admit_another(self, found: Survey) -> None:
+    def _admit_another(self, found: Discovery) -> None:
         run = self._plan.run
         if (environment := joined(run, found)) != run.environment:
             run.environment = environment
@@ -110,7 +112,7 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
         line = self.crew.lines[node]
-        self.admit(line.survey, self.crew.name(node))
+        self.admit(line.discover, self.crew.name(node))
         self._begin(ids)
         line.open()
 
@@ -132,7 +134,7 @@ class Controller:
             self._open().begin(run, keep=self._request.resume)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
-        self._summary = Summary(run, self._results)
+        self._summary = GroupedSummary(run, self._results)
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
             where = run.environment.get("gpu", "the CPU")
@@ -158,7 +160,7 @@ class Controller:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
-    def _settle(self, dealer: Dealer) -> Summary:
+    def _settle(self, dealer: TimedCases) -> GroupedSummary:
         """Store the cases that ran, in the order of the sequence."""
         dealer.stop()
         results = read_results(self._folder)
@@ -166,7 +168,7 @@ class Controller:
         cases = [case for case in dealer.dealt() if case in ran]
         run = replace(self._plan.run, cases=cases, cut_short=self.losses.any or not dealer.time_is_up)
         self._open().describe(run)
-        return Summary(run, results)
+        return GroupedSummary(run, results)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ..case.model import Case
 from ..errors import UsageError
-from ..results.ledger import Entry, consult
+from ..results.known_failures import Entry, consult
 from ..results.records import FAILING, Result
 from ..results.summary import replay_command
-from ..worker.nursery import Nursery
-from ..worker.supervisor import Supervisor
-from .ahead import build_ahead, builder_count
-from .dealer import Deal
-from .luggage import fetch_capture, unpack
-from .plan import Plan
-from .station import Seat, occupy
+from ..runner.build_ahead import build_ahead, builder_count
+from ..runner.fork_server import ForkServer
+from ..runner.plan import Plan
+from ..runner.supervisor import Supervisor
+from ..runner.worker_slot import WorkerSlot, occupy
+from ..spec.case import Case
+from .remote_files import fetch_capture, unpack
+from .timed_cases import Deal
 
 NODE = "difftest"
 
@@ -39,8 +39,8 @@ def no_garbage_collection() -> Iterator[None]:
 class Link(NamedTuple):
     """An executor's way to the controller, which may be on another machine."""
 
-    seat: Callable[[], Seat]
-    announce: Callable[[dict[str, Any]], None]  # its survey, or why there is none
+    slot: Callable[[], WorkerSlot]
+    announce: Callable[[dict[str, Any]], None]  # its discover, or why there is none
     store: Callable[[Result], None]
     deal: Deal | None
     luggage: dict[str, Any] | None = None  # These two are for a worker that may share no disk with it.
@@ -50,23 +50,23 @@ class Link(NamedTuple):
 class Executor:
     _supervisor: Supervisor
 
-    def __init__(self, config: pytest.Config, plan: Plan, nursery: Nursery, link: Link) -> None:
-        self._config, self.plan, self._nursery = config, plan, nursery
+    def __init__(self, config: pytest.Config, plan: Plan, fork_server: ForkServer, link: Link) -> None:
+        self._config, self.plan, self._fork_server = config, plan, fork_server
         self._link, self._deal = link, link.deal
         self._ledger: dict[str, list[Entry]] = {}
         self._able = False
         self._builders = self._sms = 0
 
-    def _survey(self) -> bool:
+    def _discover(self) -> bool:
         """Whether this worker can run cases."""
         stack = ExitStack()
         self._config.add_cleanup(stack.close)
         try:
             if self._link.luggage:
                 self.plan.specs = unpack(self._link.luggage, self.plan.specs, stack)
-            seat = self._link.seat()
-            self._supervisor, found = occupy(seat, self.plan, self._nursery, stack)
-            self._builders, self._sms = builder_count(seat, found.device == "cuda"), found.sms
+            slot = self._link.slot()
+            self._supervisor, found = occupy(slot, self.plan, self._fork_server, stack)
+            self._builders, self._sms = builder_count(slot, found.device == "cuda"), found.sms
             self.plan.adopt(found)
             self._ledger = self.plan.known_failures()
         except UsageError as error:
@@ -78,7 +78,7 @@ class Executor:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
         # xdist's controller collects nothing, and its machine may be nothing like its workers'.
-        self._able = not self._config.pluginmanager.has_plugin("dsession") and self._survey()
+        self._able = not self._config.pluginmanager.has_plugin("dsession") and self._discover()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -95,7 +95,7 @@ class Executor:
         names = (item.name for item in session.items if isinstance(item, CaseItem))
         cases = [name for name in names if len(plan.done.get(name, ())) < len(plan.subjects)]
         if builders := build_ahead(
-            self._builders, plan, cases or plan.run.suite_cases, workers, self._sms, self._nursery
+            self._builders, plan, cases or plan.run.suite_cases, workers, self._sms, self._fork_server
         ):
             self._config.add_cleanup(builders.close)
 

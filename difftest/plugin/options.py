@@ -3,38 +3,19 @@
 import os
 import re
 from argparse import SUPPRESS
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ..adapter.registry import split_alias
-from ..case.files import MAX_NAME
 from ..errors import UsageError
 from ..flags import OPTIONS
+from ..runner.request import Request
+from ..spec.files import MAX_NAME
 
 _LOOKS_LIKE_A_SUITE = re.compile(rb"\[\s*(sweep|defaults)|^\W*(cases|include)\s*=", re.MULTILINE)
 _SELECTING = ("suite", "impl", "case", "resume")
-
-
-@dataclass
-class Request:
-    suites: list[str]
-    impl: list[str]
-    case: list[str]
-    ledger: list[str]
-    out: str | None = None
-    device: str | None = None
-    timeout: float | None = None
-    compile_timeout: float | None = None
-    shard: str | None = None
-    duration: str | None = None  # --for
-    seed: int | None = None
-    compile_only: bool = False
-    delay_seed: int | None = None
-    resume: bool = False
-    overwrite: bool = False
-    explicit: bool = True  # False if only the project's configuration asks for a sweep
 
 
 def add_to_pytest(parser: pytest.Parser) -> None:

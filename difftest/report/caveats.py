@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ..results.records import FAILING, TOO_BIG
-from ..results.summary import Summary, plural
-from .text import clip
+from ..text import clip, plural
+from ..triage.summary import GroupedSummary
 
 
-def not_checked(summary: Summary) -> Iterator[str]:
+def not_checked(summary: GroupedSummary) -> Iterator[str]:
     """Everything but the results that were skipped or are missing, which have tables of their own."""
     run = summary.run
     if summary.other_shards and not summary.missing_shards:
@@ -36,7 +36,7 @@ def not_checked(summary: Summary) -> Iterator[str]:
         yield f"{plural(count, 'case')} of {name}, too big for this machine's memory"
 
 
-def warnings(summary: Summary) -> Iterator[str]:
+def warnings(summary: GroupedSummary) -> Iterator[str]:
     changed = Counter((result.impl, name) for result in summary.results for name in result.changed)
     for info in summary.run.impls:
         if info.changed:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from ..results.summary import Summary
+from ..triage.summary import GroupedSummary
 
 _UNCHECKED = ("unsupported", "inconclusive", "compiled")
 
@@ -18,7 +18,7 @@ class Headroom(NamedTuple):
     median: float
 
 
-def headroom(summary: Summary) -> dict[str, dict[str, Headroom]]:
+def headroom(summary: GroupedSummary) -> dict[str, dict[str, Headroom]]:
     """For each implementation and check, the error over its limit among the passes."""
     seen: dict[str, dict[str, list[tuple[float, str]]]] = {name: defaultdict(list) for name in summary.counts}
     for result in summary.results:
@@ -41,7 +41,7 @@ class Pair:
     lowest: tuple[float, str] = (math.inf, "")  # cosine, and its case
 
 
-def pairs(summary: Summary) -> list[Pair]:
+def pairs(summary: GroupedSummary) -> list[Pair]:
     """The least alike first."""
     found: dict[tuple[str, str], Pair] = {}
     for result in summary.results:
@@ -73,7 +73,7 @@ class Spread(NamedTuple):
         return str(2**self.bucket) if self.bucket < 2 else f"{2 ** (self.bucket - 1) + 1}-{2**self.bucket}"
 
 
-def error_by_tiles(summary: Summary) -> dict[str, list[Spread]]:
+def error_by_tiles(summary: GroupedSummary) -> dict[str, list[Spread]]:
     """Tiles are of each implementation's own size. An output that is not finite has an infinite error."""
     table = summary.table
     keys, readable = table.column("seqlen_k").tolist(), table.readable.tolist()
@@ -104,7 +104,7 @@ class Reason(NamedTuple):
     example: str
 
 
-def _reasons(summary: Summary, statuses: tuple[str, ...]) -> Iterator[Reason]:
+def _reasons(summary: GroupedSummary, statuses: tuple[str, ...]) -> Iterator[Reason]:
     counts: Counter[tuple[str, str, str]] = Counter()
     examples: dict[tuple[str, str, str], str] = {}
     for result in summary.results:
@@ -115,10 +115,10 @@ def _reasons(summary: Summary, statuses: tuple[str, ...]) -> Iterator[Reason]:
     return (Reason(*key, count, examples[key]) for key, count in counts.most_common())
 
 
-def skipped(summary: Summary) -> list[Reason]:
+def skipped(summary: GroupedSummary) -> list[Reason]:
     """Why results were not checked, commonest first."""
     return list(_reasons(summary, _UNCHECKED))
 
 
-def known(summary: Summary) -> list[Reason]:
+def known(summary: GroupedSummary) -> list[Reason]:
     return list(_reasons(summary, ("known",)))

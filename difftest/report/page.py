@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from ..results.store import REPORT, write_atomically
-from ..results.summary import Summary
+from ..triage.summary import GroupedSummary
 from . import caveats, figures
 from .payload import pack
 from .render import render
 
 
-def write_page(summary: Summary, folder: Path) -> None:
+def write_page(summary: GroupedSummary, folder: Path) -> None:
     page = render(
         "page.html",
         scripts=["matrix.js"],

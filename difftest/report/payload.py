@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from ..results.merge import worst_results
 from ..results.records import STATUSES, Result
 from ..results.store import encode_result
-from ..results.summary import Summary, replay_options
-from .text import clip
+from ..results.summary import replay_options
+from ..text import clip
+from ..triage.summary import GroupedSummary
 
 _CHUNK = 100  # results
 _MOST_PACKED = 4_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB
@@ -33,7 +34,7 @@ class Payload(NamedTuple):
     left_out: int  # results that are only in the index
 
 
-def pack(summary: Summary) -> Payload:
+def pack(summary: GroupedSummary) -> Payload:
     results = worst_results(summary.results)
     shown = [info for info in summary.run.impls if not info.unavailable]
     index: dict[str, Any] = {"cases": list(summary.table.rows), "states": _STATES, "chunk": _CHUNK}
@@ -80,7 +81,7 @@ def _ratio(result: Result | None) -> str:
     return "" if result.failed_checks else f"{worst:.2f}"
 
 
-def _by_interest(summary: Summary) -> Iterator[tuple[str, str]]:
+def _by_interest(summary: GroupedSummary) -> Iterator[tuple[str, str]]:
     """Each group's examples, then its smallest cases in turn with the others', then the rest."""
     groups = summary.groups
     ordered = chain(

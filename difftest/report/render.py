@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ..results.summary import plural, replay_command, shrink_command
+from ..results.summary import replay_command, shrink_command
+from ..text import clip, plural, printable
 from . import text
 
 _HERE = Path(__file__).parent
@@ -26,7 +27,9 @@ def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(text=text, plural=plural, replay=replay_command, shrink=shrink_command)
+    environment.globals.update(
+        text=text, clip=clip, printable=printable, plural=plural, replay=replay_command, shrink=shrink_command
+    )
     environment.filters.update(count="{:,}".format, log10=math.log10)
     style, script = _read(["page.css"]), _read(["cards.js", *scripts])
     policy = (
@@ -39,7 +42,7 @@ def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, 
 
 
 def _inert(value: object) -> object:
-    return text.printable(value, lines=True) if type(value) is str else value
+    return printable(value, lines=True) if type(value) is str else value
 
 
 def _read(names: Sequence[str]) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..results.store import REPORT
-from ..results.summary import PASSED, Summary, plural, replay_command, shrink_command
+from ..results.summary import PASSED, replay_command, shrink_command
+from ..text import clip, plural, printable
+from ..triage.summary import GroupedSummary
 from . import caveats
-from .text import adopted, clip, left_out, peer_lines, printable, suspicion
+from .text import adopted, left_out, peer_lines, suspicion
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
 
@@ -20,7 +22,7 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def summary_lines(summary: Summary, folder: Path) -> list[Line]:
+def summary_lines(summary: GroupedSummary, folder: Path) -> list[Line]:
     code, sentence = summary.verdict
     lines = [*_table(summary), *_remarks(summary), *_groups(summary), ("", ""), *_reach(summary)]
     if summary.missing_shards or (summary.run.parts and summary.missing):
@@ -33,7 +35,7 @@ def summary_lines(summary: Summary, folder: Path) -> list[Line]:
     return [(printable(text), style) for text, style in lines]
 
 
-def _reach(summary: Summary) -> Iterator[Line]:
+def _reach(summary: GroupedSummary) -> Iterator[Line]:
     if summary.drawing:
         reached, own, drawn = summary.reach
         seeds = ", ".join(dict.fromkeys(str(run.seed) for run in summary.drawing))
@@ -44,7 +46,7 @@ def _reach(summary: Summary) -> Iterator[Line]:
         )
 
 
-def _table(summary: Summary) -> Iterator[Line]:
+def _table(summary: GroupedSummary) -> Iterator[Line]:
     statuses = [status for status in summary.statuses if status != "unavailable"]
     rows = [
         [info.label, info.version or "", *(f"{summary.counts[info.name][status]:,}" for status in statuses)]
@@ -55,7 +57,7 @@ def _table(summary: Summary) -> Iterator[Line]:
         yield from ((line, "") for line in columns([["", "version", *statuses], *rows]))
 
 
-def _remarks(summary: Summary) -> Iterator[Line]:
+def _remarks(summary: GroupedSummary) -> Iterator[Line]:
     impls = summary.run.impls
     if absent := [info.name for info in impls if info.unavailable and not info.named]:
         yield f"unavailable (`difftest impls` has the remedies): {', '.join(absent)}", ""
@@ -85,7 +87,7 @@ def _remarks(summary: Summary) -> Iterator[Line]:
         )
 
 
-def _groups(summary: Summary) -> Iterator[Line]:
+def _groups(summary: GroupedSummary) -> Iterator[Line]:
     """The worst in full, the next in a line each."""
     run, groups = summary.run, summary.groups
     for rank, group in enumerate(groups[:_GROUPS_NAMED]):

@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..case.files import file_mode
 from ..errors import UsageError, WriteError, explain
+from ..spec.files import file_mode
 from .records import FORMAT, Result, Run
 from .schema import Damaged, check_results, check_run
 

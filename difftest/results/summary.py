@@ -5,22 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from ..text import plural
 from .records import FAILING, STATUSES, Result, Run
-
-if TYPE_CHECKING:
-    from .groups import Group
-    from .terms import CaseTable
 
 PASSED, FAILED, INTERRUPTED, BAD_USAGE, NOTHING_CHECKED = 0, 1, 2, 4, 5
 DEFAULT_TIMEOUT = 60.0
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _quote(word: str) -> str:
@@ -83,18 +76,6 @@ class Summary:
     @cached_property
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.status in FAILING]
-
-    @cached_property
-    def table(self) -> "CaseTable":
-        from .terms import CaseTable  # It needs NumPy, which most commands don't.
-
-        return CaseTable(chain(self.run.cases, (result.case for result in self.results)))
-
-    @cached_property
-    def groups(self) -> list["Group"]:
-        from .groups import group_failures
-
-        return group_failures(self.results, self.run.impls, self.table)
 
     @cached_property
     def absent(self) -> dict[str, set[str]]:

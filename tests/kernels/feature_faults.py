@@ -3,7 +3,7 @@
 To sweep one: difftest run pr --impl tests/kernels/feature_faults.py:NAME
 """
 
-from difftest.audit.planted import faulty
+from difftest.tools.audit.planted import faulty
 
 _CAUGHT = {
     "bf16-b7-h4-hkv2-sq130-sk300-d64-len_holes-packed": (

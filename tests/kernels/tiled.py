@@ -1,1 +1,1 @@
-../../difftest/audit/tiled.py
+../../difftest/tools/audit/tiled.py

@@ -3,7 +3,7 @@
 from tiled import kernel
 
 import difftest
-from difftest.audit.planted import DENSE, SERVING
+from difftest.tools.audit.planted import DENSE, SERVING
 
 VARIANTS = DENSE | {
     "unnormalized": difftest.implementation(normalized=False)(kernel("lse", "lazy", "unnormalized")),

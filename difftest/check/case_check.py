@@ -1,0 +1,141 @@
+"""One case in a worker: its inputs and references, shared by the implementations that run it."""
+
+import torch
+from torch import Tensor
+
+from ..adapter.call import Call, Outputs
+from ..adapter.declaration import Declaration
+from ..adapter.function import Implementation
+from ..inputs.problem import generate
+from ..oracle.checks import Verdict, as_bits
+from ..oracle.fused.checker import Checker
+from ..oracle.fused.passes import digest, distances, normal
+from ..results.records import Result
+from ..spec.case import Case
+from .contract import Trial, run_trial, synchronize
+from .exceptions import is_unsupported
+from .explain import Failure
+from .invariance import invariances
+from .metrics import exact_pairs, set_aside_nonfinite
+from .monitor import Monitor
+from .poison import poison
+from .refusal import unrefused
+
+
+class CaseCheck:
+    def __init__(self, case: Case, device: torch.device, monitor: Monitor) -> None:
+        self.case, self._device, self._monitor = case, device, monitor
+        self._problem = generate(case, device, normal)
+        self._checkers: dict[tuple[object, ...], Checker] = {}
+        self._outputs: dict[str, Tensor] = {}
+
+    def close(self) -> None:
+        for out in self._outputs.values():
+            poison(out)
+
+    def check(self, name: str, impl: Implementation, second_try: bool = False) -> Result:
+        case, declared = self.case, impl.declared
+        call = Call(impl, case, self._problem)
+        self._call_predecessor(impl)
+
+        def judged(outputs: Outputs) -> Verdict:
+            return self._checker(declared)(call.natural(outputs))
+
+        synchronize(self._device)
+        trial = run_trial(call, self._monitor, case.repeats, lambda outputs: not judged(outputs).failures)
+        verdict = Verdict({"form": trial.form}) if trial.form else judged(trial.outputs)
+        if verdict.failures and trial.outputs:
+            # An earlier kernel's stray write may have hit the inputs or the reference.
+            if not self._renew() and not second_try:
+                return self.check(name, impl, second_try=True)
+            verdict = judged(trial.outputs)
+
+        outputs, checker = call.natural(trial.outputs), self._checker(declared)
+        result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
+        if not (verdict.failures or trial.breaches):
+            result.unchecked = self._check_invariances(impl, outputs, trial)
+            trial.breaches += unrefused(impl, case, self._problem, self._monitor)
+
+        if outputs and declared.deterministic:
+            result.digest = digest(x for key, x in trial.outputs.items() if not declared.may_vary(key))
+        if trial.breaches or verdict.failures:
+            self._explain(result, trial, verdict, call, impl)
+        kept = checker.unspoiled(outputs)["out"] if outputs else None
+        if kept is not None:
+            self._measure(result, outputs | {"out": kept}, declared)
+        for x in {*trial.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
+            poison(x)
+        if result.status == "fail":
+            return result
+        result.blind_spots = checker.blind_spots(list(outputs))
+        if "zeros" in result.blind_spots:
+            result.status, result.reason = "inconclusive", "an output of zeros would pass too"
+        if result.unchecked and (case.batch_invariant or case.lse_invariant):
+            return Result(case.id, name, "unsupported", reason=result.unchecked[0])
+        return result
+
+    def _check_invariances(self, impl: Implementation, outputs: Outputs, trial: Trial) -> list[str]:
+        """Add any breaches to the trial. Returns the reason if the kernel declined a call that they need."""
+        try:
+            trial.breaches += invariances(impl, self.case, self._problem, outputs, self._monitor)
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self._monitor.enter("judge")
+            return [f"it declines the call to compare with: {str(error).strip()[:300]}"]
+        return []
+
+    def _explain(
+        self, result: Result, trial: Trial, verdict: Verdict, call: Call, impl: Implementation
+    ) -> None:
+        failure = Failure(impl, self.case, self._problem, self._checker(impl.declared).exact, self._monitor)
+        failure.explain(result, trial, verdict, call)
+
+    def _checker(self, declared: Declaration) -> Checker:
+        key = (declared.numerics, declared.normalized, declared.tile_n)
+        if key not in self._checkers:
+            self._checkers[key] = Checker(self._problem, *key)
+        return self._checkers[key]
+
+    def _renew(self) -> bool:
+        """Make the inputs again and forget the references. Returns whether the inputs were intact."""
+        old, self._problem = self._problem.tensors, generate(self.case, self._device, normal)
+        self._checkers.clear()
+        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self._problem.tensors.items())
+
+    def _call_predecessor(self, impl: Implementation) -> None:
+        before = self.case._predecessor()
+        if before is None or impl.declines(before):
+            return
+        try:
+            trial = run_trial(Call(impl, before, generate(before, self._device, normal)), self._monitor)
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self._monitor.enter("prepare")
+            return
+        for x in trial.outputs.values():
+            poison(x)
+
+    def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
+        out, checker = outputs["out"], self._checker(declared)
+        pairs = {"": (out, checker.right)}
+        for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
+            pairs[f"{name}_"] = outputs[name], checker.exact.gradients[name].exact
+        exact = exact_pairs(outputs, declared, self._checker)
+        counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
+        pairs |= exact
+        peers = self._outputs if declared.normalized else {}
+        # For most kernels the two references are one tensor, which is then read once.
+        unique = {tuple(map(id, pair)): pair for pair in pairs.values()}
+        found = distances([*unique.values(), *((out, theirs) for theirs in peers.values())])
+        measured = dict(zip(unique, found, strict=False))
+        for prefix, pair in pairs.items():
+            figures = measured[tuple(map(id, pair))]
+            result.metrics |= {prefix + key: x for key, x in figures.items() if key != "cosine" or not prefix}
+        result.metrics |= counts
+        result.differences = {name: dict(x) for name, x in zip(peers, found[len(unique) :], strict=True)}
+        if declared.normalized:
+            self._outputs[result.impl] = out
+        else:
+            poison(out)

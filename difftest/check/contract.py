@@ -1,0 +1,135 @@
+"""Calling a kernel, and the checks on its conduct: inputs, guard bands, written outputs and repeats."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ..adapter.call import Call, Outputs
+from ..oracle.checks import any_set, as_bits, form_fault
+from ..oracle.exact import NAMES
+from ..oracle.locate import locate
+from .monitor import Monitor
+from .poison import Allocations, poison, unwritten
+
+
+@dataclass
+class Trial:
+    outputs: Outputs = field(default_factory=dict)  # our own copies; empty if their form was wrong
+    form: str | None = None
+    breaches: list[tuple[str, str]] = field(default_factory=list)  # a cause, and words
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def run_trial(
+    call: Call, monitor: Monitor, repeats: int = 1, accept: Callable[[Outputs], bool] = lambda _: True
+) -> Trial:
+    """Call the kernel `repeats` times.
+
+    Repeats must give the same bits. If an output is declared to vary, `accept` judges each repeat too,
+    and the first that it refuses becomes the trial's output.
+    """
+    device, trial = call.arguments[0].device, Trial()
+    allocations = Allocations(device)
+    monitor.enter("kernel")
+    with allocations.poisoned():
+        returned = call()
+    synchronize(device)
+    monitor.enter("judge")
+    trial.form = _form(returned, call)
+    trial.breaches += _writes(call, {} if trial.form else returned, allocations)
+    if trial.form:
+        return trial
+    trial.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
+    _release(returned, call)
+    del returned
+    if not trial.breaches:
+        _repeat(trial, call, repeats - 1, monitor, accept)
+    return trial
+
+
+def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[tuple[str, str]]:
+    """What was written and should not have been, and the reverse."""
+    of_inputs = (guarded.suspect() for guarded in call.buffers.values())
+    of_outputs = (look(x) for x in outputs.values() for look in (unwritten, allocations.overrun))
+    if not any_set(chain(of_inputs, of_outputs)):
+        return
+    if damage := call.damage():
+        yield "stray_write", damage
+    for name, x in outputs.items():
+        if (blank := unwritten(x)).any():
+            text = f"{NAMES[name]} was left unwritten, or made from unwritten memory: {locate(blank)}"
+            yield "unwritten", text
+        if allocations.overrun(x).any():
+            yield "stray_write", f"the kernel wrote past the end of {NAMES[name]}"
+
+
+def _repeat(
+    trial: Trial, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
+) -> None:
+    """A deterministic kernel is launched back to back, with no wait for the GPU, as races need."""
+    device, names = call.arguments[0].device, list(trial.outputs)
+    steady = {name: x for name, x in trial.outputs.items() if not call.declared.may_vary(name)}
+    varies = len(steady) < len(names)
+    differing: Outputs = {}
+    gaps: Outputs = {}
+    for _ in range(count):
+        if varies and not accept(trial.outputs):
+            break
+        monitor.enter("kernel")
+        returned = call()
+        if list(returned) != names or _form(returned, call):
+            trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
+            break
+        same = count == 1 and not any_set(as_bits(returned[name]) != as_bits(x) for name, x in steady.items())
+        for name, original in () if same else steady.items():
+            flags, gap = (
+                as_bits(returned[name]) != as_bits(original),
+                (returned[name].float() - original).abs(),
+            )
+            differing[name], gaps[name] = flags | differing.get(name, flags), gap.maximum(gaps.get(name, gap))
+        if varies:
+            synchronize(device)
+            monitor.enter("judge")
+            _release({name: x for name, x in trial.outputs.items() if name not in steady}, call)
+            trial.outputs = {
+                name: steady[name] if name in steady else x.clone() for name, x in returned.items()
+            }
+        _release(returned, call)
+    synchronize(device)
+    monitor.enter("judge")
+    trial.breaches += _writes(call, {}, Allocations(device))
+    for name, flags in differing.items():
+        if flags.any():
+            remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
+            text = (
+                f"{NAMES[name]} changed between {count + 1} identical calls: {locate(flags)}, "
+                f"by up to {float(gaps[name][flags].max()):.3g}; this is a race or "
+                f"leftover state, unless the kernel should declare {remedy}"
+            )
+            trial.breaches.append(("race", text))
+
+
+def _form(returned: dict[str, Any], call: Call) -> str | None:
+    for name, x in returned.items():
+        shape, dtype = call.form(name)
+        if isinstance(x, torch.Tensor) and x.shape != shape:
+            got, right = call.own_shape(name, x.shape), call.own_shape(name, shape)
+            return f"{NAMES[name]} has shape {got}, and should have {right}"
+        if fault := form_fault(NAMES[name], x, shape, dtype, call.arguments[0]):
+            return fault
+    return None
+
+
+def _release(outputs: Outputs, call: Call) -> None:
+    # An output may be a view of an input: with one key, it is v.
+    inputs = {guarded.tensor.untyped_storage().data_ptr() for guarded in call.buffers.values()}
+    for x in outputs.values():
+        if x.untyped_storage().data_ptr() not in inputs:
+            poison(x)

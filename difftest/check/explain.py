@@ -1,0 +1,79 @@
+"""From a failed trial to the words and the cause that are stored."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..adapter.call import Call, Outputs
+from ..adapter.function import Implementation
+from ..diagnosis.context import Context
+from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
+from ..inputs.problem import Problem
+from ..oracle.checks import Verdict, as_bits
+from ..oracle.exact import ExactOracle
+from ..results.records import Result
+from ..spec.case import Case
+from ..spec.features import SPARES
+from .contract import Trial, run_trial
+from .monitor import Monitor
+
+
+@dataclass
+class Failure:
+    impl: Implementation
+    case: Case
+    problem: Problem
+    oracle: ExactOracle
+    monitor: Monitor
+
+    def explain(self, result: Result, trial: Trial, verdict: Verdict, call: Call) -> None:
+        """A broken contract comes first, since it may be why the numbers are wrong."""
+        found = list(trial.breaches)
+        if verdict.failures and trial.outputs:
+            outputs = call.natural(trial.outputs)
+            if lost := self.oracle.lost_nan(outputs["out"]):
+                found.append(("nan_lost", ""))
+            elif not found:
+                found += self._leak(outputs)
+            diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
+            # The verdict already says where a NaN is lost.
+            found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
+            result.error_map = diagnosis.error_map
+        result.status, result.cause = "fail", found[0][0] if found else "form"
+        result.diagnosis = "\n".join([*(text for _, text in found if text), *verdict.failures.values()])
+        result.failed_checks = ["contract"] * bool(trial.breaches) + list(verdict.failures)
+
+    def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
+        case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
+        dense = not (case.packed or case.page_size or case.dtype == "fp8")
+        strided = [buffers[name] for name in "qkv" if dense and name in buffers]
+        context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
+        clean = self.oracle.unspoiled(outputs)
+        return diagnose(
+            self.problem, self.oracle, verdict, clean, self.impl.declared, strided, explain, context
+        )
+
+    def _outputs(self, call: Call) -> Outputs:
+        return call.natural(run_trial(call, self.monitor).outputs)
+
+    def _leak(self, outputs: Outputs) -> list[tuple[str, str]]:
+        """Call it again with zeros in the spare rows. If that changes anything, it reads them."""
+        case = self.case
+        if not case.cached or case.spare == "zeros":
+            return []
+        call = Call(self.impl, replace(case, spare="zeros"), self.problem)
+        if not (other := self._outputs(call)):
+            return []
+        holders = [name for name, kind in zip("KV", SPARES[case.spare], strict=True) if kind != "zeros"]
+        what = f"{'a NaN' if 'nan' in case.spare else 'a value'} in the spare rows of {' or '.join(holders)}"
+        if not (verdict := self.oracle(other)).failures:
+            text = f"unused memory leaks in: {what} reaches the result, which is right when they hold zeros"
+            return [("spare_rows", text)]
+        if not self.impl.declared.deterministic or torch.equal(
+            as_bits(other["out"]), as_bits(outputs["out"])
+        ):
+            return []
+        text = f"keys outside the sequence count: {what} changes the output, which is also wrong with zeros"
+        # Junk and NaN drown the numbers, so the call with zeros may tell why those rows are read.
+        why = self._diagnose(call, verdict, other)
+        return [(why.cause, why.lines[0])] * (why.cause != UNEXPLAINED) + [("spare_rows", text)]

@@ -1,0 +1,59 @@
+"""Checks that a kernel gives the same bits when it is called in another way."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..adapter.call import Call, Outputs
+from ..adapter.function import Implementation
+from ..inputs.problem import Problem
+from ..oracle.checks import as_bits
+from ..oracle.exact import NAMES
+from ..oracle.locate import locate
+from ..spec.case import MAX_ELEMENTS, Case
+from .contract import run_trial
+from .monitor import Monitor
+
+# An entry is compared with itself alone, or else in a batch of up to this size, by what the kernel takes.
+_COPIES, _ELEMENTS = 8, MAX_ELEMENTS >> 6
+
+
+def invariances(
+    impl: Implementation, case: Case, problem: Problem, outputs: Outputs, monitor: Monitor
+) -> Iterator[tuple[str, str]]:
+    """The breaches, given the case's outputs in the one convention.
+
+    If the kernel declines the calls that they need, NotImplementedError is raised.
+    """
+    # These are about the forward pass. So a backward case also shows whether asking for gradients changes O.
+    problem = replace(problem, dout=None)
+
+    def compare(cause: str, words: str, call: Call, theirs: slice, ours: slice) -> Iterator[tuple[str, str]]:
+        trial = run_trial(call, monitor)
+        for text in [trial.form] if trial.form else [text for _, text in trial.breaches]:
+            yield cause, f"{words}, {text}"
+        for name, whole in call.natural({} if trial.breaches else trial.outputs).items():
+            x, y = whole[theirs], outputs.get(name, whole)[ours]
+            if name in outputs and (differs := as_bits(x) != as_bits(y)).any():
+                gap = float((x.float() - y).abs()[differs].max())
+                yield cause, f"{NAMES[name]} has other bits {words}: {locate(differs)}, by up to {gap:.3g}"
+
+    if case.lse_invariant or impl.declared.lse_invariant:
+        words = "with return_lse=False" + " and no gradients" * bool(case.backward)
+        call = Call(impl, case, problem, return_lse=False)
+        yield from compare("lse_variance", words, call, slice(None), slice(None))
+    if not (case.batch_invariant or impl.declared.batch_invariant) or case.nan:
+        return
+    size = max(x.numel() for x in problem.tensors.values())
+    most = max(2, min(_COPIES, _ELEMENTS // size))
+    batches = [n for n in (1, *range(most, 1, -1)) if n != case.batch]
+    others = [replace(case, batch=n, far=None, misshape=None) for n in batches]
+    other = next((each for each in others if not impl.declines(each)), None)
+    if other is None:
+        raise NotImplementedError(f"no other batch size up to {most} ({impl.declines(others[0])})")
+    copies = other.batch
+    filled = [entry for entry, lengths in enumerate(case.sequences) if all(lengths)]
+    for entry in {filled[0], filled[-1]}:
+        place = "alone" if copies == 1 else f"in a batch of {copies}"
+        words = f"{place} than alone" if case.batch == 1 else f"for batch entry {entry} {place}"
+        call = Call(impl, other, problem.entry(entry, copies))
+        yield from compare("batch_variance", words, call, slice(-1, None), slice(entry, entry + 1))

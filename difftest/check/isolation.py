@@ -1,0 +1,96 @@
+"""Loads and calls implementations so that none can affect another, or the checks, through the process."""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..adapter.function import Implementation
+from ..adapter.load import load_function
+from ..adapter.registry import Spec
+from ..adapter.sources import LoadedSources, source_files
+from ..spec.case import Case
+from . import settings
+
+loaded_sources = LoadedSources()
+# By source, since a module is imported once however many of its functions are named.
+_set_on_import: dict[str, settings.Values] = {}
+
+
+@contextmanager
+def _end_forked_child() -> Iterator[None]:
+    """A child that returns or raises from a kernel would go on as a second worker, on the same pipes."""
+    pid, code = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = (
+            (error.code or 0) if isinstance(error, SystemExit) and isinstance(error.code, int | None) else 1
+        )
+        if os.getpid() != pid and not isinstance(error, SystemExit):
+            traceback.print_exc()
+        raise
+    finally:
+        if os.getpid() != pid:
+            os._exit(code & 0xFF)
+
+
+class IsolatedImplementation(Implementation):
+    """An implementation whose process settings hold only while its own code runs."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._modules_before = spec, set(sys.modules)
+        self._file = spec.file and spec.file.resolve()
+        self.on_import = _set_on_import.setdefault(spec.target.rpartition(":")[0], {})
+        self.changed: settings.Values = {}  # by its calls, since this was last cleared
+        self._configured: settings.Values = {}
+        self.files: list[str] = []
+        if not spec.built_in:
+            loaded_sources.watch()
+        with self._loading({}):
+            super().__init__(load_function(spec))
+        if not spec.built_in:
+            loaded_sources.add_package(inspect.unwrap(self.function))
+
+    def probe(self, device: str, delay_seed: int = 0) -> str | None:
+        with self._loading(dict(self.on_import)):
+            version = super().probe(device, delay_seed)
+            self.files = source_files(self.function, self._file, set(sys.modules) - self._modules_before)
+        return version
+
+    def declines(self, case: Case) -> str | None:
+        if not self.declared.supports:
+            return super().declines(case)
+        with self._calling():
+            return super().declines(case)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._calling(), super().running():
+            yield
+
+    def mentions(self, text: str) -> bool:
+        """Whether a user's own source files hold this text."""
+        files = () if self._spec.built_in else map(Path, {*self.files, *loaded_sources.python_files()})
+        return any(text.encode() in file.read_bytes() for file in files if file.is_file())
+
+    @contextmanager
+    def _loading(self, values: settings.Values) -> Iterator[None]:
+        with settings.scoped(values, self.on_import, self.mentions), _end_forked_child():
+            yield
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        changes: settings.Values = {}
+        try:
+            with (
+                settings.scoped(self.on_import | self._configured, changes, self.mentions),
+                _end_forked_child(),
+            ):
+                yield
+        finally:
+            self.changed |= changes
+            self._configured |= {name: x for name, x in changes.items() if settings.is_configuration(name)}

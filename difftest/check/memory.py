@@ -1,0 +1,47 @@
+"""Whether a case fits in this machine's memory."""
+
+import os
+
+import psutil
+import torch
+
+from ..results.records import TOO_BIG
+from ..spec.case import Case
+from ..spec.features import MASK_LAYOUTS
+
+
+def _bytes_needed(case: Case) -> float:
+    rows, keys = case.batch * case.heads_q * case.seqlen_q, case.batch * case.heads_kv * case.seqlen_k
+    widths = case.head_dim + case.head_dim_v
+    # For each element of the inputs and their copies, of one KV head in float64, and of the output.
+    need = (
+        12 * (rows * case.head_dim + keys * widths)
+        + 24 * case.seqlen_k * widths
+        + 80 * rows * case.head_dim_v
+    )
+    if case.backward:
+        need += 80 * (rows * case.head_dim + keys * widths)
+    if case.page_size:
+        need += 12 * (case.batch + 3) * case.heads_kv * case.page_size * widths
+    if case.mask:
+        sizes = [
+            1 if axis in MASK_LAYOUTS[case.mask_layout] else n
+            for axis, n in enumerate((case.batch, case.heads_q, case.seqlen_q))
+        ]
+        need += 24 * sizes[0] * sizes[1] * sizes[2] * case.seqlen_k
+    return need + 40 * case.batch * case.seqlen_q * (case.topk or 0)
+
+
+def too_big(case: Case, device: torch.device) -> str | None:
+    """The reason why this machine cannot check the case, if it can't."""
+    on_gpu, need = device.type == "cuda", _bytes_needed(case)
+    if case.far:
+        wide = case.dtype == "fp32" or (case.far.startswith("mask") and case.mask_dtype == "fp32")
+        need += 2**32 * 8 / 7 * (4 if wide else 2) * (1 if on_gpu else 2)
+    # A GPU that runs out raises, and the case is tried again alone. A host kills some process.
+    sharers = 1 if on_gpu else int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    have = (torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total) / sharers
+    if need <= have:
+        return None
+    each = f" for each of {sharers} workers" * (sharers > 1)
+    return f"{TOO_BIG} {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}{each}"

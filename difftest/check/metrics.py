@@ -1,0 +1,51 @@
+"""A result's `metrics`: the distance of each output from the reference."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..adapter.call import Outputs
+from ..adapter.declaration import GRADIENTS, Declaration
+from ..oracle.fused.checker import Checker
+from ..oracle.fused.structures import ROW
+
+Pairs = dict[str, tuple[Tensor, Tensor]]  # an output and its reference, by the prefix of their metrics
+
+
+def exact_pairs(
+    outputs: Outputs, declared: Declaration, checker_for: Callable[[Declaration], Checker]
+) -> Pairs:
+    """Pairs each output with a reference that no declaration moves, so that two revisions can be compared."""
+    plain = replace(declared, numerics=frozenset())
+    checker = checker_for(plain)
+    right, pairs = checker.right, {"exact_": (outputs["out"], checker.right)}
+    if declared.numerics:
+        pairs["numerics_"] = checker_for(declared).right, right
+    if not declared.normalized:
+        # The error is scaled by what normalises each row of the reference.
+        normal = checker_for(replace(plain, normalized=True)).right
+        scale = normal.abs().amax(-1, keepdim=True) / right.abs().amax(-1, keepdim=True)
+        scale.nan_to_num_(nan=1.0, posinf=1.0)
+        pairs = {prefix: (normal + (x - right) * scale, normal) for prefix, (x, _) in pairs.items()}
+    if (lse := checker_for(declared).unspoiled(outputs).get("lse")) is not None:
+        screen = checker.screen
+        exact = screen.bounds.rows[:, ROW.index("lse")] if screen else checker.exact.judge.reference.lse
+        exact = exact.reshape(lse.shape)
+        # Relative beyond 1, since fp32 holds a large LSE less finely. A row with no key has -inf.
+        error = torch.where(lse == exact, 0.0, (lse - exact) / exact.abs().clamp(1, 1e300))
+        pairs["lse_exact_"] = error, torch.zeros_like(error)
+    for name in filter(outputs.__contains__, GRADIENTS):
+        pairs[f"{name}_exact_"] = outputs[name], checker.exact.gradients[name].exact
+    return pairs
+
+
+def set_aside_nonfinite(pairs: Pairs) -> dict[str, int]:
+    """Counts each output's NaNs and infinities, and replaces them in `pairs` so that other errors show."""
+    counts = {}
+    for prefix, (got, right) in pairs.items():
+        if count := int((broken := ~got.isfinite()).sum()):
+            counts[f"{prefix.removesuffix('exact_')}nonfinite"] = count
+            pairs[prefix] = torch.where(broken, right, got), right
+    return counts

@@ -1,0 +1,54 @@
+"""Shapes that describe no attention problem, which a kernel must refuse."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..adapter.call import Call
+from ..adapter.function import Implementation
+from ..emulation.faults import KernelFault
+from ..inputs.problem import Problem
+from ..spec.case import Case
+from .contract import synchronize
+from .exceptions import is_out_of_memory
+from .monitor import Monitor
+
+
+def _grown(x: Tensor, axis: int, size: int) -> Tensor:
+    return x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+
+
+def misshapen(problem: Problem, kind: str) -> Problem:
+    (batch, heads_q, _, head_dim), seqlen_k = problem.q.shape, problem.k.shape[2]
+    names, axis, size = {
+        "more_values": ("v", 2, seqlen_k + 1),
+        "more_keys": ("k", 2, seqlen_k + 1),
+        "wider_keys": ("k", 3, head_dim + 8),
+        "more_heads": ("kv", 1, heads_q + 1),
+        "larger_batch": ("kv", 0, batch + 1),
+    }[kind]
+    k, v = (_grown(x, axis, size) if name in names else x for name, x in (("k", problem.k), ("v", problem.v)))
+    return replace(problem, k=k, v=v, dout=None)
+
+
+def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monitor) -> list[tuple[str, str]]:
+    """The breaches. Any exception is a refusal, since the kernel has just passed with the right shapes."""
+    if not case.misshape:
+        return []
+    wrong = misshapen(problem, case.misshape)
+    call = Call(impl, case, wrong)
+    shapes = ", ".join(f"{name} of {tuple(getattr(wrong, name).shape)}" for name in "qkv")
+    breaches = [("not_refused", f"shapes that do not fit together were not refused: {shapes}")]
+    monitor.enter("kernel")
+    try:
+        call()
+    except KernelFault:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        breaches = []
+    synchronize(problem.q.device)
+    monitor.enter("judge")
+    return breaches + [("stray_write", damage) for damage in [call.damage()] if damage]

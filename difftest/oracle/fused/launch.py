@@ -1,0 +1,121 @@
+"""Builds the kernels with NVRTC, which comes with torch, and launches them on torch's stream."""
+
+import ctypes
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import cache
+from . import structures
+
+DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
+SOURCE = "".join(f'#include "{name}.cu"\n' for name in ("noise", "reference", "compare"))
+MOST_SHARED = 2**16  # bytes, which every GPU since Ampere gives a block
+_MOST_BLOCKS, _THREADS, _FOR_A_THREAD = 1024, 256, 4
+
+
+def headers() -> dict[str, bytes]:
+    files = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.cu*"))}
+    return files | {"structures.h": structures.header().encode()}
+
+
+def _checked(status: Any, *values: Any) -> Any:
+    if status:
+        raise RuntimeError(f"CUDA error: {status!r}")
+    return values[0] if len(values) == 1 else values
+
+
+def build(arch: str) -> bytes:
+    from cuda.bindings import nvrtc
+
+    files = headers()
+    names, texts = [name.encode() for name in files], list(files.values())
+
+    def compile_source() -> cache.Entry:
+        program = _checked(*nvrtc.nvrtcCreateProgram(SOURCE.encode(), b"fused.cu", len(files), texts, names))
+        try:
+            if nvrtc.nvrtcCompileProgram(program, 2, [f"-arch={arch}".encode(), b"-std=c++17"])[0]:
+                log = b" " * _checked(*nvrtc.nvrtcGetProgramLogSize(program))
+                nvrtc.nvrtcGetProgramLog(program, log)
+                raise RuntimeError(log.decode())
+            cubin = b" " * _checked(*nvrtc.nvrtcGetCUBINSize(program))
+            _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+            return {"cubin": cubin}
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    version = str(_checked(*nvrtc.nvrtcVersion()))
+    return cache.fetch(cache.key(arch, version, SOURCE, *texts), compile_source)["cubin"]
+
+
+def to_c(value: Any) -> Any:
+    """Every parameter of a kernel is a pointer, a 64-bit number or a structure."""
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    return ctypes.c_void_p() if value is None else value
+
+
+def grid(count: int) -> tuple[int, int]:
+    """The blocks and threads for a pass over this many elements."""
+    return min(_MOST_BLOCKS, -(-count // (_THREADS * _FOR_A_THREAD))), _THREADS
+
+
+class Kernels:
+    """They must be called while their GPU is the current one."""
+
+    def __init__(self, device: torch.device) -> None:
+        from cuda.bindings import driver
+
+        self.device, self._driver = device, driver
+        torch.cuda.synchronize(device)
+        cubin = build("sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+        self._module = _checked(*driver.cuModuleLoadData(cubin))
+        self._functions: dict[str, Any] = {}
+        self.memory = torch.cuda.get_device_properties(device).total_memory
+
+    def __call__(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+        if name not in self._functions:
+            self._functions[name] = _checked(*self._driver.cuModuleGetFunction(self._module, name.encode()))
+            limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(*self._driver.cuFuncSetAttribute(self._functions[name], limit, MOST_SHARED))
+        values = [to_c(value) for value in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        shape = (blocks, 1, 1, threads, 1, 1)
+        _checked(
+            *self._driver.cuLaunchKernel(
+                self._functions[name], *shape, shared, stream, ctypes.addressof(pointers), 0
+            )
+        )
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        """Of bf16 matrices, in float32."""
+        return torch.bmm(a, b, torch.float32)
+
+
+@functools.cache
+def _loaded(index: int) -> Kernels | None:
+    if torch.cuda.get_device_capability(index) < (8, 0) or torch.version.hip:
+        return None
+    try:
+        return Kernels(torch.device("cuda", index))
+    except (ImportError, OSError, RuntimeError) as error:
+        warnings.warn(f"difftest checks more slowly, as its own kernels did not load: {error}", stacklevel=1)
+        return None
+
+
+def kernels_for(device: torch.device) -> Kernels | None:
+    """None if torch has to do the work."""
+    if device.type != "cuda" or os.environ.get("DIFFTEST_FUSED") == "0":
+        return None
+    current = torch.cuda.current_device()
+    return _loaded(current) if device.index in (None, current) else None

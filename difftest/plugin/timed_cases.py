@@ -1,0 +1,61 @@
+"""Hands out the cases of a run under `--for`, one at a time, until the time is up.
+
+pytest collects before it runs, and these cases have no end. So each worker collects one stand-in
+item, and asks the dealer for cases in its place. The controller has the only dealer and the only
+clock, so the cases that ran are the start of the sequence however fast each worker is.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any
+
+Deal = Callable[[], str | None]  # the next case's id, or None to stop
+
+
+class TimedCases:
+    def __init__(self, sequence: Iterable[str], seconds: float) -> None:
+        self._sequence, self._seconds = sequence, seconds
+        self._remaining = iter(sequence)
+        self._lock = threading.Lock()  # xdist listens to each worker in a thread of its own.
+        self._deadline: float | None = None
+        self._count = 0
+        self._stopped = False
+        self.time_is_up = False
+
+    def deal(self) -> str | None:
+        """The clock starts with the first case, so that a slow start cannot use up the time."""
+        with self._lock:
+            if self._stopped:
+                return None
+            case_id, now = next(self._remaining, None), time.monotonic()
+            if self._deadline is None:
+                self._deadline = now + self._seconds
+            elif now >= self._deadline:
+                self._stopped = self.time_is_up = True
+                return None
+            self._count += 1
+            return case_id
+
+    def deal_only_one(self) -> None:
+        self._remaining = islice(self._remaining, 1)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def dealt(self) -> Iterable[str]:
+        return islice(self._sequence, self._count)
+
+    def serve(self, channel: Any) -> None:
+        """Answer an xdist worker on this line."""
+        channel.setcallback(lambda _: channel.send(self.deal()))
+
+
+def ask(channel: Any) -> str | None:
+    """The worker's end of that line."""
+    try:
+        channel.send(None)
+        return channel.receive()
+    except (EOFError, OSError):  # The controller is gone.
+        return None

@@ -1,0 +1,170 @@
+"""The controller's side of xdist's workers: how many there are, where each sits, and what each has found."""
+
+import json
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import psutil
+import pytest
+
+from ..results.records import Result
+from ..runner.fork_server import ForkServer
+from ..runner.plan import Done, Plan
+from ..runner.sharing import usable_cores, worker_count
+from ..runner.worker_slot import WorkerSlot, free_gpu_bytes
+from . import remote_files
+from .options import hide_paths
+from .timed_cases import TimedCases
+
+WORKER_INPUT = "difftest_plan"
+# A worker takes seconds to start, which fewer cases than this do not repay.
+_CASES_FOR_A_WORKER = 4
+
+
+class Line:
+    """What one worker sends. Its results are held back until its discover has been accepted."""
+
+    def __init__(self, store: Callable[[Result], None], lock: threading.Lock) -> None:
+        self._store, self._lock = store, lock
+        self._held: list[str] = []
+        self.is_open = False
+        self.error: Exception | None = None
+
+    def receive(self, text: str) -> None:
+        """execnet calls this in a thread of its own."""
+        with self._lock:
+            if self.is_open:
+                self._pass_on(text)
+            else:
+                self._held.append(text)
+
+    @property
+    def has_spoken(self) -> bool:
+        return bool(self._held)
+
+    @property
+    def discover(self) -> dict[str, Any]:
+        if not self._held:
+            return {"usage": "it did not load difftest's pytest plugin."}
+        return dict(json.loads(self._held[0]))
+
+    def open(self) -> None:
+        with self._lock:
+            for text in self._held[1:]:
+                self._pass_on(text)
+            self.is_open = True
+
+    def _pass_on(self, text: str) -> None:
+        try:
+            self._store(Result.from_json(json.loads(text)))
+        except Exception as error:  # Such as a full disk. The main thread raises it.
+            self.error = error
+
+
+class XdistWorkers:
+    def __init__(
+        self,
+        config: pytest.Config,
+        plan: Plan,
+        fork_server: ForkServer,
+        store: Callable[[Result], None],
+        dealer: TimedCases | None,
+    ) -> None:
+        self._config, self._plan, self._fork_server, self._dealer = config, plan, fork_server, dealer
+        self._specs: list[Any] = []
+        self._store, self._lock = store, threading.Lock()
+        self.lines: dict[Any, Line] = {}
+        self._channels: list[Any] = []
+        self._done: Done = {}
+
+    @cached_property
+    def _gpu_free(self) -> list[int]:
+        return free_gpu_bytes(self._plan)
+
+    @cached_property
+    def _plan_text(self) -> str:
+        """Taken before any discover, so that a worker that joins late gets the same."""
+        return json.dumps(self._plan.to_json())
+
+    @cached_property
+    def _luggage(self) -> dict[str, Any]:
+        return remote_files.pack(self._plan.specs)
+
+    def tell_done(self, done: Done) -> None:
+        """So that no worker runs these again. It arrives before any case that is scheduled after it."""
+        self._done |= done
+        for channel in self._channels:
+            with suppress(OSError):
+                channel.send(done)
+
+    def hang_up(self) -> None:
+        """Take no more results. After an interruption, workers may still be sending them."""
+        with self._lock:
+            for line in self.lines.values():
+                line.is_open = False
+
+    def own_slot(self) -> WorkerSlot:
+        return WorkerSlot(gpu_free=self._gpu_free)
+
+    def name(self, node: Any) -> str:
+        """For messages. Empty for a worker that has this process's machine and settings."""
+        spec = node.gateway.spec
+        if _is_plain(spec):
+            return ""
+        place = spec.ssh or spec.socket or spec.via
+        return f"worker {node.gateway.id}" + (f" ({place})" if place else "")
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_auto_num_workers(self) -> int | None:
+        if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+            return None
+        count = worker_count(usable_cores(), psutil.virtual_memory().available, self._gpu_free)
+        if not (self._config.args or self._plan.draws):
+            count = min(count, len(self._plan.run.cases) // _CASES_FOR_A_WORKER)
+        return count if count > 1 else 0
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        self._specs = list(specs)
+        if not any(map(_is_plain, specs)):
+            self._fork_server.close()
+        if not all(map(_is_plain, specs)):
+            hide_paths(self._config)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        channel, line = node.gateway.newchannel(), Line(self._store, self._lock)
+        self.lines[node] = line
+        channel.setcallback(line.receive)
+        self._channels.append(channel)
+        slot = asdict(self._slot(node.gateway.spec))
+        given = node.workerinput[WORKER_INPUT] = {"plan": self._plan_text, "slot": slot, "line": channel}
+        given["done"] = self._done
+        if self._dealer:
+            given["dealer"] = node.gateway.newchannel()
+            self._dealer.serve(given["dealer"])
+        if not _is_plain(node.gateway.spec):
+            given |= {"luggage": self._luggage, "captures": node.gateway.newchannel()}
+            remote_files.serve_captures(given["captures"])
+
+    def _slot(self, spec: Any) -> WorkerSlot:
+        """A worker that replaces another has the same spec, and so takes its slot."""
+        neighbours = [other for other in self._specs if _host(other) == _host(spec)]
+        index = next((i for i, other in enumerate(neighbours) if other is spec), 0)
+        slot = WorkerSlot(index, max(1, len(neighbours)))
+        if _is_plain(spec):
+            slot.gpu_free, slot.fork_server = self._gpu_free, self._fork_server.address
+        return slot
+
+
+def _is_plain(spec: Any) -> bool:
+    return spec.popen and not (spec.via or spec.python or spec.chdir or spec.env or spec.nice)
+
+
+def _host(spec: Any) -> tuple[object, ...]:
+    return spec.via, spec.ssh, spec.vagrant_ssh, spec.socket and spec.socket.rpartition(":")[0]

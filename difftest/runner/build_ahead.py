@@ -1,0 +1,68 @@
+"""Which kernels to build ahead of the GPU, in which order, and on how many cores."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import psutil
+
+from ..errors import UsageError
+from ..spec.case import Case
+from ..toolchain import target
+from ..toolchain.modes import hooks_enabled
+from .builders import Builders, Job
+from .discovery import Subject
+from .fork_server import ForkServer
+from .plan import Plan
+from .planning import likely_kernel
+from .sharing import GIB, usable_cores
+from .worker_slot import WorkerSlot
+
+VARIABLE = "DIFFTEST_BUILDERS"
+_MOST_BUILDERS = 16
+_BYTES_FOR_A_BUILDER = 2 * GIB
+_BYTES_LEFT_FOR_A_WORKER = 2 * GIB  # to grow into
+_CANDIDATES = 32
+
+
+def builder_count(slot: WorkerSlot, on_gpu: bool) -> int:
+    """The first worker on each machine starts them all."""
+    asked = os.environ.get(VARIABLE, "")
+    if asked and not (asked.isdecimal() and int(asked) <= 1024):
+        raise UsageError(f"{VARIABLE}={asked}: use a number of processes up to 1024, or 0 for none.")
+    target.named_target()  # A bad value stops the run, whichever kernels it has.
+    if not hooks_enabled() or slot.index or not (asked or on_gpu):
+        return 0
+    room = psutil.virtual_memory().available - slot.count * _BYTES_LEFT_FOR_A_WORKER
+    spare = min(usable_cores() - slot.count, room // _BYTES_FOR_A_BUILDER, _MOST_BUILDERS)
+    return int(asked) if asked else max(0, spare)
+
+
+def build_ahead(
+    count: int, plan: Plan, cases: Sequence[str], workers: int, sms: int, fork_server: ForkServer
+) -> Builders | None:
+    subjects = [subject for subject in plan.subjects if subject.buildable]
+    if not (count and subjects):
+        return None
+    capability = plan.run.environment.get("compute capability")
+    gpu = f"{capability}:{sms}" if capability else os.environ.get(target.VARIABLE, "")
+    return Builders(count, partial(jobs, cases, workers, subjects), gpu, plan.limits, fork_server)
+
+
+def jobs(cases: Sequence[str], workers: int, subjects: Sequence[Subject]) -> Iterator[Job]:
+    """For each likely kernel, in the order in which so many workers will come to them."""
+    kernels: dict[tuple[object, ...], list[str]] = {}
+    for _, case_id in sorted(zip(_turns(len(cases), workers), cases, strict=True), key=lambda pair: pair[0]):
+        if not (case := Case.parse(case_id)).backward:  # Autograd needs a GPU.
+            kernels.setdefault(likely_kernel(case), []).append(case_id)
+    for alike in kernels.values():
+        yield from (Job(subject, alike[:_CANDIDATES]) for subject in subjects)
+
+
+def _turns(total: int, workers: int) -> list[int]:
+    """About when each case starts. xdist gives each worker a quarter of its share of what is left."""
+    turns: list[int] = []
+    while left := total - len(turns):
+        start, size = len(turns) // workers, max(2, left // workers // 4)
+        turns += ([*range(start, start + size)] * workers)[:left]
+    return turns

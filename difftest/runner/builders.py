@@ -1,0 +1,75 @@
+"""Processes with no GPU that fill the cache with the kernels that a sweep will need."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from .. import cache
+from ..toolchain import target
+from .discovery import Subject
+from .fork_server import THREADS, ForkServer
+from .process import Limits, WorkerLost, Workers
+
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREADS, "1")}
+
+
+class Job(NamedTuple):
+    subject: Subject
+    cases: list[str]  # They probably need one kernel, so the first that is not declined is enough.
+
+
+class Builders:
+    """They start at once. Whatever goes wrong here is left for the sweep to meet and report.
+
+    `gpu` is the sweep's, as DIFFTEST_COMPILE_FOR takes it, or is empty.
+    """
+
+    def __init__(
+        self, count: int, plan: Callable[[], Iterable[Job]], gpu: str, limits: Limits, fork_server: ForkServer
+    ) -> None:
+        self._gpu, self._stopped = gpu, False
+        self._jobs: deque[Job] = deque()
+        environment = _ENVIRONMENT | {target.VARIABLE: gpu}
+        self._crews = [Workers(limits, environment, fork_server) for _ in range(count)]
+        self._foreman = threading.Thread(target=self._oversee, args=(plan,), daemon=True)
+        self._foreman.start()
+
+    def close(self) -> None:
+        self._stopped = True
+        while self._foreman.is_alive():
+            for crew in self._crews:
+                for worker in list(crew.started.values()):
+                    worker.kill()
+            self._foreman.join(0.02)
+
+    def _oversee(self, plan: Callable[[], Iterable[Job]]) -> None:
+        self._jobs.extend(job for job in plan() if not cache.is_marked(self._mark(job)))
+        threads = [threading.Thread(target=self._work, args=(crew,), daemon=True) for crew in self._crews]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def _work(self, crew: Workers) -> None:
+        # No job is left, the machine has no room for a process, or the controller has died.
+        with suppress(IndexError, OSError, KeyboardInterrupt):
+            while not self._stopped:
+                with suppress(WorkerLost):
+                    self._build(self._jobs.popleft(), crew)
+        crew.close()
+
+    def _build(self, job: Job, crew: Workers) -> None:
+        subject = job.subject
+        reply = crew[subject.spec.process].ask(
+            "build", cases=job.cases, name=subject.info.name, **subject.source
+        )
+        if reply["done"]:
+            cache.mark(self._mark(job))
+
+    def _mark(self, job: Job) -> str:
+        """It spares a warm run the tracing. A stale one only leaves a build to the sweep."""
+        subject, info = job.subject, job.subject.info
+        kernel = info.argument, subject.spec.variant, info.version, info.fingerprint, info.mode
+        return cache.key(repr((*kernel, self._gpu)), *job.cases)

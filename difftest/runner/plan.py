@@ -1,0 +1,77 @@
+"""Everything that a pytest worker needs for a sweep. It travels as JSON, so workers need no shared disk."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from ..adapter.registry import Spec
+from ..results.known_failures import Entry, parse_entry
+from ..results.records import FAILING, Result, Run
+from ..results.store import Contents
+from ..spec.draws import Draws
+from . import known
+from .discovery import Discovery, Subject
+from .process import Limits
+
+Done = dict[str, dict[str, list[Any]]]  # case -> implementation -> [status, diagnosis, failed checks]
+
+
+def done_from(results: Iterable[Result]) -> Done:
+    done: Done = {}
+    for result in results:
+        diagnosis = result.diagnosis if result.status in FAILING else ""
+        done.setdefault(result.case, {})[result.impl] = [result.status, diagnosis, result.failed_checks]
+    return done
+
+
+@dataclass
+class Plan:
+    """Until it adopts a discover, its run has no implementations, and only the device that was asked for."""
+
+    run: Run
+    specs: list[Spec]
+    limits: Limits
+    ledger: list[dict[str, Any]]  # the user's own
+    lenient: bool  # whether a named implementation that does not load is only unavailable
+    done: Done = field(default_factory=dict)  # by an earlier run, or by a worker that was lost
+    # Under --for. It stays with the controller, which deals its cases to the workers.
+    draws: Draws | None = None
+    subjects: list[Subject] = field(default_factory=list)
+    out_held: Contents = field(default_factory=dict)  # when it was drafted; for the controller alone
+
+    def adopt(self, found: Discovery) -> None:
+        self.subjects = found.subjects
+        impls = [subject.info for subject in found.subjects]
+        self.run = replace(self.run, device=found.device, environment=found.environment, impls=impls)
+        for subject in found.subjects:
+            subject.info.untested = known.untested(subject, self.ledger, found.device, self.run.capability)
+
+    def known_failures(self) -> dict[str, list[Entry]]:
+        """For each implementation, the entries of the user's ledgers and the shipped one that apply here."""
+        tables = self.ledger + [
+            table for each in self.subjects for table in known.shipped_tables(each, "known")
+        ]
+        entries, run = list(map(parse_entry, tables)), self.run
+        return {
+            info.name: [e for e in entries if e.applies(info.name, info.version, run.device, run.capability)]
+            for info in run.impls
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "run": vars(self.run),
+            "specs": list(map(asdict, self.specs)),
+            "limits": asdict(self.limits),
+            "ledger": self.ledger,
+            "lenient": self.lenient,
+            "done": self.done,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Plan":
+        parts: dict[str, Any] = {
+            "run": Run.from_json(data["run"]),
+            "specs": [Spec(**spec) for spec in data["specs"]],
+            "limits": Limits(**data["limits"]),
+        }
+        return cls(**data | parts)

@@ -1,0 +1,234 @@
+"""From a request to a plan. The checks that need no worker come first, so that bad input fails fast."""
+
+import hashlib
+import os
+import re
+import secrets
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ..adapter import pin, variants
+from ..adapter.registry import resolve
+from ..errors import UsageError
+from ..flags import read_duration
+from ..results import store
+from ..results.known_failures import read_ledger
+from ..results.records import Result, Run
+from ..spec import captures
+from ..spec.case import Case
+from ..spec.draws import Draws, captures_of
+from ..spec.files import at
+from ..spec.suite import MAX_CASES, Suite, load_suite
+from .discovery import discover
+from .known import check_names
+from .plan import Plan, done_from
+from .process import Limits
+from .request import Request
+from .resume import check_resumable
+
+_REPORTS = Path("reports")
+
+Earlier = tuple[Run, list[Result]]
+
+
+def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
+    """A draft that has been surveyed, for a caller that has no pytest workers to do that."""
+    plan, folder, earlier = draft(request)
+    run = plan.run
+    plan.adopt(discover(plan.specs, run.device or None, plan.limits, run.compile_only, lenient=plan.lenient))
+    check_discovered(plan, folder, earlier)
+    return plan, folder, earlier
+
+
+def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
+    """The plan, the folder for its results, and what a resumed run already has there."""
+    duration = _duration(request)
+    folder = _folder(request)
+    earlier, held = None, store.contents(folder)
+    if held and not (request.resume or request.overwrite):
+        raise UsageError(
+            f"--out {folder} holds an earlier run. Name another folder, add --resume to complete "
+            "that run, or add --overwrite to replace it."
+        )
+    if request.resume and held:
+        earlier = store.read_run(folder), store.read_results(folder)
+        request = _as_before(request, earlier[0])
+    elif request.resume and not (request.suites or request.case or request.impl):
+        raise UsageError(f"--resume: {folder} holds no run. Check --out.")
+    suites = request.suites or ([] if request.case else ["smoke"])
+    loaded = [load_suite(name) for name in suites]
+    named = [Case.parse(case_id) for case_id in request.case]
+    own, shard = _gather(loaded, named), _read_shard(request.shard)
+    cases = _select(own, shard)
+    seed, draws = request.seed, None
+    if duration:
+        sources = [*(source for suite in loaded for source in suite.sources), *named]
+        for digest in captures_of(sources):
+            captures.find(digest)
+        seed = secrets.randbelow(2**31) if seed is None else seed
+        draws = Draws(own, sources, seed, shard)
+    specs = resolve(request.impl, _swept(loaded, earlier))
+    own_ledger = [entry for path in request.ledger for entry in read_ledger(Path(path))]
+    limits = read_limits(request.timeout, request.compile_timeout)
+
+    if request.compile_only and request.device == "cuda":
+        raise UsageError("--compile-only uses no GPU. Leave --device out.")
+
+    # In one side of a gate, a kernel that does not load is a finding, not bad usage.
+    if pinned := pin.VARIABLE in os.environ:
+        specs = pin.keep_apart(specs)
+    run = Run(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        device="cpu" if request.compile_only else request.device or "",
+        environment={},
+        impls=[],
+        cases=cases,
+        suites=suites,
+        ledgers=request.ledger,
+        shard=request.shard,
+        shard_of=_digest(own) if request.shard else "",
+        timeout=limits.run,
+        compile_only=request.compile_only,
+        delay_seed=request.delay_seed or 0,
+    )
+    plan = Plan(run, specs, limits, own_ledger, lenient=pinned, out_held=held)
+    if draws:
+        plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
+        plan.draws = draws
+    if earlier:
+        plan.done = done_from(earlier[1])
+    return plan, folder, earlier
+
+
+def check_discovered(plan: Plan, folder: Path, earlier: Earlier | None) -> None:
+    """What could not be checked in the draft. A resumed run then takes on its earlier description."""
+    run = plan.run
+    emulated = any(info.mode == "emulated" for info in run.impls)
+    unloaded = plan.lenient and any(info.unavailable for info in run.impls)
+    if run.delay_seed and not (emulated or unloaded):
+        raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
+    run.absent_from_run = check_names(plan.ledger, plan.subjects, strict=not unloaded)
+    if earlier:
+        check_resumable(*earlier, plan, folder)
+        plan.run = replace(
+            earlier[0],
+            cases=run.cases,
+            timeout=run.timeout,
+            ledgers=run.ledgers,
+            absent_from_run=run.absent_from_run,
+        )
+
+
+def _duration(request: Request) -> float | None:
+    if request.duration is None:
+        if request.seed is not None:
+            raise UsageError("--seed sets the sequence of --for. Add --for, or leave --seed out.")
+        return None
+    if request.resume:
+        raise UsageError("--resume completes a fixed list of cases, and --for has none. Leave one out.")
+    if request.compile_only:
+        raise UsageError("--for draws new values, and --compile-only runs none. Leave one out.")
+    if pin.VARIABLE in os.environ:
+        raise UsageError("both sides of a gate must run the same cases, so it cannot take --for.")
+    return read_duration(request.duration)
+
+
+def _folder(request: Request) -> Path:
+    if request.resume and request.overwrite:
+        raise UsageError("--resume keeps results and --overwrite destroys them. Use one.")
+    if request.out is not None:
+        return Path(request.out)
+    if not request.resume:
+        return _REPORTS / f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
+    if runs := sorted(_REPORTS.glob(f"[0-9]*/{store.RUN}")):
+        return runs[-1].parent
+    raise UsageError(f"--resume: there is no run in {_REPORTS}/. Name its folder with --out.")
+
+
+def _as_before(request: Request, run: Run) -> Request:
+    """Whatever the command line leaves out is taken from the stored run."""
+    if timed := next((part for part in (run, *run.parts) if part.duration), None):
+        raise UsageError(
+            "--resume: that run had --for, so it has no list of cases to complete. Start a new run; "
+            f"--seed {timed.seed} repeats its sequence."
+        )
+    if request.shard not in (None, run.shard):
+        raise UsageError(
+            f"--resume: that run is of shard {run.shard or '1/1'}. Give each shard its own --out."
+        )
+    if request.suites or request.case:
+        request = replace(request, shard=run.shard)
+    else:
+        request = replace(request, case=run.cases, shard=None)
+    return replace(
+        request,
+        impl=request.impl or [info.argument for info in run.impls if info.named],
+        ledger=request.ledger or run.ledgers,
+        device=request.device or run.device,
+        compile_only=request.compile_only or run.compile_only,
+        delay_seed=run.delay_seed if request.delay_seed is None else request.delay_seed,
+        timeout=run.timeout if request.timeout is None else request.timeout,
+    )
+
+
+def _swept(suites: list[Suite], earlier: Earlier | None) -> list[str]:
+    """The variants that the suites ask for, or that the suites of a resumed run did."""
+    names = [info.argument for info in earlier[0].impls if not info.named] if earlier else []
+    names = [name for name in names if name.partition("+")[0] in variants.OPTIONS]
+    for suite in suites:
+        with at(f"{suite.path}: variants"):
+            names += [each for name in suite.variants for each in variants.expand(name)]
+    return names
+
+
+def _gather(suites: list[Suite], named: list[Case]) -> list[Case]:
+    listed = (case for suite in suites for _, sweep in suite.sweeps for case in sweep)
+    cases = list(dict.fromkeys([*listed, *named]))
+    if len(cases) > MAX_CASES:
+        raise UsageError(
+            f"these suites give {len(cases):,} cases, and a run may have {MAX_CASES:,}. Split it."
+        )
+    return cases
+
+
+def _digest(cases: list[Case]) -> str:
+    return hashlib.sha256(" ".join(case.id for case in cases).encode()).hexdigest()[:8]
+
+
+def _read_shard(shard: str | None) -> tuple[int, int]:
+    if shard is None:
+        return 1, 1
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"--shard {shard}: write I/N with I from 1 to N, such as 1/4.")
+    return int(match[1]), int(match[2])
+
+
+def _select(cases: list[Case], shard: tuple[int, int]) -> list[str]:
+    cases = cases[shard[0] - 1 :: shard[1]]
+    for digest in {case.capture for case in cases if case.capture}:
+        captures.find(digest)
+    # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
+    cases.sort(key=likely_kernel)
+    return [case.id for case in cases]
+
+
+def likely_kernel(case: Case) -> tuple[object, ...]:
+    """What a library usually compiles in."""
+    storage = (case.packed, case.cached, case.page_size or 0, bool(case.splits), bool(case.backward))
+    options = (bool(case.window), case.causal, case.sinks, bool(case.softcap), case.group)
+    return case.dtype, case.head_dim, case.head_dim_v, *storage, *options
+
+
+def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:
+    return Limits(
+        _seconds("--timeout", timeout, Limits.run),
+        _seconds("--compile-timeout", compile_timeout, Limits.compile),
+    )
+
+
+def _seconds(flag: str, value: float | None, default: float) -> float:
+    if value is not None and not 0 < value < 1e9:
+        raise UsageError(f"{flag} {value:g}: use a positive number of seconds.")
+    return value or default

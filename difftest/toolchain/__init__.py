@@ -1,0 +1,1 @@
+"""Front ends: how a kernel's compiler is cached, cross-compiled, and handed to the emulation."""

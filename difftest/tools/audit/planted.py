@@ -1,0 +1,169 @@
+"""The planted faults, and the correct kernels that round in other ways. `a__b` has the switches a and b."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...adapter.declaration import implementation
+from ...adapter.function import Implementation
+from ...spec.case import DTYPES, TILE, Case
+from ...spec.coverage import FEATURES
+from . import serving
+from .tiled import kernel
+
+Kernel = Callable[..., Any]
+
+_KINDS = {
+    "the online softmax": (
+        "o_not_rescaled lazy__o_not_rescaled lazy__first_row_of_warp_decides lazy__lse__never_settles "
+        "sum_not_rescaled max_starts_at_zero logits_clamped epsilon_in_sum"
+    ),
+    "tiles": (
+        "last_partial_tile_dropped tiles_after_64_dropped third_tile_doubled padding_scores_zero "
+        "head_dim_above_256_dropped"
+    ),
+    "masks": (
+        "causal_top_left causal_sees_one_more causal_shift_clamped mask_is_finite masked_tile_gives_nan "
+        "empty_rows_nan window_left_exclusive"
+    ),
+    "heads, strides and options": (
+        "kv_head_modulo batch_ignored k_assumed_dense v_uses_k_strides scale_ignored "
+        "scale_zero_means_default scale_cached_by_shape softcap_after_mask sink_of_first_head"
+    ),
+    "the LSE": (
+        "lse__lse_base_2 lse__lse_of_first_row lse__lse_rounded lse__lse_without_sink lse__sink_overflows"
+    ),
+    "precision": (
+        "p_in_fp8 p_always_bf16 p_truncated small_p_flushed exp_linear scale_rounded q_scaled_and_rounded "
+        "logits_rounded alpha_rounded accumulator_rounded sum_rounded reciprocal_rounded "
+        "rounded_before_division split__split_partials_rounded output_truncated output_through_fp16"
+    ),
+    "the contract": (
+        "output_in_fp32 last_partial_q_tile_unwritten q_modified writes_before_k writes_past_output rare_race"
+    ),
+}
+# These are switches of serving.py.
+_KINDS |= {
+    "packed lengths": (
+        "diagonal_from_longest k_starts_at_q_offset next_sequence_leaks length_of_first_entry "
+        "length_is_last_index stops_at_empty_sequence keyless_sequence_unwritten keyless_lse_is_zero "
+        "packed_lse_transposed"
+    ),
+    "pages and spare rows": (
+        "page_table_ignored pages_of_first_entry one_lookup_for_each_tile offset_in_page_lost v_page_lags "
+        "partial_page_dropped page_tail_counts k_tail_not_cleared v_tail_not_cleared evicted_pages_read"
+    ),
+    "splits": (
+        "splits_averaged combined_in_base_2 combined_without_max remainder_tiles_dropped splits_overlap "
+        "empty_split_unwritten empty_split_lse_is_zero hidden_split_gives_nan sink_in_every_split "
+        "lse_of_first_split partial_lses_rounded partial_outputs_rounded"
+    ),
+    "boolean masks": (
+        "mask_tensor_ignored boolean_mask_inverted boolean_mask_added mask_of_first_head mask_of_first_entry "
+        "mask_rows_assumed_dense mask_replaces_causal masked_rows_average"
+    ),
+    "additive masks": (
+        "mask_scaled mask_without_log2e mask_before_softcap fp32_mask_read_as_bf16 mask_added_in_bf16"
+    ),
+    "top-k": (
+        "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused "
+        "last_slots_dropped indices_of_first_row indices_of_first_entry topk_drops_window topk_inside_window"
+    ),
+    "FP8": (
+        "k_scale_ignored v_scale_ignored v_takes_k_scale scales_of_first_entry scales_by_query_head "
+        "scales_in_powers_of_two descaled_after_softcap lse_keeps_the_256 p_saturates "
+        "fp8_p_truncated output_through_fp8"
+    ),
+    "the backward pass": (
+        "dq_scale_missing dq_last_tile_dropped dq_accumulated_in_dtype padded_keys_unmasked "
+        "delta_omitted delta_of_64_columns delta_of_first_head softcap_derivative_omitted ds_always_bf16 "
+        "dk_scale_missing dk_keeps_log2e dv_scaled backward_p_in_fp8 backward_p_always_bf16 "
+        "last_head_of_group group_averaged dkv_partial_q_tile_dropped dkv_accumulated_in_dtype "
+        "backward_ignores_causal backward_ignores_window backward_ignores_mask_tensor "
+        "backward_diagonal_off_by_one backward_without_sink backward_empty_rows_nan saved_lse_rounded "
+        "dout_assumed_dense dsinks_sign dsinks_is_zero dsinks_scaled dsinks_in_base_2 dsinks_of_first_tile "
+        "dsinks_of_last_entry"
+    ),
+    "a lost NaN": "nan_logits_masked nan_sum_gives_zeros",
+    "a missing refusal": "shapes_unchecked",
+}
+# The cases on which each of those kinds can show.
+NEEDS: dict[str, Callable[[Case], bool]] = {
+    "packed lengths": FEATURES["packed"],
+    "pages and spare rows": FEATURES["paged KV"],
+    "splits": FEATURES["split-KV"],
+    "boolean masks": FEATURES["boolean mask"],
+    "additive masks": FEATURES["additive mask"],
+    "top-k": FEATURES["top-k"],
+    "FP8": lambda case: case.dtype == "fp8",
+    "the backward pass": FEATURES["backward"],
+    "a lost NaN": FEATURES["NaN in an input"],
+    "a missing refusal": FEATURES["shapes to refuse"],
+}
+FAULTS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+
+
+def has_a_feature(case: Case) -> bool:
+    """Whether the case needs more than a dense forward kernel that trusts its inputs."""
+    return case.cached or any(needs(case) for needs in NEEDS.values())
+
+
+def _dense(function: Kernel, dtypes: tuple[str, ...] = ("bf16", "fp16", "fp32")) -> Kernel:
+    return implementation(
+        dtypes=dtypes, supports=lambda case: "trusts its inputs" if case.nan or case.misshape else None
+    )(function)
+
+
+def _serving(needs: Callable[[Case], bool], *switches: str, tile_n: int = TILE) -> Kernel:
+    return implementation(
+        dtypes=DTYPES,
+        backward=True,
+        tile_n=tile_n,
+        nondeterministic=["dq"] * ("dq_atomics" in switches),
+        supports=lambda case: None if needs(case) else "the case lacks the feature that it is about",
+    )(serving.kernel(*switches, tile_n=tile_n))
+
+
+def faulty(name: str) -> Kernel:
+    needs, switches = NEEDS.get(FAULTS[name]), name.split("__")
+    return _serving(needs, *switches) if needs else _dense(kernel(*switches))
+
+
+def _normalise_then_round(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Tensor:
+    k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    s = q.float() @ k.mT * scale
+    if causal:
+        seen = torch.ones(s.shape[2:], dtype=torch.bool, device=q.device).tril(s.shape[3] - s.shape[2])
+        s = s.masked_fill(~seen, -torch.inf)
+    return (s.softmax(-1).nan_to_num().to(q.dtype).float() @ v).to(q.dtype)
+
+
+DENSE = {
+    "plain": _dense(kernel("lse")),
+    "narrow_tiles": _dense(kernel("lse", "reciprocal", tile_m=192, tile_n=48)),
+    "exp2": _dense(kernel("lse", "exp2", "q_scaled_in_fp32", tile_n=256)),
+    "lazy": _dense(kernel("lse", "lazy")),
+    "backward": _dense(kernel("lse", "lazy", "backward")),
+    "split": _dense(kernel("lse", "split")),
+    "p_in_fp32": _dense(kernel("lse", "p_in_fp32")),
+    "sum_of_rounded_p": _dense(kernel("lse", "sum_of_rounded_p")),
+    "exp_cubic": _dense(kernel("lse", "exp_cubic"), ("bf16", "fp16")),
+    "normalise_then_round": _dense(_normalise_then_round, ("bf16", "fp16")),
+}
+_fp8, _backward = NEEDS["FP8"], NEEDS["the backward pass"]
+SERVING = {
+    "serving": _serving(has_a_feature),
+    "serving_narrow_tiles": _serving(has_a_feature, "last_tile_first", "sum_of_rounded_p", tile_n=48),
+    "fp8_p_times_256": _serving(_fp8, "p_times_256"),
+    "each_head_rounded": _serving(_backward, "each_head_rounded", "ds_scaled_first", "ds_from_rounded_p"),
+    "dq_atomics": _serving(_backward, "dq_atomics", "exp2", tile_n=64),
+}
+CORRECT = DENSE | SERVING
+
+
+def runnable(cases: Sequence[Case]) -> list[str]:
+    """The faults and correct kernels that take at least one of these cases."""
+    impls = {name: Implementation(CORRECT.get(name) or faulty(name)) for name in (*FAULTS, *CORRECT)}
+    return [name for name, impl in impls.items() if not all(map(impl.declines, cases))]

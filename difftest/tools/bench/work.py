@@ -1,0 +1,50 @@
+"""How much a case asks of a kernel, whatever the kernel really does."""
+
+from ...spec.case import MAX_WINDOW, Case
+
+
+def _clamped_sum(first: int, count: int, top: int) -> int:
+    """The sum of first, first + 1, ... over `count` terms, each held between 0 and `top`."""
+
+    def positive(start: int) -> int:
+        low, high = max(start, 0), max(start + count, 0)
+        return (high * (high - 1) - low * (low - 1)) // 2
+
+    return positive(first) - positive(first - top)
+
+
+def _band(case: Case, queries: int, keys: int) -> tuple[int, int]:
+    """Row 0 sees the keys from the first of these to before the second."""
+    left, right = case.window or (MAX_WINDOW, MAX_WINDOW)
+    diagonal = 0 if case.top_left else keys - queries
+    return diagonal - left, diagonal + (0 if case.causal else right) + 1
+
+
+def _logits(case: Case, queries: int, keys: int) -> int:
+    start, stop = (_clamped_sum(edge, queries, keys) for edge in _band(case, queries, keys))
+    if not case.topk:
+        return stop - start
+    return min(queries * keys, queries * case.topk + (stop - start) * bool(case.window))
+
+
+def _keys_read(case: Case, queries: int, keys: int) -> int:
+    if case.topk:
+        return min(keys, _logits(case, queries, keys))
+    start, stop = _band(case, queries, keys)
+    return max(0, min(keys, stop + queries - 1) - max(0, start)) if queries else 0
+
+
+def flops(case: Case) -> int:
+    """Of the two products, or the five of a backward pass. A mask tensor and unused top-k slots save none."""
+    widths = 3 * case.head_dim + 2 * case.head_dim_v if case.backward else case.head_dim + case.head_dim_v
+    return 2 * case.heads_q * widths * sum(_logits(case, *lengths) for lengths in case.sequences)
+
+
+def bytes_moved(case: Case) -> int:
+    """Q, the output, and the rows of K and V that some query sees, once each, and their gradients."""
+    heads_kv = 1 if case.layout == "stride0" else case.heads_kv
+    keys = heads_kv * sum(_keys_read(case, *lengths) for lengths in case.sequences)
+    rows = case.heads_q * sum(queries for queries, _ in case.sequences)
+    inputs = rows * case.head_dim + keys * (case.head_dim + (0 if case.k_is_v else case.head_dim_v))
+    size = {"fp32": 4, "fp8": 1}.get(case.dtype, 2)
+    return (inputs * size + rows * case.head_dim_v * max(size, 2)) * (2 if case.backward else 1)

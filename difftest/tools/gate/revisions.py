@@ -1,0 +1,179 @@
+"""Runs two revisions, each with its own kernels, suites and ledgers."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...adapter.pin import CODE
+from ...errors import UsageError
+from ...results.known_failures import read_ledger
+from ...results.records import Result, Run
+from ...results.store import REPORT, RESULTS, RUN
+from ...runner.process import Limits
+from ...spec.case import Case
+from ...spec.files import at
+from ...spec.suite import load_suite
+from ...text import plural, printable
+from .git import Repository
+from .side import Side, store
+from .timing import RevisionTimer
+
+SIDES = ("base", "head")
+RUN_FILES = (RUN, RESULTS, REPORT)
+
+Sweep = tuple[Run, list[Result]]
+
+
+@dataclass(frozen=True)
+class Order:
+    impls: Sequence[str]
+    suites: Sequence[str]
+    cases: Sequence[str]
+    benches: Sequence[str]
+    ledgers: Sequence[str]
+    device: str | None
+    limits: Limits
+    options: Sequence[str]  # more words for `difftest run`
+
+
+@dataclass
+class _Share:
+    """The part of an order that one revision holds."""
+
+    impls: list[str] = field(default_factory=list)
+    suites: list[str] = field(default_factory=list)
+    ledgers: list[str] = field(default_factory=list)
+    cases: list[str] = field(default_factory=list)
+    timed: list[str] = field(default_factory=list)
+
+
+def uncommitted_note(repository: Repository) -> Iterator[str]:
+    if files := repository.uncommitted((*CODE, ".toml")):
+        names = ", ".join(files[:5]) + (f" and {len(files) - 5:,} more" if files[5:] else "")
+        yield f"Your checkout has uncommitted changes, which are not tested: {names}."
+
+
+def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list[str]) -> tuple[Sweep, Sweep]:
+    """Stores them in `out`/base and `out`/head. What a reader should know is added to `notes`."""
+    repository = Repository.here()
+    commits = [repository.commit(revision) for revision in revisions]
+    notes += uncommitted_note(repository)
+    if commits[0] == commits[1]:
+        if any(uncommitted_note(repository)):
+            raise UsageError(
+                "the base and the head are one commit, and your changes are in neither. Commit them."
+            )
+        notes.append("The base and the head are the same commit.")
+    with repository.scratch() as scratch:
+        old, new = (
+            repository.check_out(commit, scratch / name / "tree" / repository.root.name)
+            for name, commit in zip(SIDES, commits, strict=True)
+        )
+        base, head = Side("base", repository, old, new.files), Side("head", repository, new, old.files)
+        notes += _absent_submodules(base, head)
+        _check_committed(order, base, head)
+        shares = {side: _share(side, order, notes) for side in (base, head)}
+        if not shares[head].cases:
+            raise UsageError("the head has none of the suites, so it would check nothing. Restore them.")
+        impls = {side: share.impls for side, share in shares.items()}
+        ledgers = {side: share.ledgers for side, share in shares.items()}
+        race = RevisionTimer(impls, ledgers, order.device, order.limits) if order.benches else None
+        sweeps = _sweep(shares, shares[head].cases, order, out)
+        if race:
+            race.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
+            for side, (run, results) in sweeps.items():
+                side.attest(run)
+                store(run, results, out / side.name)
+        if added := set(shares[head].cases) - set(shares[base].cases):
+            notes.append(f"The head's suites add {plural(len(added), 'case')}, which the base ran too.")
+    return sweeps[base], sweeps[head]
+
+
+def _sweep(shares: dict[Side, _Share], wanted: Sequence[str], order: Order, out: Path) -> dict[Side, Sweep]:
+    """The head goes first, since it is the likelier to be refused. Until it has run, `out` is left alone."""
+    sweeps: dict[Side, Sweep] = {}
+    for side, share in reversed(shares.items()):
+        if not share.impls:
+            continue
+        print(printable(f"running the {side.name}: {side.title}"), flush=True)
+        run, results = side.run(_words(share, wanted, order, side.home / "added.toml"))
+        if not sweeps:
+            for path in (out / name / file for name in SIDES for file in RUN_FILES):
+                path.unlink(missing_ok=True)
+        sweeps[side] = replace(run, suites=share.suites), results
+        store(*sweeps[side], out / side.name)
+    for side in shares.keys() - sweeps.keys():
+        ((run, _),) = sweeps.values()
+        sweeps[side] = replace(run, impls=[], revision=side.tree.commit, doubts=[]), []
+        store(*sweeps[side], out / side.name)
+    return sweeps
+
+
+def _absent_submodules(base: Side, head: Side) -> Iterator[str]:
+    for path in sorted(base.tree.absent.keys() | head.tree.absent.keys()):
+        if base.tree.absent.get(path) != head.tree.absent.get(path):
+            raise UsageError(
+                f"the submodule {path} differs between the revisions, and your checkout lacks a commit of it."
+                " Run `git submodule update --init --recursive`, and fetch in it."
+            )
+        yield f"The submodule {path} is not in your checkout, so it is empty on both sides."
+
+
+def _check_committed(order: Order, base: Side, head: Side) -> None:
+    named: list[tuple[str, Sequence[str], Callable[[Side, str], str | None]]] = [
+        ("--impl", order.impls, Side.impl),
+        ("--suite", order.suites, Side.suite),
+        ("--bench", order.benches, Side.suite),
+        ("--ledger", order.ledgers, Side.place),
+    ]
+    for flag, values, find in named:
+        for value in values:
+            if find(base, value) is None and find(head, value) is None:
+                if find is Side.suite:
+                    load_suite(value)  # It knows best what is wrong with a misspelt name.
+                raise UsageError(f"{flag} {value}: neither revision has that file. Check it, or commit it.")
+
+
+def _share(side: Side, order: Order, notes: list[str]) -> _Share:
+    share = _Share(impls=list(filter(None, map(side.impl, order.impls))))
+    share.cases = [Case.parse(case).id for case in order.cases]
+
+    def add_suite(name: str) -> None:
+        share.cases += [case.id for case in load_suite(name, side.cwd).cases]
+        share.suites.append(name)
+
+    def add_bench(name: str) -> None:
+        share.timed += [case.id for case in load_suite(name, side.cwd).cases]
+
+    def add_ledger(name: str) -> None:
+        read_ledger(side.cwd / name)
+        share.ledgers.append(name)
+
+    for add, names in (
+        (add_suite, map(side.suite, order.suites)),
+        (add_bench, map(side.suite, order.benches)),
+        (add_ledger, map(side.place, order.ledgers)),
+    ):
+        for name in filter(None, names):
+            try:
+                with at(f"in the {side.name}"):
+                    add(name)
+            except UsageError as error:
+                message = str(error).replace(f"{side.tree.root}/", "")
+                if side.name == "head":
+                    raise UsageError(message) from None
+                notes.append(f"A file was left out, {message}")  # The head may be what mends it.
+    return share
+
+
+def _words(share: _Share, wanted: Sequence[str], order: Order, spare: Path) -> list[str]:
+    """The base also runs the cases that the head adds: if it fails them too, that is nothing new."""
+    suites = list(share.suites)
+    if added := sorted(set(wanted) - set(share.cases)):
+        spare.write_text(f"cases = {json.dumps(added)}\n")
+        suites.append(str(spare))
+    words = [*suites, *order.options]
+    for flag, values in (("impl", share.impls), ("case", order.cases), ("ledger", share.ledgers)):
+        words += [f"--{flag}={value}" for value in values]
+    return words

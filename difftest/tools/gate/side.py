@@ -1,0 +1,104 @@
+"""One revision in its worktree, and the run that is made of it."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from ...adapter import pin
+from ...adapter.registry import split_alias
+from ...errors import UsageError
+from ...report.page import write_page
+from ...results.records import Result, Run
+from ...results.store import RUN, Store, read_folder
+from ...spec.suite import shipped_suites
+from ...triage.summary import GroupedSummary
+from .git import Repository, Worktree, environment
+from .proof import attest, make_pin
+
+_PATIENCE_SECONDS = 10
+
+
+def python_path() -> dict[str, str]:
+    """For a Python that starts in another folder, and must find the same difftest and packages."""
+    entries = [*sys.path[: not sys.flags.safe_path], *filter(None, os.getenv("PYTHONPATH", "").split(":"))]
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, entries))} if entries else {}
+
+
+class Side:
+    """The side keeps its own files two folders above `tree`, where the repository's name cannot clash."""
+
+    def __init__(self, name: str, repository: Repository, tree: Worktree, elsewhere: Sequence[str]) -> None:
+        self.name, self.tree, self._repository = name, tree, repository
+        self.home = home = tree.root.parents[1]
+        self._pin = make_pin(repository, tree, elsewhere, home / "loaded.jsonl")
+        self.cwd, self.title = Path(self._pin.cwd), repository.describe(tree.commit)
+        try:
+            self.cwd.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            raise UsageError(f"{repository.cwd} is not a folder in the {name}. Run from the root.") from None
+        (home / "pin.json").write_text(json.dumps(asdict(self._pin)))
+        # torch names a build's folder after the extension alone, so the two sides would share one.
+        self.variables = {pin.VARIABLE: str(home / "pin.json"), "TORCH_EXTENSIONS_DIR": str(home / "builds")}
+
+    def place(self, path: str) -> str | None:
+        """What to call one of the user's files here. None if this revision lacks it."""
+        if (inside := self._repository.relative(path)) is None:
+            return os.path.abspath(self._repository.cwd / path)
+        if not (file := self.tree.root / inside).is_file():
+            return None
+        relative = os.path.relpath(file, self.cwd)
+        return f"./{relative}" if relative.startswith("-") or relative in shipped_suites() else relative
+
+    def suite(self, name: str) -> str | None:
+        return name if name in shipped_suites() else self.place(name)
+
+    def impl(self, argument: str) -> str | None:
+        alias, target = split_alias(argument, self.place)
+        prefix = f"{alias}=" if alias else ""
+        source, _, function = target.rpartition(":")
+        if not source.endswith(".py"):
+            return argument
+        if (file := self.place(source)) is None:
+            return None
+        return f"{prefix}{'./' if '=' in file and file[0] != '/' else ''}{file}:{function}"
+
+    def run(self, words: Sequence[str]) -> tuple[Run, list[Result]]:
+        """`difftest run` with these words."""
+        folder, log = self.home / "run", self.home / "output.txt"
+        command = [sys.executable, "-P", "-m", "difftest", "run", f"--out={folder}", *words]
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                command,
+                cwd=self.cwd,
+                env={**environment(), **python_path(), **self.variables},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        try:
+            child.wait()
+        finally:
+            child.kill()  # Its workers end with it.
+            child.wait(_PATIENCE_SECONDS)
+        if not (folder / RUN).is_file():
+            said = log.read_text(errors="replace").strip()[-2000:].removeprefix("ERROR: ")
+            raise UsageError(f"the {self.name} did not run: {said or f'it ended with {child.returncode}'}")
+        run, results = read_folder(folder)
+        self.attest(run)
+        return run, results
+
+    def attest(self, run: Run) -> None:
+        run.revision = self.tree.commit
+        attest(run, self._pin, self.name)
+
+
+def store(run: Run, results: Sequence[Result], folder: Path) -> None:
+    with closing(Store(folder)) as writer:
+        writer.begin(run, keep=False)
+        writer.extend(results)
+    write_page(GroupedSummary(run, results), folder)

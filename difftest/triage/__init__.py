@@ -1,0 +1,1 @@
+"""From many failures to few: groups, their conditions, and shrinking."""

@@ -1,0 +1,156 @@
+"""One `difftest shrink`, from the first run of the kernel to the files that it leaves."""
+
+import shlex
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import UsageError
+from ...results.records import FAILING, Result
+from ...results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
+from ...spec.case import Case
+from ...text import plural, printable
+from . import rerun, script
+from .messages import account, label, passing_lines
+from .origin import Stored, reproduce
+from .runner import Runner
+from .same_failure import Way
+from .search import Failure, Rate, Search
+from .suite_file import add_case
+
+# A script that hangs is run only if it gives up within this many seconds.
+_LONGEST_WAIT = 10
+_FLAKY_SCRIPT_RUNS = 3
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def _headline(result: Result) -> str:
+    return result.diagnosis.partition("\n")[0][:400]
+
+
+@dataclass
+class Job:
+    runner: Runner
+    case: Case
+    stored: Stored | None
+    budget: float
+    out: Path
+    overwrite: bool
+    suite: Path | None
+    sanitizer: tuple[str, str] | None  # the program, and its tool
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        runner, started = self.runner, time.monotonic()
+        say(f"Running {runner.subject.info.label} on {self.case.id}")
+        self._check_same_kernel()
+        start, rate = reproduce(runner, self.case, self.stored, self.budget / 10, say)
+        if start.result.status not in FAILING:
+            self._nothing_to_shrink(start, rate)
+            return NOTHING_CHECKED
+        say(f"{start.result.status.upper()}: {_headline(start.result)}")
+        before = self.stored.result if self.stored else start.result
+        if before.status in FAILING and not Way.of(before).resembles(Way.of(start.result)):
+            say(f"That is not how it failed in the run: {_headline(before)}")
+
+        search = Search(runner, start, rate, self.budget, lambda steps: say(f"  {label(steps)}"))
+        search.run()
+        took = f"{plural(runner.runs, 'run')} in {time.monotonic() - started:.0f} s"
+        if search.interrupted:
+            took = f"Interrupted after {took}"
+        elif search.cut_short:
+            took = f"Out of time after {took}; a larger --budget may find a smaller case"
+        print()
+        for line in (f"{took}.", *account(runner, search)):
+            say(line)
+
+        path = self._write(search.best, search.rate, passing_lines(search))
+        if search.interrupted:
+            if self.suite:
+                say(f"Not added to {self.suite}, since the search was interrupted.")
+            return INTERRUPTED
+        done = [self._add(search.best), self._verify(path, search), self._sanitize(path)]
+        return PASSED if all(done) else FAILED
+
+    def _check_same_kernel(self) -> None:
+        if self._changed():
+            say(f"The source or version of {self.runner.subject.info.name} has changed since the run.")
+
+    def _changed(self) -> bool:
+        new = self.runner.subject.info
+        old = self.stored.run.impl(self.stored.result.impl) if self.stored else new
+        return (old.version, old.fingerprint) != (new.version, new.fingerprint)
+
+    def _nothing_to_shrink(self, start: Failure, rate: Rate) -> None:
+        result = start.result
+        if result.status != "pass":
+            say(f"NOTHING TO SHRINK: the case is {result.status}: {result.reason}")
+        else:
+            say(f"NOTHING TO SHRINK: the case passed in each of {rate.runs} fresh processes.")
+            if self.stored is None:
+                say("If it failed in a sweep, it may need an earlier call: name that run's folder too.")
+            elif self._changed():
+                say("The kernel has changed since that run, so the fault may be mended.")
+            elif not self.stored.result.process:
+                say("That run did not record its workers, so earlier calls cannot be replayed. Sweep again.")
+            else:
+                say("It may be a rare race: raise its repeats, by adding a word like -rep300 to its id.")
+        # An overrun may leave the output right.
+        if self.sanitizer and result.status in ("pass", "inconclusive"):
+            self._sanitize(self._write(start, Rate(), []))
+
+    @property
+    def _python(self) -> list[str]:
+        return rerun.interpreter(self.runner.subject.info.mode == "emulated", self.runner.delay_seed)
+
+    def _write(self, failure: Failure, rate: Rate, passing: list[str]) -> Path:
+        path = script.render(self.runner, failure, rate, passing).write(self.out, overwrite=self.overwrite)
+        command = self._python[2:] or ["python"]
+        say(f"Script: {shlex.join([*command, f'./{path}' if str(path).startswith('-') else str(path)])}")
+        return path
+
+    def _verify(self, path: Path, search: Search) -> bool:
+        limits = self.runner.limits
+        if self.runner.subject.info.mode == "compiled":
+            say("The script was not run: it needs a GPU.")
+            return True
+        if search.best.result.status == "timeout" and limits.run > _LONGEST_WAIT:
+            say(f"The script was not run: it would hang for {limits.run:g} s.")
+            return True
+        tries = _FLAKY_SCRIPT_RUNS if search.tries > 1 else 1
+        why = rerun.why_not_failing(
+            self._python, path, limits.run + limits.compile, tries, search.best.result
+        )
+        say(
+            f"The script was run, and DID NOT show the failure: {why}"
+            if why
+            else "The script was run, and it fails."
+        )
+        return not why
+
+    def _add(self, failure: Failure) -> bool:
+        if self.suite is None:
+            return True
+        if failure.steps[1:]:
+            say(f"NOT ADDED to {self.suite}: a suite cannot hold the earlier calls, and alone it passes.")
+            return False
+        try:
+            new = add_case(self.suite, failure.steps[-1].case)
+        except UsageError as error:
+            say(f"NOT ADDED: {error}")
+            return False
+        say(f"Added to {self.suite}." if new else f"{self.suite} already has it.")
+        return True
+
+    def _sanitize(self, path: Path) -> bool:
+        if self.sanitizer is None:
+            return True
+        limits = self.runner.limits
+        findings = rerun.sanitize(*self.sanitizer, self._python, path, limits.run + limits.compile)
+        say(f"compute-sanitizer {self.sanitizer[1]}: {findings.lines[0]}")
+        for line in findings.lines[1:]:
+            say(f"  {line[:400]}")
+        return findings.ran

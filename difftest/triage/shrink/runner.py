@@ -1,0 +1,87 @@
+"""Running a sequence of calls in one supervised process."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from ...adapter.registry import Spec
+from ...errors import UsageError
+from ...results.records import Result
+from ...runner.discovery import discover
+from ...runner.fork_server import ForkServer
+from ...runner.process import Limits, Worker, WorkerLost
+from ...runner.sharing import usable_cores
+from ...runner.supervisor import Supervisor
+from ...spec.case import Case
+
+
+class Step(NamedTuple):
+    impl: str
+    case: Case
+
+
+Steps = tuple[Step, ...]  # the earlier calls, and then the one that fails
+
+
+class Runner:
+    def __init__(
+        self, spec: Spec, device: str | None, limits: Limits, delay_seed: int, compile_only: bool
+    ) -> None:
+        self.limits, self.delay_seed, self._compile_only = limits, delay_seed, compile_only
+        self.runs = 0
+        self.longest_call = 0.0  # seconds in a kernel that returned
+        self.longest_run = 0.0  # the same, with loading, compiling and judging
+        threads = os.environ.get("OMP_NUM_THREADS", str(min(8, usable_cores())))
+        self._environment = {"OMP_NUM_THREADS": threads}
+        self._fork_server = ForkServer.start(self._environment)
+        try:
+            found = discover([spec], device, limits, compile_only, self._fork_server)
+        except BaseException:
+            self._fork_server.close()
+            raise
+        self.device, self.environment, self.subject = found.device, found.environment, found.subjects[0]
+        self.subjects = {self.subject.info.name: self.subject}
+        self._supervisor = Supervisor(
+            self.device, limits, self._environment, None, delay_seed, self._fork_server
+        )
+
+    def admit(self, specs: Mapping[str, Spec]) -> None:
+        """Add the other implementations of a history to `subjects`, if they can run here."""
+        process = self.subject.spec.process
+        wanted = [replace(spec, name=name, named=False, process=process) for name, spec in specs.items()]
+        found = discover(wanted, self.device, self.limits, self._compile_only, self._fork_server).subjects
+        self.subjects |= {subject.info.name: subject for subject in found if not subject.info.unavailable}
+
+    def run(self, steps: Steps, *, fresh: bool, timeout: float) -> Result:
+        """The last step's result. Unless `fresh`, the process may have served earlier runs."""
+        self.runs += 1
+        if fresh:
+            self._supervisor.close()
+        self._supervisor.limits = replace(self.limits, run=timeout)
+        results: list[Result] = []
+        for step in steps:
+            self._supervisor.run(step.case, [self.subjects[step.impl]], results.append)
+            self.longest_call = max(self.longest_call, self._supervisor.longest_call)
+            self.longest_run = max(self.longest_run, results[-1].seconds or 0)
+            if results[-1].process != results[0].process:
+                reason = "an earlier call ended the process"
+                return Result(steps[-1].case.id, steps[-1].impl, "unsupported", reason=reason)
+        return results[-1]
+
+    def recipe(self, impl: str, cases: Sequence[Case]) -> dict[str, Any]:
+        """See worker/recipe.py."""
+        self._supervisor.close()
+        worker = Worker(self.limits, self._environment, self._fork_server)
+        try:
+            spec = asdict(self.subjects[impl].spec)
+            return worker.ask("recipe", spec=spec, cases=[case.id for case in cases], device=self.device)
+        except WorkerLost as lost:
+            last = lost.output.strip().rpartition("\n")[2]
+            raise UsageError(f"{impl} no longer loads: {lost}. {last}") from None
+        finally:
+            worker.close()
+
+    def close(self) -> None:
+        self._supervisor.close()
+        self._fork_server.close()
