@@ -78,7 +78,7 @@ def execute(arguments: argparse.Namespace) -> int:
     _check_writable(out)
     check_folder(out, overwrite=arguments.overwrite)
     if arguments.add_to:
-        add_case(arguments.add_to, case, rehearse=True)
+        add_case(arguments.add_to, case, dry_run=True)
     sanitizer = (find_sanitizer(), arguments.sanitize) if arguments.sanitize else None
 
     device = "cpu" if arguments.compile_only else arguments.device

@@ -52,7 +52,7 @@ def test_a_file_keeps_its_encoding_its_mode_and_its_link(project, mark, encoding
     real.write_bytes(content(OLD))
     real.chmod(0o640)
     link.symlink_to(real)
-    assert [add_case(link, NEW, rehearse=True), add_case(link, NEW), add_case(link, NEW)] == [
+    assert [add_case(link, NEW, dry_run=True), add_case(link, NEW), add_case(link, NEW)] == [
         True,
         True,
         False,

@@ -10,6 +10,10 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
+
+import tomlkit
+from tomlkit.items import Array
 
 from ...errors import UsageError
 from ...results.store import write_atomically
@@ -18,14 +22,11 @@ from ...spec.files import at, listed, read_toml
 from ...spec.suite import load_suite
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-_KEY = re.compile(r"""^[ \t]*(?:cases|"cases"|'cases')[ \t]*=[ \t]*""", re.MULTILINE)
-_SCALAR = re.compile(r"""("{3}|'{3}|"|')[^"']*\1""")
-_REST_OF_LINE = re.compile(r"[ \t]*(?:#[^\n]*|\r)?\n(?P<indent>[ \t]*)")
-_TABLE = re.compile(r"^(?:[ \t]*#[^\n]*\n)*[ \t]*\[", re.MULTILINE)
+_OPENING_COMMENT = re.compile(r"(#.*\n)+\r?\n")
 
 
-def add_case(path: Path, case: Case, *, rehearse: bool = False) -> bool:
-    """Whether the suite lacked the case. With `rehearse`, only check that it could be added."""
+def add_case(path: Path, case: Case, *, dry_run: bool = False) -> bool:
+    """Adds the case, and returns whether the suite lacked it. A dry run only checks that it could."""
     with at(f"--add-to {path}"):
         if path.suffix.lower() != ".toml":
             raise UsageError("is not a suite file. Name a FILE.toml.")
@@ -35,18 +36,18 @@ def add_case(path: Path, case: Case, *, rehearse: bool = False) -> bool:
                 raise UsageError(f"{nearest} is read-only. Name a file that you can write to.")
             if nearest != target and not nearest.is_dir():
                 raise UsageError(f"{nearest} is not a folder. Check the path.")
-            if rehearse and nearest != target:
+            if dry_run and nearest != target:
                 return True
             target.parent.mkdir(parents=True, exist_ok=True)
             with _locked(target.parent):
-                return _add(path, target, case, rehearse)
+                return _add(path, target, case, dry_run)
         except OSError as error:
             raise UsageError(f"cannot be written: {error.strerror}.") from None
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Two shrinks that end together must both get their case in."""
+    """Locks the folder itself, which leaves no lock file: two shrinks may end together."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # Some network file systems have no locks.
@@ -56,7 +57,7 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _add(path: Path, target: Path, case: Case, rehearse: bool) -> bool:
+def _add(path: Path, target: Path, case: Case, dry_run: bool) -> bool:
     if not target.exists():
         write_atomically(target, with_case("", case.id))
         return True
@@ -73,7 +74,7 @@ def _add(path: Path, target: Path, case: Case, rehearse: bool) -> bool:
             raise UsageError(str(error).removeprefix(f"{copy}: ")) from None
     if sum(cases.count(case) for _, cases in suite.sweeps) > 1:
         return False
-    if not rehearse:
+    if not dry_run:
         with _scratch(target.parent, edited) as copy:
             shutil.copymode(target, copy)
             copy.replace(target)
@@ -94,30 +95,20 @@ def _scratch(folder: Path, data: bytes) -> Iterator[Path]:
 
 
 def with_case(text: str, case_id: str) -> str:
-    """The TOML text with the id first in `cases`. The parser decides which edit means that and no more."""
-    table = tomllib.loads(text, parse_float=str)
-    wanted = table | {"cases": [case_id, *listed("cases", table.get("cases", []), str)]}
-    for edited in _edits(text, f'"{case_id}"'):
-        with suppress(tomllib.TOMLDecodeError):
-            if tomllib.loads(edited, parse_float=str) == wanted:
-                return edited
+    """Returns the TOML text with the id first in `cases`."""
+    document = tomlkit.parse(text)
+    old = listed("cases", document.unwrap().get("cases", []), str)
+    if "cases" not in document:
+        # Not where tomlkit would put it, which is between the first table and the comment above it.
+        start = opening.end() if (opening := _OPENING_COMMENT.match(text)) else 0
+        document = tomlkit.parse(f"{text[:start]}cases = [\n]\n{text[start:]}")
+    elif isinstance(document["cases"], str):
+        document["cases"] = tomlkit.array(f"[{document.item('cases').as_string()}]")
+    cast(Array, document["cases"]).insert(0, case_id)
+    # tomlkit ends the lines that it adds with LF.
+    edited = re.sub(r"\r?\n", "\r\n", document.as_string()) if "\r\n" in text else document.as_string()
+    wanted = tomllib.loads(text, parse_float=str) | {"cases": [case_id, *old]}
+    with suppress(tomllib.TOMLDecodeError):
+        if tomllib.loads(edited, parse_float=str) == wanted:
+            return edited
     raise UsageError(f"its `cases` is written in a way that cannot be edited. Add {case_id} by hand.")
-
-
-def _edits(text: str, item: str) -> Iterator[str]:
-    newline = "\r\n" if "\r\n" in text else "\n"
-
-    def insert(place: int, words: str) -> str:
-        return text[:place] + words + text[place:]
-
-    for key in _KEY.finditer(text):
-        if scalar := _SCALAR.match(text, key.end()):
-            yield f"{text[: key.end()]}[{item}, {scalar[0]}]{text[scalar.end() :]}"
-        elif line := _REST_OF_LINE.match(text, key.end() + 1):
-            yield insert(line.start("indent"), f"{line['indent'] or '    '}{item},{newline}")
-        else:
-            yield insert(key.end() + 1, item if text.startswith("[]", key.end()) else f"{item}, ")
-    block = newline.join(["cases = [", f"    {item},", "]", ""])
-    for table in _TABLE.finditer(text):
-        yield insert(table.start(), block + newline)
-    yield text + (newline if text and not text.endswith("\n") else "") + block
