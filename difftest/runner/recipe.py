@@ -1,62 +1,63 @@
-"""The calls that a worker makes for a case, as plain data from which a script can make them again."""
+"""The calls that a worker makes for a case, in forms that `repro.py` can use."""
 
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from ..adapter.call import Call
-from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
-from ..inputs.problem import outline
+from ..check.refusal import misshapen
+from ..check.saved_tensors import describe_call, save_tensors
+from ..inputs.guarded import Guarded
+from ..inputs.problem import generate, outline
+from ..oracle.exact import ExactOracle
 from ..spec.case import Case
 
-# What changes the calls, or how they are judged.
-_DECLARED = (
-    "layout",
-    "contiguous",
-    "lse_base",
-    "normalized",
-    "deterministic",
-    "nondeterministic",
-    "numerics",
-    "batch_invariant",
-    "lse_invariant",
-)
+
+def recipe(impl: Implementation, case: Case, device: str, folder: str | None) -> list[dict[str, Any]]:
+    """Describes each call. With a folder, its tensors are saved there, as the description's `file`."""
+    declared, calls = impl.declared, []
+    for each, repeats in _calls(impl, case):
+        problem = generate(each, torch.device(device)) if folder else outline(each, "meta")
+        call, file = Call(impl, each, problem), folder and f"{folder}/{len(calls)}.safetensors"
+        if file:
+            oracle = ExactOracle(problem, declared.numerics, declared.normalized, declared.tile_n)
+            save_tensors(Path(file), call, {}, oracle)
+        calls.append(
+            describe_call(call)
+            | {"case": each.id, "repeats": repeats, "file": file}
+            | {"out_dtype": str(call.form("out")[1]), "axes": declared.layout}
+            | {"has_probe": declared.probe is not None, "cute_arch": declared.cute_arch}
+        )
+    return calls
 
 
-def recipe(impl: Implementation, cases: Sequence[Case]) -> dict[str, Any]:
-    declared, usual = impl.declared, Declaration()
-    unusual = {key: x for key in _DECLARED if (x := getattr(declared, key)) != getattr(usual, key)}
-    return {
-        "declared": {key: sorted(x) if isinstance(x, frozenset) else x for key, x in unusual.items()},
-        "cute_arch": declared.cute_arch,
-        "probe": declared.probe is not None,
-        "calls": {case.id: _calls(impl, case) for case in cases},
-    }
+def call_bare(function: Callable[..., Any], case_id: str, device: str, delay_seed: int = 0) -> None:
+    """Makes the case's calls with no guard bands and no checks. Scripts import it, for `--bare`."""
+    impl, case, place = Implementation(function), Case.parse(case_id), torch.device(device)
+    impl.probe(place.type, delay_seed)
+    rows, Guarded.rows = Guarded.rows, 0
+    try:
+        for each, repeats in _calls(impl, case):
+            call = Call(impl, each, problem := generate(each, place))
+            for _ in range(repeats):
+                call()
+            if each.misshape:
+                with suppress(Exception):  # It should refuse these shapes.
+                    Call(impl, each, misshapen(problem, each.misshape))()
+        if place.type == "cuda":
+            torch.cuda.synchronize()
+    finally:
+        Guarded.rows = rows
 
 
-def _calls(impl: Implementation, case: Case) -> list[dict[str, Any]]:
-    """None if it declines the case, and two if the case has an `after`."""
+def _calls(impl: Implementation, case: Case) -> list[tuple[Case, int]]:
+    """Returns the cases that are run, with their repeats: none if it is skipped, and two with `after`."""
     if impl.declines(case):
         return []
     before = case._predecessor()
-    earlier = [_call(impl, before, 1)] if before and not impl.declines(before) else []
-    return [*earlier, _call(impl, case, case.repeats)]
-
-
-def _call(impl: Implementation, case: Case, repeats: int) -> dict[str, Any]:
-    problem = outline(case, "meta")
-    call = Call(impl, case, problem)
-    given = dict(zip("qkv", call.arguments, strict=True)) | call.options | {"dout": call._given.dout}
-    tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-    return {
-        "case": case.id,
-        "repeats": repeats,
-        "keywords": {name: None if name in tensors else x for name, x in call.options.items()},
-        "tensors": {
-            name: [str(x.dtype), x.shape, x.stride(), x.requires_grad] for name, x in tensors.items()
-        },
-        "absent": [field.name for field in fields(problem) if getattr(problem, field.name) is None],
-    }
+    earlier = [(before, 1)] if before and not impl.declines(before) else []
+    return [*earlier, (case, case.repeats)]

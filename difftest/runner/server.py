@@ -174,11 +174,11 @@ class Server:
             return {"done": False}
         return {"done": True}
 
-    def recipe(self, spec: dict[str, Any], cases: list[str], device: str) -> dict[str, Any]:
-        """How the implementation is called for these cases."""
+    def recipe(self, spec: dict[str, Any], case: str, device: str, folder: str | None) -> dict[str, Any]:
+        """How the implementation is called for this case. With a folder, the tensors are saved there."""
         impl = IsolatedImplementation(Spec(**spec))
         impl.probe(device)
-        return recipe(impl, list(map(Case.parse, cases)))
+        return {"calls": recipe(impl, Case.parse(case), device, folder)}
 
     def rest(self) -> dict[str, Any]:
         """The case is over."""

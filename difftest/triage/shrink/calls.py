@@ -1,85 +1,81 @@
-"""One call as the script's `main` shows it: the case, what the kernel is given, and how."""
+"""The lines of Python that import a kernel and call it."""
 
+import hashlib
 import json
+import keyword
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+from ...adapter.registry import Spec, import_root
 from ...spec.case import Case
-from ...spec.features import SPARES
 
-_WIDTH, _SEQUENCES_SHOWN = 110, 12
-_AXES = {"bhsd": "(batch, heads, rows, head dim)", "bshd": "(batch, rows, heads, head dim)"}
-_PACKED_AXES = {"bhsd": "(heads, rows, head dim)", "bshd": "(rows, heads, head dim)"}
-_SPARE_VALUES = {"junk": "large numbers", "zeros": "zeros", "nan": "NaN"}
-_ALWAYS_SHOWN = ("dtype", "batch", "heads_q")
-# These differ in the further calls that check an invariance.
-_VARYING = ("return_lse", "max_seqlen_q", "max_seqlen_k")
+_WIDTH = 100
+# The script has imported these by the time that it imports the kernel, or is itself called so.
+_TAKEN = {*sys.stdlib_module_names, "torch", "safetensors", "numpy", "difftest", "repro", "repro_calls"}
 
 
 def literal(value: object) -> str:
+    """Returns Python source for a value. A user's text enters a script's code only through this."""
     plain = isinstance(value, str) and value.isascii()
     return json.dumps(value) if plain else repr(tuple(value) if isinstance(value, list) else value)
 
 
-def call_text(call: Mapping[str, Any], variable: str, case_class: str) -> str:
-    """Defines `attention` and `case`. The call is one of worker/recipe.py's."""
-    case, keywords = call["case"], call["keywords"]
-    invariant = any(
-        getattr(case, key) or key in call["declared"] for key in ("batch_invariant", "lse_invariant")
+def import_folder(spec: Spec) -> Path | None:
+    """Returns the folder that must be on `sys.path` to import this kernel, if any must."""
+    return None if spec.built_in else import_root(spec.file) if spec.file else Path.cwd()
+
+
+def import_lines(spec: Spec, variable: str) -> Iterator[str]:
+    """Yields the statements that bind `variable` to the kernel."""
+    module, _, function = spec.target.rpartition(":")
+    if spec.variant:
+        yield f"from {module} import variant"
+        yield f"{variable} = variant({', '.join(f'{option}=True' for option in spec.variant.split('+'))})"
+        return
+    if spec.file:
+        file = spec.file.resolve()
+        parts = file.relative_to(import_root(file)).with_suffix("").parts
+        module = ".".join(parts).removesuffix(".__init__")
+        if not parts[1:] and (module in _TAKEN or not _is_name(module)):
+            module = f"_kernel_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
+            yield from (
+                "from importlib.util import module_from_spec, spec_from_file_location",
+                f"file = Path({literal(str(file))})",
+                f'spec = spec_from_file_location("{module}", file if file.is_file() else HERE / file.name)',
+                "if spec.name not in sys.modules:",
+                "    spec.loader.exec_module(sys.modules.setdefault(spec.name, module_from_spec(spec)))",
+            )
+    if all(map(_is_name, [*module.split("."), function])):
+        yield f"from {module} import {function} as {variable}"
+    else:
+        yield "import importlib, operator"
+        yield f"{variable} = operator.attrgetter({literal(function)})(importlib.import_module({literal(module)}))"
+
+
+def call_lines(call: Mapping[str, Any], start: str) -> list[str]:
+    """Returns `start` and then the arguments of a call that runner/recipe.py describes."""
+    tensors = [name for name in call["inputs"] if name not in ("q", "k", "v", "dout")]
+    keywords = {name: literal(x) for name, x in call["keywords"].items()} | {name: name for name in tensors}
+    # A NUL stands for each space at which a line must not break.
+    arguments = ", ".join(["q", "k", "v", *(f"{name}={x}".replace(" ", "\0") for name, x in keywords.items())])
+    lines = textwrap.wrap(
+        f"{start}({arguments})",
+        _WIDTH,
+        subsequent_indent=" " * (len(start) + 1),
+        break_long_words=False,
+        break_on_hyphens=False,
     )
-    passed = [name for name in keywords if name in call["tensors"] or (invariant and name in _VARYING)]
-    options = [f"{name}={name if name in passed else literal(x)}" for name, x in keywords.items()]
-    settings = [
-        f"{field.name}={literal(x)}"
-        for field in fields(Case)
-        if (x := getattr(case, field.name)) != field.default or field.name in _ALWAYS_SHOWN
-        if field.name not in ("after", "repeats")
-    ]
-    lines = [
-        *_wrapped("    def attention(", ["q", "k", "v", *passed], "):"),
-        *(f"        # {line}" for line in _description(call)),
-        *_wrapped(f"        return {variable}(", ["q", "k", "v", *options], ")"),
-        "",
-        *_wrapped(f"    case = {case_class}(", settings, ")"),
-    ]
-    return "\n".join(lines)
+    return [line.replace("\0", " ") for line in lines]
 
 
-def kernel_text(call: Mapping[str, Any], kernel_class: str) -> str:
-    declared = (f"{key}={literal(x)}" for key, x in call["declared"].items())
-    return f"{kernel_class}({', '.join(['attention', *declared])})"
+def axes(call: Mapping[str, Any]) -> str:
+    """Returns the names of q's axes."""
+    names = ["heads", "rows"] if call["axes"] == "bhsd" else ["rows", "heads"]
+    return ", ".join(["batch"] * (not Case.parse(call["case"]).packed) + names + ["head dim"])
 
 
-def _description(call: Mapping[str, Any]) -> Iterator[str]:
-    case, tensors = call["case"], call["tensors"]
-    axes = (_PACKED_AXES if case.packed else _AXES)[call["declared"].get("layout", "bhsd")]
-    yield f"The axes of q are {axes}."
-    for name, (dtype, shape, strides, _) in tensors.items():
-        form = f"{dtype.removeprefix('torch.')} {list(shape)}, strides {tuple(strides)}"
-        yield f"{name}: {'the same tensor as k' if name == 'v' and case.k_is_v else form}"
-    if case.lengths:
-        shown = ", ".join(map(str, case.sequences[:_SEQUENCES_SHOWN]))
-        yield f"The (queries, keys) of each sequence: {shown}{', ...' * (case.batch > _SEQUENCES_SHOWN)}"
-    if case.cached:
-        k, v = (_SPARE_VALUES[kind] for kind in SPARES[case.spare])
-        yield f"The unused rows of the cache hold {k} in k, and {v} in v."
-    if case.far:
-        yield f"{case.far.partition('_')[0]} reaches past 2^32 elements, so its buffer takes gigabytes."
-    if case.nan:
-        yield f"One element of {case.nan} is NaN, which must reach the output."
-    if case.misshape:
-        yield f"A further call has shapes that do not fit ({case.misshape}), and must raise."
-    if leaves := [name for name, (*_, requires_grad) in tensors.items() if requires_grad and name != "dout"]:
-        leaves = [name for name in leaves if name != "v" or not case.k_is_v]
-        yield f"The gradients come from torch.autograd.grad(out, [{', '.join(leaves)}], dout)."
-
-
-def _wrapped(start: str, items: list[str], end: str) -> list[str]:
-    if len(line := start + ", ".join(items) + end) <= _WIDTH:
-        return [line]
-    indent = " " * (len(start) - len(start.lstrip()))
-    words = " ".join(f"{item},".replace(" ", "\0") for item in items)
-    lines = textwrap.wrap(words, _WIDTH - len(indent) - 4, break_long_words=False, break_on_hyphens=False)
-    return [start, *(f"{indent}    " + line.replace("\0", " ") for line in lines), indent + end]
+def _is_name(word: str) -> bool:
+    return word.isascii() and word.isidentifier() and not keyword.iskeyword(word)

@@ -4,6 +4,7 @@ import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import UsageError
 from ...results.records import FAILING, Result
@@ -29,6 +30,12 @@ def say(text: str) -> None:
 
 def _headline(result: Result) -> str:
     return result.diagnosis.partition("\n")[0][:400]
+
+
+class Written(NamedTuple):
+    path: Path
+    python: list[str]  # the command that runs it, up to its name
+    standalone: bool
 
 
 @dataclass
@@ -67,13 +74,14 @@ class Job:
         for line in (f"{took}.", *account(runner, search)):
             say(line)
 
-        path = self._write(search.best, search.rate, passing_lines(search))
+        written = self._write(search.best, search.rate, passing_lines(search))
         if search.interrupted:
             if self.suite:
                 say(f"Not added to {self.suite}, since the search was interrupted.")
             return INTERRUPTED
-        done = [self._add(search.best), self._verify(path, search), self._sanitize(path)]
-        return PASSED if all(done) else FAILED
+        added = self._add(search.best)
+        written, verified = self._verify(written, search)
+        return PASSED if self._sanitize(written) and added and verified else FAILED
 
     def _check_same_kernel(self) -> None:
         if self._changed():
@@ -102,34 +110,36 @@ class Job:
         if self.sanitizer and result.status in ("pass", "inconclusive"):
             self._sanitize(self._write(start, Rate(), []))
 
-    @property
-    def _python(self) -> list[str]:
-        return rerun.interpreter(self.runner.subject.info.mode == "emulated", self.runner.delay_seed)
+    def _write(
+        self, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True
+    ) -> Written:
+        made = script.render(self.runner, failure, rate, passing, standalone=standalone)
+        # Only a second attempt asks for a script that is not standalone, and it replaces the first.
+        path = made.write(self.out, overwrite=self.overwrite or not standalone)
+        # check_case starts the emulation itself.
+        emulated = made.standalone and self.runner.subject.info.mode == "emulated"
+        python = rerun.interpreter(emulated, self.runner.delay_seed)
+        name = f"./{path}" if str(path).startswith("-") else str(path)
+        say(f"Script: {shlex.join([*(python[2:] or ['python']), name])}")
+        return Written(path, python, made.standalone)
 
-    def _write(self, failure: Failure, rate: Rate, passing: list[str]) -> Path:
-        path = script.render(self.runner, failure, rate, passing).write(self.out, overwrite=self.overwrite)
-        command = self._python[2:] or ["python"]
-        say(f"Script: {shlex.join([*command, f'./{path}' if str(path).startswith('-') else str(path)])}")
-        return path
-
-    def _verify(self, path: Path, search: Search) -> bool:
-        limits = self.runner.limits
+    def _verify(self, written: Written, search: Search) -> tuple[Written, bool]:
+        """Runs the script. Returns the one that stays, and whether nothing is known to be wrong with it."""
+        limits, result = self.runner.limits, search.best.result
         if self.runner.subject.info.mode == "compiled":
             say("The script was not run: it needs a GPU.")
-            return True
-        if search.best.result.status == "timeout" and limits.run > _LONGEST_WAIT:
+            return written, True
+        if result.status == "timeout" and limits.run > _LONGEST_WAIT:
             say(f"The script was not run: it would hang for {limits.run:g} s.")
-            return True
+            return written, True
         tries = _FLAKY_SCRIPT_RUNS if search.tries > 1 else 1
-        why = rerun.why_not_failing(
-            self._python, path, limits.run + limits.compile, tries, search.best.result
-        )
-        say(
-            f"The script was run, and DID NOT show the failure: {why}"
-            if why
-            else "The script was run, and it fails."
-        )
-        return not why
+        why = rerun.why_not_failing(written.python, written.path, limits.run + limits.compile, tries, result)
+        if why and written.standalone:
+            say(f"Stored tensors alone do not show the failure ({why}), so the script will call check_case.")
+            other = self._write(search.best, search.rate, passing_lines(search), standalone=False)
+            return self._verify(other, search)
+        say(f"The script was run, and {f'DID NOT show the failure: {why}' if why else 'it fails.'}")
+        return written, not why
 
     def _add(self, failure: Failure) -> bool:
         if self.suite is None:
@@ -145,11 +155,11 @@ class Job:
         say(f"Added to {self.suite}." if new else f"{self.suite} already has it.")
         return True
 
-    def _sanitize(self, path: Path) -> bool:
+    def _sanitize(self, written: Written) -> bool:
         if self.sanitizer is None:
             return True
         limits = self.runner.limits
-        findings = rerun.sanitize(*self.sanitizer, self._python, path, limits.run + limits.compile)
+        findings = rerun.sanitize(*self.sanitizer, written.python, written.path, limits.run + limits.compile)
         say(f"compute-sanitizer {self.sanitizer[1]}: {findings.lines[0]}")
         for line in findings.lines[1:]:
             say(f"  {line[:400]}")

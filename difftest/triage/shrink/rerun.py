@@ -1,5 +1,6 @@
 """Running the script: plainly, to see that it fails, or under compute-sanitizer."""
 
+import json
 import os
 import re
 import shutil
@@ -12,28 +13,36 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...emulation.faults import KernelFault
 from ...errors import UsageError
+from ...results.failures import Code, Failure
 from ...results.records import Result
-from .same_failure import same_fault, same_message
-from .script import LAST_CALL, PASSED
+from .script import LAST_CALL, OUTCOME
 
 _SANITIZER = "compute-sanitizer"
 _PREFIX = "========= "
 _SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) .*", re.MULTILINE)
 _LINES_SHOWN = 12
-# From the script's `say_outcome`, and from faulthandler.
-_OUTCOME = re.compile(r"^Outcome: (fail|error|crash) (.*)", re.MULTILINE)
-_HANG = re.compile(r"Timeout \([\d:., days]+\)!$", re.MULTILINE)
+_OUTCOME = re.compile(rf"^{OUTCOME} (\[.*\])$", re.MULTILINE)
+_HANG = re.compile(r"Timeout \([\d:., days]+\)!$", re.MULTILINE)  # from faulthandler
+_COLOUR, _NUMBER = re.compile(r"\x1b\[[0-9;]*m"), re.compile(r"0x[0-9a-f]+|[\d.]*\d")
+_FORM = (Code.WRONG_RETURN, Code.NOT_A_TENSOR, Code.WRONG_SHAPE, Code.WRONG_DTYPE, Code.WRONG_DEVICE)
+# A script has one code for a wrong form, and one for a hang. Chance decides between a bias and a bound.
+_SAME_CODE: dict[str, str] = {
+    **dict.fromkeys(_FORM, "wrong_form"),
+    Code.COMPILE_TIMEOUT: Code.HUNG,
+    Code.BIASED: Code.BEYOND_BOUND,
+}
 
 
 def interpreter(emulated: bool, delay_seed: int) -> list[str]:
-    """The words before the script's name."""
+    """Returns the command that runs a script, up to its name."""
     delay = ["--delay-seed", str(delay_seed)] if delay_seed else []
     return [sys.executable, *(["-m", "difftest", "exec", *delay] if emulated else [])]
 
 
 def _run(command: Sequence[str], seconds: float, variables: Mapping[str, str]) -> tuple[int | None, str]:
-    """The exit status, or None after `seconds`, and what it printed. None of its children outlives it."""
+    """Returns the exit status, or None after `seconds`, and the output. No child process outlives it."""
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command,
@@ -59,38 +68,56 @@ def _run(command: Sequence[str], seconds: float, variables: Mapping[str, str]) -
 def why_not_failing(
     python: Sequence[str], script: Path, seconds: float, tries: int, expected: Result
 ) -> str | None:
-    """None if the script's call under test fails as `expected` did, in one of the tries."""
+    """Returns None if the call under test fails as `expected` did in one of the tries, or else what it did."""
     why = None
     for _ in range(tries):
         code, output = _run([*python, str(script.absolute())], seconds, {})
         if LAST_CALL not in output:
             return "it stopped before the call: " + output.strip().rpartition("\n")[2]
-        same, why = _ending(code, output.partition(LAST_CALL)[2], expected)
-        if same:
+        found = _failures(code, output.partition(LAST_CALL)[2])
+        if _kind(expected.failures[0]) in map(_kind, found):
             return None
+        why = _summary(found)
     return why
 
 
-def _ending(code: int | None, output: str, expected: Result) -> tuple[bool, str]:
-    """Whether the script ended as expected, and how it ended."""
+def _failures(code: int | None, output: str) -> list[Failure]:
+    """Returns what the script reported, or else how its process ended."""
     if outcome := _OUTCOME.search(output):
-        status, detail = outcome.groups()
-        if status == "fail":
-            same = expected.status == "fail" and same_fault(expected, set(detail.split()))
-            return same, f"it failed other checks: {detail}"
-        if expected.cause == "protocol":  # The emulator raises what a worker stores as a wrong result.
-            same = detail.startswith("KernelFault: ")
-        else:
-            # A GPU reports its faults late, in the words of whichever library meets them.
-            same = status == expected.status and (status == "crash" or same_message(expected, detail))
-        return same, f"it raised {detail[:400]}"
+        return [Failure(**each) for each in json.loads(outcome[1])]
     if code is None or _HANG.search(output):
-        return expected.status == "timeout", "it hung"
-    if PASSED in output:
-        return False, "it passed"
+        return [Failure(Code.HUNG)]
+    if code >= 0:
+        return [Failure(Code.EXITED, data={"status": code})]
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    how = f"exited with status {code}" if code >= 0 else f"was killed by {name}"
-    return expected.status == "crash" and bool(re.search(rf"{how}\b", expected.diagnosis)), f"it {how}"
+    return [Failure(Code.KILLED, data={"signal": name})]
+
+
+def _kind(failure: Failure) -> tuple[object, ...]:
+    """Returns what a worker's failure and a script's must share."""
+    data = failure.data
+    if failure.code != Code.EXCEPTION:
+        code = _SAME_CODE.get(failure.code, failure.code)
+        return code, failure.tensor, data.get("signal"), data.get("status", 0)
+    if data["type"] == KernelFault.__name__:  # The emulator raises what a worker stores as a wrong result.
+        return _kind(Failure(Code.PROTOCOL))
+    message = _COLOUR.sub("", data.get("message", "")).strip().partition("\n")[0]
+    return failure.code, data["type"], _NUMBER.sub("#", message)[:200]
+
+
+def _summary(found: list[Failure]) -> str:
+    match found:
+        case []:
+            return "it passed"
+        case [Failure(data={"type": name, "message": message})]:
+            return f"it raised {name}: {message[:400]}"
+        case [Failure(Code.HUNG)]:
+            return "it hung"
+        case [Failure(Code.EXITED, data={"status": status})]:
+            return f"it exited with status {status}"
+        case [Failure(Code.KILLED, data={"signal": name})]:
+            return f"it was killed by {name}"
+    return f"it failed other checks: {', '.join(f'{each.code} {each.tensor}'.strip() for each in found)}"
 
 
 def find_sanitizer() -> str:

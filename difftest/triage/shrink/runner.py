@@ -1,7 +1,7 @@
 """Running a sequence of calls in one supervised process."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -69,13 +69,13 @@ class Runner:
                 return Result(steps[-1].case.id, steps[-1].impl, "unsupported", reason=reason)
         return results[-1]
 
-    def recipe(self, impl: str, cases: Sequence[Case]) -> dict[str, Any]:
-        """See worker/recipe.py."""
+    def recipe(self, impl: str, case: Case, folder: str | None) -> list[dict[str, Any]]:
+        """See runner/recipe.py."""
         self._supervisor.close()
         worker = Worker(self.limits, self._environment, self._fork_server)
         try:
             spec = asdict(self.subjects[impl].spec)
-            return worker.ask("recipe", spec=spec, cases=[case.id for case in cases], device=self.device)
+            return worker.ask("recipe", spec=spec, case=case.id, device=self.device, folder=folder)["calls"]
         except WorkerLost as lost:
             last = lost.output.strip().rpartition("\n")[2]
             raise UsageError(f"{impl} no longer loads: {lost}. {last}") from None

@@ -1,157 +1,198 @@
-"""The standalone script: a failure that anyone with torch and the kernel can run."""
+"""Writes `repro.py`: a failure that anyone with the kernel can run, in at most 80 lines."""
 
 import functools
 import math
 import os
-import shutil
-import sys
+import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from ...adapter.declaration import ATTRIBUTE
-from ...adapter.registry import Spec, import_root
 from ...errors import UsageError
+from ...results.failures import Code
 from ...results.store import write_atomically
-from ...spec.captures import find as find_capture
-from ...spec.case import Case
 from ...text import printable
-from . import parts
-from .calls import call_text, kernel_text, literal
-from .inline import Inliner, adapter_of
-from .modules import COPY_PREFIX, Name, adapters_folder
+from .calls import axes, call_lines, import_folder, import_lines, literal
 from .runner import Runner
 from .search import Failure, Rate
 
-NAME = "repro.py"
-# The script prints these before the call that should fail, and when nothing did.
-LAST_CALL, PASSED = "The call under test:", "PASS: every check held."
+NAME, MAX_LINES = "repro.py", 80
+# The script prints these before the call that should fail, and before the JSON list of its failures.
+LAST_CALL, OUTCOME = "The call under test:", "Outcome:"
+# No more calls than these would fit in a standalone script.
+_TENSOR_FILES = ("repro.safetensors", "repro-earlier1.safetensors", "repro-earlier2.safetensors")
+_CALLS_FILE = "repro_calls.py"
+_FILES = (NAME, _CALLS_FILE, *_TENSOR_FILES)
+_MAX_ELEMENTS = 2**24  # of the inputs and the output; their file then takes up to about 300 MB
 _SCRIPT_MISS = 0.001
+# A script that calls check_case must also load the checks, within the time that it allows for a hang.
+_LOADING_SECONDS = 10
 
 
 @dataclass
 class Script:
-    text: str
-    packages: set[str]  # of ours, which it imports from copies beside it
+    files: dict[str, bytes]  # by name
+    standalone: bool  # it compares with stored tensors, and does not call check_case
 
     def write(self, folder: Path, *, overwrite: bool) -> Path:
         check_folder(folder, overwrite=overwrite)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / NAME, self.text.encode(errors="backslashreplace"))
-            for name in self.packages:
-                source, target = adapters_folder() / name, folder / f"{COPY_PREFIX}{name}"
-                shutil.copytree(
-                    source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-                )
+            for name in reversed(_FILES):
+                if name in self.files:
+                    write_atomically(folder / name, self.files[name])
+                else:
+                    (folder / name).unlink(missing_ok=True)
         except OSError as error:
             raise UsageError(f"--out {folder}: {error.strerror}. Name another folder.") from None
         return folder / NAME
 
 
 def check_folder(folder: Path, *, overwrite: bool) -> None:
-    ours = [NAME, *(f"{COPY_PREFIX}{path.parent.name}" for path in adapters_folder().glob("*/__init__.py"))]
-    for path in (folder / name for name in ours):
+    for path in (folder / name for name in _FILES):
         if not overwrite and (path.is_symlink() or path.exists()):
             raise UsageError(f"{path} exists. Name another --out, or add --overwrite to replace it.")
 
 
-def render(runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> Script:
-    names = list(dict.fromkeys(step.impl for step in failure.steps))
-    specs = {name: runner.subjects[name].spec for name in names}
-    kernels: dict[str, dict[str, Any]] = {
-        name: runner.recipe(name, [step.case for step in failure.steps if step.impl == name])
-        | {"variable": f"kernel{number if names[1:] else ''}"}
-        for number, name in enumerate(names, 1)
-    }
-    calls = [
-        call | {"impl": name, "case": Case.parse(call["case"]), "declared": kernels[name]["declared"]}
-        for name, case in failure.steps
-        for call in kernels[name]["calls"][case.id]
-    ]
-    adapters = {name: adapter_of(spec) for name, spec in specs.items() if spec.built_in}
-    loads_files = len(adapters) < len(specs)
-    roots = ["load"] * loads_files + ["Kernel"] + ["rehearse"] * (len(calls) > 1) + ["check"]
-    inliner = Inliner(
-        parts.sections([name for name, _ in adapters.values()], roots),
-        parts.tailoring(
-            calls, ["main", "attention", "case", *(each["variable"] for each in kernels.values())]
-        ),
-    )
-    spelt = {root: inliner.spelling(Name(parts.HARNESS, root)) for root in (*roots, "Case")}
-    for call in calls:
-        call["text"] = call_text(call, kernels[call["impl"]]["variable"], spelt["Case"])
-        call["kernel"] = kernel_text(call, spelt["Kernel"])
-    for name, kernel in kernels.items():
-        if name in adapters:
-            kernel |= {"source": inliner.spelling(adapters[name][0]) + adapters[name][1], "probe": False}
-        else:
-            kernel["source"] = f"{spelt['load']}({_whereabouts(specs[name])})"
-
-    result, limits = failure.result, runner.limits
-    text = _template().render(
-        result=result,
-        case=failure.steps[-1].case,
-        calls=calls,
-        spelt=spelt,
-        kernel=kernels[failure.steps[-1].impl],
-        kernels=kernels.values(),
-        loads_files=loads_files,
-        imports=_import_lines(inliner.imports | {"import faulthandler", "import sys", "import torch"}),
-        sections=inliner.sections,
-        captures={digest: str(find_capture(digest)) for call in calls if (digest := call["case"].capture)},
-        python_path=[
-            str(Path(entry).resolve())
-            for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-            if entry
-        ],
-        versions={name: runner.subjects[name].info.version for name in kernels} | runner.environment,
-        device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
-        delay_seed=runner.delay_seed,
-        passing=passing,
-        rate=rate,
-        attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
-        # The script cannot tell compiling from running, so it allows for what a whole run has taken.
-        timeout=math.ceil(
-            limits.run + (runner.longest_run if result.status == "timeout" else limits.compile)
-        ),
-        ATTRIBUTE=ATTRIBUTE,
-        LAST_CALL=LAST_CALL,
-        PASSED=PASSED,
-    )
-    return Script(text, inliner.packages)
+def render(
+    runner: Runner, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True
+) -> Script:
+    """Returns a standalone script if one is wanted, can show the failure and fits. Else it calls check_case."""
+    writer = _Writer(runner, failure, rate, passing)
+    return (standalone and writer.tensors_suffice() and writer.standalone()) or writer.with_check_case()
 
 
-def _import_lines(statements: set[str]) -> list[list[str]]:
-    """Those of the standard library, and the others. Each module has one `from` line."""
-    names: dict[str, list[str]] = {}
-    for statement in sorted(each for each in statements if each.startswith("from ")):
-        start, _, name = statement.partition(" import ")
-        names.setdefault(start, []).append(name)
-    lines = sorted(each for each in statements if each.startswith("import "))
-    lines += [f"{start} import {', '.join(each)}" for start, each in names.items()]
-    standard = [line for line in lines if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
-    return [standard, [line for line in lines if line not in standard]]
+class _Writer:
+    def __init__(self, runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> None:
+        self._runner, self._rate, self._passing = runner, rate, passing
+        self._steps, self._result = failure
+        last, *others = dict.fromkeys(step.impl for step in reversed(self._steps))
+        self._variables = {name: f"kernel{n}" for n, name in enumerate(others, 2)} | {last: "kernel"}
+
+    def tensors_suffice(self) -> bool:
+        """Returns whether calling the kernel on stored tensors can show the failure."""
+        result, cases = self._result, [step.case for step in self._steps]
+        # The emulator raises a protocol fault, so a plain call shows it.
+        breach = "contract" in result.failed_checks and result.failures[0].code != Code.PROTOCOL
+        further_checks = any(c.nan or c.misshape or c.batch_invariant or c.lse_invariant for c in cases)
+        elements = sum(
+            c.batch * (c.heads_q * c.seqlen_q + c.heads_kv * c.seqlen_k) * (c.head_dim + c.head_dim_v)
+            + c.batch * c.seqlen_q * (c.heads_q * c.seqlen_k * bool(c.mask) + (c.topk or 0))
+            for c in cases
+        )
+        large = elements > _MAX_ELEMENTS or any(c.far for c in cases) or len(cases) > len(_TENSOR_FILES)
+        return not (breach or further_checks or large or self._runner.subject.info.mode == "compiled")
+
+    def standalone(self) -> Script | None:
+        """Returns the script that needs only torch, safetensors and the kernel, if it fits."""
+        calls, files = [], {}
+        with tempfile.TemporaryDirectory() as folder:
+            for impl, case in self._steps:
+                for call in self._runner.recipe(impl, case, folder):
+                    calls.append(call | {"impl": impl, "variable": self._variables[impl]})
+                    calls[-1]["data"] = Path(call["file"]).read_bytes()
+        if len(calls) > len(_TENSOR_FILES):
+            return None
+        for call, name in zip([calls[-1], *calls[:-1]], _TENSOR_FILES, strict=False):
+            call["name"], files[name] = name, call["data"]
+        probes = {
+            f"{call['variable']}.{ATTRIBUTE}.probe(DEVICE.type)": None
+            for call in calls
+            if call["has_probe"] and not self._runner.subjects[call["impl"]].spec.built_in
+        }
+        run = "`python repro.py`"
+        if calls[-1]["cute_arch"] == "sm_100a":
+            delay = f"--delay-seed {self._runner.delay_seed} " * bool(self._runner.delay_seed)
+            run += f" on a Blackwell GPU, or `difftest exec {delay}repro.py` on Hopper"
+        imports = [self._path_line(), *self._import_lines(), *probes]
+        text = self._text("standalone", run, calls=calls, imports=imports, timeout=self._timeout())
+        return Script({NAME: text} | files, standalone=True) if text else None
+
+    def with_check_case(self) -> Script:
+        *earlier, (impl, case) = self._steps
+        kernels = self._import_lines()
+        if earlier:
+            rows = (f"    ({self._variables[step.impl]}, {literal(step.case.id)})," for step in earlier)
+            kernels += ["EARLIER = [  # the calls that the failure needs first", *rows, "]"]
+        context = {
+            "case": case.id,
+            "call": self._runner.recipe(impl, case, None)[-1],
+            "has_earlier": bool(earlier),
+            "captures": sorted({step.case.capture for step in self._steps if step.case.capture}),
+            "timeout": self._timeout() + _LOADING_SECONDS + math.ceil(self._runner.longest_run),
+        }
+        fill = functools.partial(self._text, "check_case", "`python repro.py`", **context)
+        if text := fill(imports=[self._path_line(), *kernels]):
+            return Script({NAME: text}, standalone=False)
+        text = fill(imports=[self._path_line(), "from repro_calls import *"])
+        assert text, "the rest of the script has a fixed length, but for a line for each of the inputs"
+        start = ["import sys", "from pathlib import Path", "", "HERE = Path(__file__).parent"]
+        return Script({NAME: text, _CALLS_FILE: _encoded([*start, *kernels])}, standalone=False)
+
+    def _path_line(self) -> str:
+        """The kernel is looked for where it was, and then beside the script, which may have moved."""
+        folders = (import_folder(self._runner.subjects[name].spec) for name in self._variables)
+        inherited = (Path(entry).resolve() for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry)
+        first, last = ([literal(str(path)) for path in paths if path] for paths in (folders, inherited))
+        return f"sys.path[:0] = [{', '.join(dict.fromkeys([*first, 'str(HERE)', *last]))}]"
+
+    def _import_lines(self) -> list[str]:
+        """In the order of their first calls, as in the worker."""
+        names = dict.fromkeys(step.impl for step in self._steps)
+        specs = {self._variables[name]: self._runner.subjects[name].spec for name in names}
+        return [line for variable, spec in specs.items() for line in import_lines(spec, variable)]
+
+    def _timeout(self) -> int:
+        """The script cannot tell compiling from running, so it allows for what a whole run has taken."""
+        limits, hang = self._runner.limits, self._result.status == "timeout"
+        return math.ceil(limits.run + (self._runner.longest_run if hang else limits.compile))
+
+    def _text(self, template: str, run: str, **context: Any) -> bytes | None:
+        """Returns the script, with as much of its header as fits, or None if too little does."""
+        runner, rate = self._runner, self._rate
+        body = _templates().get_template(f"{template}.py.jinja").render(
+            device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
+            delay_seed=runner.delay_seed,
+            attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
+            crashes=self._result.status == "crash",
+            **context,
+        )
+        seen, *details = (self._result.diagnosis or "it passed").splitlines()[:8]
+        versions = {name: runner.subjects[name].info.version for name in self._variables} | runner.environment
+        # No user's text is in the first two lines, where Python would look for an encoding.
+        start = [
+            "An attention call that goes wrong. This script exits with 0 once it is right.",
+            f"Run {run}. For a memory checker, `--bare` drops the guard bands and checks.",
+            f"Kernel: {self._result.impl}",
+            f"Case:   {self._steps[-1].case.id}",
+            f"With:   {', '.join(f'{name} {version}' for name, version in versions.items() if version)}",
+            f"Seen:   {seen}",
+        ]
+        flaky = [f"Flaky:  it failed in {rate.hits} of {rate.runs} fresh processes"] * (rate.flaky and rate.hits > 0)
+        if (room := MAX_LINES - len(start) - len(body.splitlines())) < 0:
+            return None
+        notes = [*flaky, *(f"Passes: {line}" for line in self._passing)]
+        more = [f"        {line}" for line in details[: max(0, room - len(notes[:3]))]]
+        header = [f"# {printable(line)[:400]}" for line in [*start, *[*more, *notes][:room]]]
+        return _encoded([*header, *body.splitlines()])
+
+
+def _encoded(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    # Text from users and kernels enters only through these two.
-    environment.filters |= {"literal": literal, "comment": lambda text: printable(str(text))[:400]}
-    return environment.from_string(files(__package__).joinpath("repro.py.jinja").read_text("utf-8"))
-
-
-def _whereabouts(spec: Spec) -> str:
-    """The arguments with which the script's `load` finds a user's function."""
-    module, _, function = spec.target.rpartition(":")
-    folder = Path.cwd()
-    if spec.file:
-        folder = import_root(spec.file)
-        module = spec.file.resolve().relative_to(folder).as_posix()
-    return ", ".join(map(literal, (str(folder), module, function)))
+    environment.filters["literal"] = literal
+    environment.globals.update(axes=axes, call_lines=call_lines, LAST_CALL=LAST_CALL, OUTCOME=OUTCOME)
+    return environment

@@ -1,0 +1,108 @@
+"""One call's inputs, outputs, references and bounds as a safetensors file. docs/shrink.md lists its keys."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from ..adapter.call import Call
+from ..oracle.checks import bias_limit
+from ..oracle.exact import ExactOracle
+from ..results.store import write_atomically
+
+# A guard band is a multiple of this many elements, so the rest of an offset is the layout's own.
+_GUARD_UNIT = 256
+
+
+def input_tensors(call: Call) -> dict[str, Tensor]:
+    """Returns the tensors that the kernel is given, by name, with `dout` if the case has gradients."""
+    given = dict(zip("qkv", call.arguments, strict=True)) | call.options | {"dout": call._given.dout}
+    return {name: x for name, x in given.items() if isinstance(x, Tensor)}
+
+
+def describe_call(call: Call) -> dict[str, Any]:
+    """Returns, as JSON data, all about a call but the values of its tensors."""
+    tensors = input_tensors(call)
+    return {
+        "inputs": {
+            name: {
+                "dtype": str(x.dtype).removeprefix("torch."),
+                "shape": list(x.shape),
+                "strides": list(x.stride()),
+                "offset": x.storage_offset() % _GUARD_UNIT,
+            }
+            for name, x in tensors.items()
+        },
+        "keywords": {name: x for name, x in call.options.items() if name not in tensors},
+        "k_is_v": tensors["k"] is tensors["v"],
+        "gradients": [name for name, x in tensors.items() if x.requires_grad and _is_own(name, tensors)],
+    }
+
+
+def save_tensors(path: Path, call: Call, outputs: Mapping[str, Any], oracle: ExactOracle) -> None:
+    """Writes the call's inputs, `outputs`, and each output's reference and bound, in the kernel's layout.
+
+    `outputs` is what `call()` returned, and may be empty. Those of a wrong shape are left out.
+    """
+    described = describe_call(call)
+    tensors = {
+        name: x if name in ("q", "k", "v") else x[tuple(slice(None if step else 1) for step in x.stride())]
+        for name, x in input_tensors(call).items()
+    }
+    for name, expected in _expected(call, oracle, described["gradients"]).items():
+        prefix = "" if name == "out" else f"{name}_"
+        tensors |= {prefix + key: _own_axes(call, name, _stored(call, name, x)) for key, x in expected.items()}
+        if isinstance(x := outputs.get(name), Tensor) and x.shape == call.form(name)[0]:
+            tensors[name] = _own_axes(call, name, x)
+    copies = {
+        name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, x in tensors.items()
+    }
+    write_atomically(path, save(copies, {key: json.dumps(x) for key, x in described.items()}))
+
+
+def _is_own(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    return name != "v" or tensors["v"] is not tensors["k"]
+
+
+def _expected(call: Call, oracle: ExactOracle, gradients: list[str]) -> dict[str, dict[str, Tensor]]:
+    """Returns the dense float64 tensors that each output is compared with."""
+    ref, log_base = oracle.judge.reference, math.log(call.declared.lse_base)
+    expected = {
+        "out": {"reference": ref.out, "bound": ref.limit.masked_fill(ref.empty, 0)},
+        "lse": {"reference": ref.lse[..., 0] / log_base, "bound": ref.lse_limit[..., 0] / log_base},
+    }
+    if rows := oracle.judge._distinct_rows:
+        allowed = ref.deviation * bias_limit(rows) * int(ref.averaged.sum()) * ref.out.shape[-1]
+        expected["out"]["bias_weights"] = torch.where(ref.averaged, ref.out.sign() / allowed, 0.0)
+    for name in (f"d{name}" for name in gradients):
+        exact, bound = oracle.gradients[name]
+        # A gradient that the dtype cannot hold has no right value.
+        overflows = exact.abs() + bound >= torch.finfo(call.form(name)[1]).max
+        expected[name] = {"reference": exact, "bound": bound.masked_fill(overflows, math.inf)}
+    return expected
+
+
+def _stored(call: Call, name: str, dense: Tensor) -> Tensor:
+    """Returns the elements of `dense` that the kernel's output holds. It undoes `call.natural`."""
+    like = "out" if name == "lse" else name
+    shape = call.form(like)[0]
+    # Number the output's elements from 1, and see where they go. Padding gets 0.
+    numbers = torch.arange(1, math.prod(shape) + 1, device=dense.device).view(shape)
+    places = call.natural({like: numbers})[like]
+    if name == "lse":
+        places, shape = places[..., -1] // shape[-1], shape[:-1]
+    stored = dense.new_zeros(math.prod(shape) + 1)
+    stored[places] = dense
+    return stored[1:].view(shape)
+
+
+def _own_axes(call: Call, name: str, x: Tensor) -> Tensor:
+    """Returns a tensor that has the axes of `call.form` with the axes that the kernel uses."""
+    shape = call.own_shape(name, x.shape)
+    return (x.transpose(1, 2) if call.declared.layout == "bshd" and x.dim() == 4 else x).reshape(shape)
