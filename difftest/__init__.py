@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .adapter.declaration import implementation
 from .adapter.facts import compiling, report_backend, timed
+from .api import check_case, make_inputs
 from .check.assertion import assert_attention_close
 from .errors import Unavailable
 from .spec.case import Case
@@ -17,8 +18,10 @@ __all__ = [
     "Unavailable",
     "assert_attention_close",
     "capture",
+    "check_case",
     "compiling",
     "implementation",
+    "make_inputs",
     "report_backend",
     "timed",
 ]

@@ -67,20 +67,21 @@ def statuses(folder="out"):
     return {key: line["status"] for key, line in results(folder).items()}
 
 
-class Deaf:
-    """Stands where the line to a supervisor would be."""
+def Deaf():
+    from difftest.check.monitor import Monitor
 
-    def enter(self, stage):
-        pass
+    return Monitor()
 
 
-def bench(case, device="cpu"):
+def bench(case, device="cpu", details=True):
     import torch
 
     from difftest import Case
     from difftest.check.case_check import CaseCheck
 
-    return CaseCheck(Case.parse(case) if isinstance(case, str) else case, torch.device(device), Deaf())
+    return CaseCheck(
+        Case.parse(case) if isinstance(case, str) else case, torch.device(device), Deaf(), details
+    )
 
 
 def check(function, case, device="cpu"):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..inputs import storage
 from ..inputs.problem import Problem
+from ..results.failures import Failure
 from ..spec.case import Case
 from . import facts
 from .arguments import Arguments
@@ -96,7 +97,7 @@ class Call:
                 converted[name] = storage.unpacked(x, lengths, padding)
         return converted
 
-    def damage(self) -> str | None:
+    def damage(self) -> Failure | None:
         with torch.no_grad():
             return next(filter(None, (guarded.damage() for guarded in self.buffers.values())), None)
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UsageError, suggest
+from ..results.failures import Code, Failure
 from . import pin
 from .registry import Spec, import_root
 
@@ -39,17 +40,17 @@ def load_function(spec: Spec) -> Callable[..., Any]:
     return function
 
 
-def describe(error: BaseException) -> str:
-    """An exception in one line, with the innermost place that is not ours or torch's."""
+def describe(error: BaseException) -> Failure:
+    """An exception, with the innermost place that is not ours or torch's."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
     ]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    place = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # CuTe DSL colours its errors.
     text = text if len(text) <= 2000 else text[:2000] + " ..."
-    return f"{type(error).__name__}: {text}".removesuffix(": ") + place
+    return Failure(Code.EXCEPTION, data={"type": type(error).__name__, "message": text, "place": place})
 
 
 def _remedy(error: BaseException) -> str:

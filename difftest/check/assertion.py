@@ -56,11 +56,11 @@ def assert_attention_close(
     casting = torch.is_autocast_enabled(q.device.type)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():
         outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
-        fault = form_fault("the output", out, (*q.shape[:3], v.shape[3]), q.dtype, q)
+        fault = form_fault("out", out, (*q.shape[:3], v.shape[3]), q.dtype, q)
         if lse is not None:
-            fault = fault or form_fault("the LSE", lse, q.shape[:3], torch.float32, q)
+            fault = fault or form_fault("lse", lse, q.shape[:3], torch.float32, q)
         if fault:
-            raise AssertionError(fault)
+            raise AssertionError(str(fault))
         checker = Checker(problem, declared, normalized, TILE)
         if not (verdict := checker.clear_pass(outputs)):
             check_finite(q, k, v)
@@ -68,7 +68,7 @@ def assert_attention_close(
         if verdict.failures:
             kernel = Declaration(normalized=normalized, numerics=declared)
             lines = diagnose(problem, checker.exact, verdict, outputs, kernel, (q, k, v)).lines
-            raise AssertionError("\n".join([*lines, *verdict.failures.values()]))
+            raise AssertionError("\n".join([*lines, *map(str, verdict.failures.values())]))
         if "zeros" in checker.blind_spots(list(outputs)):
             raise AssertionError(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "

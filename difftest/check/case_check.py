@@ -1,67 +1,113 @@
-"""One case in a worker: its inputs and references, shared by the implementations that run it."""
+"""The one sequence of calls and checks that gives a result."""
+
+from bdb import BdbQuit
+from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..adapter import facts
 from ..adapter.call import Call, Outputs
 from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
-from ..inputs.problem import generate
+from ..inputs.problem import Problem, generate
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.fused.checker import Checker
 from ..oracle.fused.passes import digest, distances, normal
 from ..results.records import Result
 from ..spec.case import Case
+from ..toolchain.modes import COMPILED
 from .contract import Trial, run_trial, synchronize
-from .exceptions import is_unsupported
-from .explain import Failure
+from .exceptions import Fitness, from_exception, is_unsupported
+from .explain import Explainer
 from .invariance import invariances
+from .memory import too_big
 from .metrics import exact_pairs, set_aside_nonfinite
 from .monitor import Monitor
 from .poison import poison
 from .refusal import unrefused
 
 
+def check_case(
+    load: Callable[[], Implementation], name: str, check: "CaseCheck", save_to: str | None = None
+) -> tuple[Result, Fitness]:
+    """The result of an implementation on a case, whatever it raises, but for a user's own interruption."""
+    case, fitness, facts.current.backend = check.case, Fitness(), None
+    try:
+        impl = load()
+        if reason := impl.declines(case):
+            result = Result(case.id, name, "unsupported", reason=reason)
+        elif impl.mode == COMPILED:
+            from .compile_only import compile_case
+
+            result = compile_case(case, name, impl, check.monitor)
+        elif failure := too_big(case, check.device):
+            result = Result(case.id, name, "unsupported", reason=str(failure), failures=[failure])
+        else:
+            result = check.check(name, impl, save_to)
+    except BaseException as error:
+        if check.monitor.interactive and isinstance(error, KeyboardInterrupt | BdbQuit):
+            raise
+        result, fitness = from_exception(error, case.id, name, check.device, check.monitor.stage)
+    result.backend = facts.current.backend
+    return result, fitness
+
+
 class CaseCheck:
-    def __init__(self, case: Case, device: torch.device, monitor: Monitor) -> None:
-        self.case, self._device, self._monitor = case, device, monitor
-        self._problem = generate(case, device, normal)
+    """A case's inputs and references, shared by the implementations that run it.
+
+    Without `details`, a result has a status but no diagnosis or metrics.
+    """
+
+    def __init__(self, case: Case, device: torch.device, monitor: Monitor, details: bool = True) -> None:
+        self.case, self.device, self.monitor, self._details = case, device, monitor, details
         self._checkers: dict[tuple[object, ...], Checker] = {}
         self._outputs: dict[str, Tensor] = {}
+
+    @cached_property
+    def problem(self) -> Problem:
+        return generate(self.case, self.device, normal)
 
     def close(self) -> None:
         for out in self._outputs.values():
             poison(out)
 
-    def check(self, name: str, impl: Implementation, second_try: bool = False) -> Result:
+    def check(
+        self, name: str, impl: Implementation, save_to: str | None = None, second_try: bool = False
+    ) -> Result:
         case, declared = self.case, impl.declared
-        call = Call(impl, case, self._problem)
-        self._call_predecessor(impl)
+        call = Call(impl, case, self.problem)
+        self.call_predecessor(impl)
 
         def judged(outputs: Outputs) -> Verdict:
-            return self._checker(declared)(call.natural(outputs))
+            return self.oracle(declared)(call.natural(outputs))
 
-        synchronize(self._device)
-        trial = run_trial(call, self._monitor, case.repeats, lambda outputs: not judged(outputs).failures)
+        synchronize(self.device)
+        trial = run_trial(call, self.monitor, case.repeats, lambda outputs: not judged(outputs).failures)
         verdict = Verdict({"form": trial.form}) if trial.form else judged(trial.outputs)
-        if verdict.failures and trial.outputs:
+        if verdict.failures and trial.outputs and self._details:
             # An earlier kernel's stray write may have hit the inputs or the reference.
             if not self._renew() and not second_try:
-                return self.check(name, impl, second_try=True)
+                return self.check(name, impl, save_to, second_try=True)
             verdict = judged(trial.outputs)
 
-        outputs, checker = call.natural(trial.outputs), self._checker(declared)
+        outputs, checker = call.natural(trial.outputs), self.oracle(declared)
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
         if not (verdict.failures or trial.breaches):
             result.unchecked = self._check_invariances(impl, outputs, trial)
-            trial.breaches += unrefused(impl, case, self._problem, self._monitor)
+            trial.breaches += unrefused(impl, case, self.problem, self.monitor)
 
         if outputs and declared.deterministic:
             result.digest = digest(x for key, x in trial.outputs.items() if not declared.may_vary(key))
         if trial.breaches or verdict.failures:
-            self._explain(result, trial, verdict, call, impl)
+            result.status = "fail"
+            if self._details:
+                Explainer(impl, case, self.problem, checker.exact, self.monitor).explain(
+                    result, trial, verdict, call
+                )
         kept = checker.unspoiled(outputs)["out"] if outputs else None
-        if kept is not None:
+        if kept is not None and self._details:
             self._measure(result, outputs | {"out": kept}, declared)
         for x in {*trial.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
             poison(x)
@@ -77,52 +123,46 @@ class CaseCheck:
     def _check_invariances(self, impl: Implementation, outputs: Outputs, trial: Trial) -> list[str]:
         """Add any breaches to the trial. Returns the reason if the kernel declined a call that they need."""
         try:
-            trial.breaches += invariances(impl, self.case, self._problem, outputs, self._monitor)
+            trial.breaches += invariances(impl, self.case, self.problem, outputs, self.monitor)
         except NotImplementedError as error:
             if not is_unsupported(error):
                 raise
-            self._monitor.enter("judge")
+            self.monitor.enter("judge")
             return [f"it declines the call to compare with: {str(error).strip()[:300]}"]
         return []
 
-    def _explain(
-        self, result: Result, trial: Trial, verdict: Verdict, call: Call, impl: Implementation
-    ) -> None:
-        failure = Failure(impl, self.case, self._problem, self._checker(impl.declared).exact, self._monitor)
-        failure.explain(result, trial, verdict, call)
-
-    def _checker(self, declared: Declaration) -> Checker:
+    def oracle(self, declared: Declaration) -> Checker:
         key = (declared.numerics, declared.normalized, declared.tile_n)
         if key not in self._checkers:
-            self._checkers[key] = Checker(self._problem, *key)
+            self._checkers[key] = Checker(self.problem, *key)
         return self._checkers[key]
 
     def _renew(self) -> bool:
         """Make the inputs again and forget the references. Returns whether the inputs were intact."""
-        old, self._problem = self._problem.tensors, generate(self.case, self._device, normal)
+        old, self.problem = self.problem.tensors, generate(self.case, self.device, normal)
         self._checkers.clear()
-        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self._problem.tensors.items())
+        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self.problem.tensors.items())
 
-    def _call_predecessor(self, impl: Implementation) -> None:
+    def call_predecessor(self, impl: Implementation) -> None:
         before = self.case._predecessor()
         if before is None or impl.declines(before):
             return
         try:
-            trial = run_trial(Call(impl, before, generate(before, self._device, normal)), self._monitor)
+            trial = run_trial(Call(impl, before, generate(before, self.device, normal)), self.monitor)
         except NotImplementedError as error:
             if not is_unsupported(error):
                 raise
-            self._monitor.enter("prepare")
+            self.monitor.enter("prepare")
             return
         for x in trial.outputs.values():
             poison(x)
 
     def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
-        out, checker = outputs["out"], self._checker(declared)
+        out, checker = outputs["out"], self.oracle(declared)
         pairs = {"": (out, checker.right)}
         for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
             pairs[f"{name}_"] = outputs[name], checker.exact.gradients[name].exact
-        exact = exact_pairs(outputs, declared, self._checker)
+        exact = exact_pairs(outputs, declared, self.oracle)
         counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
         pairs |= exact
         peers = self._outputs if declared.normalized else {}

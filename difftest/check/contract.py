@@ -9,8 +9,8 @@ import torch
 
 from ..adapter.call import Call, Outputs
 from ..oracle.checks import any_set, as_bits, form_fault
-from ..oracle.exact import NAMES
 from ..oracle.locate import locate
+from ..results.failures import Code, Failure
 from .monitor import Monitor
 from .poison import Allocations, poison, unwritten
 
@@ -18,8 +18,8 @@ from .poison import Allocations, poison, unwritten
 @dataclass
 class Trial:
     outputs: Outputs = field(default_factory=dict)  # our own copies; empty if their form was wrong
-    form: str | None = None
-    breaches: list[tuple[str, str]] = field(default_factory=list)  # a cause, and words
+    form: Failure | None = None
+    breaches: list[Failure] = field(default_factory=list)
 
 
 def synchronize(device: torch.device) -> None:
@@ -54,20 +54,19 @@ def run_trial(
     return trial
 
 
-def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[tuple[str, str]]:
+def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[Failure]:
     """What was written and should not have been, and the reverse."""
     of_inputs = (guarded.suspect() for guarded in call.buffers.values())
     of_outputs = (look(x) for x in outputs.values() for look in (unwritten, allocations.overrun))
     if not any_set(chain(of_inputs, of_outputs)):
         return
     if damage := call.damage():
-        yield "stray_write", damage
+        yield damage
     for name, x in outputs.items():
         if (blank := unwritten(x)).any():
-            text = f"{NAMES[name]} was left unwritten, or made from unwritten memory: {locate(blank)}"
-            yield "unwritten", text
+            yield Failure(Code.UNWRITTEN, name, {"where": locate(blank)})
         if allocations.overrun(x).any():
-            yield "stray_write", f"the kernel wrote past the end of {NAMES[name]}"
+            yield Failure(Code.OVERRUN, name)
 
 
 def _repeat(
@@ -85,7 +84,7 @@ def _repeat(
         monitor.enter("kernel")
         returned = call()
         if list(returned) != names or _form(returned, call):
-            trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
+            trial.breaches.append(Failure(Code.REPEAT_MALFORMED))
             break
         same = count == 1 and not any_set(as_bits(returned[name]) != as_bits(x) for name, x in steady.items())
         for name, original in () if same else steady.items():
@@ -108,21 +107,17 @@ def _repeat(
     for name, flags in differing.items():
         if flags.any():
             remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
-            text = (
-                f"{NAMES[name]} changed between {count + 1} identical calls: {locate(flags)}, "
-                f"by up to {float(gaps[name][flags].max()):.3g}; this is a race or "
-                f"leftover state, unless the kernel should declare {remedy}"
-            )
-            trial.breaches.append(("race", text))
+            data = {"calls": count + 1, "where": locate(flags), "gap": float(gaps[name][flags].max())}
+            trial.breaches.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
 
 
-def _form(returned: dict[str, Any], call: Call) -> str | None:
+def _form(returned: dict[str, Any], call: Call) -> Failure | None:
     for name, x in returned.items():
         shape, dtype = call.form(name)
         if isinstance(x, torch.Tensor) and x.shape != shape:
             got, right = call.own_shape(name, x.shape), call.own_shape(name, shape)
-            return f"{NAMES[name]} has shape {got}, and should have {right}"
-        if fault := form_fault(NAMES[name], x, shape, dtype, call.arguments[0]):
+            return Failure(Code.WRONG_SHAPE, name, {"got": str(got), "expected": str(right)})
+        if fault := form_fault(name, x, shape, dtype, call.arguments[0]):
             return fault
     return None
 

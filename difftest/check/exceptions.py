@@ -6,17 +6,73 @@ import functools
 import linecache
 import re
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from types import TracebackType
 
 import torch
+
+from ..adapter.load import describe
+from ..emulation.faults import KernelFault
+from ..errors import Unavailable
+from ..results.failures import Code, Failure
+from ..results.records import Result
+from .settings import NotRestored
 
 # These raise NotImplementedError for a mistake in a kernel, such as `&` on floats.
 _TOOLCHAIN = ("torch", "triton", "cutlass", "numpy", "jax")
 _STANDARD_LIBRARY = re.compile(re.escape(sysconfig.get_path("stdlib")) + "/(?!(site|dist)-packages/)")
 # CUDA's libraries and torch's CPU allocator raise a plain RuntimeError.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|CUDA_ERROR_OUT_OF_MEMORY|ALLOC_FAILED")
+
+
+@dataclass
+class Fitness:
+    """What a supervisor must know of the process that made a result."""
+
+    restart: bool = False
+    out_of_memory: bool = False
+    stage: str = ""  # in which it raised
+
+
+def from_exception(
+    error: BaseException, case: str, name: str, device: torch.device, stage: str
+) -> tuple[Result, Fitness]:
+    """The result of a check that raised in this stage."""
+    in_kernel, memory = stage == "kernel", is_out_of_memory(error)
+    lost = device.type == "cuda" and not _context_works()
+    fitness = Fitness(lost or memory or isinstance(error, NotRestored), memory, stage)
+    if isinstance(error, Unavailable):
+        return Result(case, name, "unavailable", reason=str(error)), fitness
+    if in_kernel and not lost and is_unsupported(error):
+        reason = str(error).strip().partition("\n")[0][:300] or "raised NotImplementedError"
+        return Result(case, name, "unsupported", reason=reason), fitness
+    if isinstance(error, KernelFault):
+        failure = Failure(Code.PROTOCOL, data={"message": str(error)})
+        return Result.of(case, name, "fail", failure, failed_checks=["contract"], cause="protocol"), fitness
+    traceback.print_exception(error)
+    failure = describe(error)
+    if lost:
+        # CUDA's errors go on with several lines of general advice.
+        data = failure.data | {"message": failure.data["message"].partition("\n")[0]}
+        return Result.of(case, name, "crash", Failure(Code.CONTEXT_LOST, data=data)), fitness
+    result = Result.of(
+        case, name, "error", replace(failure, during="outside the kernel's call: " * (not in_kernel))
+    )
+    if in_kernel and isinstance(error, NotImplementedError):
+        why = "memory ran out" if memory else "the kernel's own code did not raise it"
+        result.diagnosis += f"\nthis is not taken to mean an unsupported case, since {why}"
+    return result, fitness
+
+
+def _context_works() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def is_out_of_memory(error: BaseException) -> bool:

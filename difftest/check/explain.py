@@ -11,15 +11,23 @@ from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.exact import ExactOracle
+from ..results.failures import Code
 from ..results.records import Result
 from ..spec.case import Case
 from ..spec.features import SPARES
 from .contract import Trial, run_trial
 from .monitor import Monitor
 
+# The cause that is stored for a breach of the contract, where that is not its code.
+_CAUSES: dict[str, str] = {
+    **dict.fromkeys((Code.INPUT_CHANGED, Code.GUARD_WRITTEN, Code.OVERRUN), "stray_write"),
+    Code.NONDETERMINISTIC: "race",
+    Code.REPEAT_MALFORMED: "form",
+}
+
 
 @dataclass
-class Failure:
+class Explainer:
     impl: Implementation
     case: Case
     problem: Problem
@@ -28,7 +36,9 @@ class Failure:
 
     def explain(self, result: Result, trial: Trial, verdict: Verdict, call: Call) -> None:
         """A broken contract comes first, since it may be why the numbers are wrong."""
-        found = list(trial.breaches)
+        found = [
+            (str(x.data.get("invariance") or _CAUSES.get(x.code, x.code)), str(x)) for x in trial.breaches
+        ]
         if verdict.failures and trial.outputs:
             outputs = call.natural(trial.outputs)
             if lost := self.oracle.lost_nan(outputs["out"]):
@@ -40,7 +50,10 @@ class Failure:
             found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
             result.error_map = diagnosis.error_map
         result.status, result.cause = "fail", found[0][0] if found else "form"
-        result.diagnosis = "\n".join([*(text for _, text in found if text), *verdict.failures.values()])
+        result.diagnosis = "\n".join(
+            [*(text for _, text in found if text), *map(str, verdict.failures.values())]
+        )
+        result.failures = [*trial.breaches, *verdict.failures.values()]
         result.failed_checks = ["contract"] * bool(trial.breaches) + list(verdict.failures)
 
     def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:

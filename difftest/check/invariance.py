@@ -7,8 +7,8 @@ from ..adapter.call import Call, Outputs
 from ..adapter.function import Implementation
 from ..inputs.problem import Problem
 from ..oracle.checks import as_bits
-from ..oracle.exact import NAMES
 from ..oracle.locate import locate
+from ..results.failures import Code, Failure
 from ..spec.case import MAX_ELEMENTS, Case
 from .contract import run_trial
 from .monitor import Monitor
@@ -19,7 +19,7 @@ _COPIES, _ELEMENTS = 8, MAX_ELEMENTS >> 6
 
 def invariances(
     impl: Implementation, case: Case, problem: Problem, outputs: Outputs, monitor: Monitor
-) -> Iterator[tuple[str, str]]:
+) -> Iterator[Failure]:
     """The breaches, given the case's outputs in the one convention.
 
     If the kernel declines the calls that they need, NotImplementedError is raised.
@@ -27,20 +27,20 @@ def invariances(
     # These are about the forward pass. So a backward case also shows whether asking for gradients changes O.
     problem = replace(problem, dout=None)
 
-    def compare(cause: str, words: str, call: Call, theirs: slice, ours: slice) -> Iterator[tuple[str, str]]:
+    def compare(code: Code, words: str, call: Call, theirs: slice, ours: slice) -> Iterator[Failure]:
         trial = run_trial(call, monitor)
-        for text in [trial.form] if trial.form else [text for _, text in trial.breaches]:
-            yield cause, f"{words}, {text}"
+        for failure in [trial.form] if trial.form else trial.breaches:
+            yield replace(failure, data=failure.data | {"invariance": code}, during=f"{words}, ")
         for name, whole in call.natural({} if trial.breaches else trial.outputs).items():
             x, y = whole[theirs], outputs.get(name, whole)[ours]
             if name in outputs and (differs := as_bits(x) != as_bits(y)).any():
                 gap = float((x.float() - y).abs()[differs].max())
-                yield cause, f"{NAMES[name]} has other bits {words}: {locate(differs)}, by up to {gap:.3g}"
+                yield Failure(code, name, {"call": words, "where": locate(differs), "gap": gap})
 
     if case.lse_invariant or impl.declared.lse_invariant:
         words = "with return_lse=False" + " and no gradients" * bool(case.backward)
         call = Call(impl, case, problem, return_lse=False)
-        yield from compare("lse_variance", words, call, slice(None), slice(None))
+        yield from compare(Code.LSE_VARIANCE, words, call, slice(None), slice(None))
     if not (case.batch_invariant or impl.declared.batch_invariant) or case.nan:
         return
     size = max(x.numel() for x in problem.tensors.values())
@@ -56,4 +56,4 @@ def invariances(
         place = "alone" if copies == 1 else f"in a batch of {copies}"
         words = f"{place} than alone" if case.batch == 1 else f"for batch entry {entry} {place}"
         call = Call(impl, other, problem.entry(entry, copies))
-        yield from compare("batch_variance", words, call, slice(-1, None), slice(entry, entry + 1))
+        yield from compare(Code.BATCH_VARIANCE, words, call, slice(-1, None), slice(entry, entry + 1))

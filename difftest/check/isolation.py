@@ -4,9 +4,10 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..adapter.function import Implementation
 from ..adapter.load import load_function
@@ -39,15 +40,23 @@ def _end_forked_child() -> Iterator[None]:
 
 
 class IsolatedImplementation(Implementation):
-    """An implementation whose process settings hold only while its own code runs."""
+    """An implementation whose process settings hold only while its own code runs.
 
-    def __init__(self, spec: Spec) -> None:
-        self._spec, self._modules_before = spec, set(sys.modules)
-        self._file = spec.file and spec.file.resolve()
-        self.on_import = _set_on_import.setdefault(spec.target.rpartition(":")[0], {})
+    It is given as a spec to load, or as a function that the caller has imported.
+    """
+
+    def __init__(self, spec: Spec | Callable[..., Any]) -> None:
+        self._modules_before = set(sys.modules)
+        self.on_import: settings.Values = {}
         self.changed: settings.Values = {}  # by its calls, since this was last cleared
         self._configured: settings.Values = {}
         self.files: list[str] = []
+        self._file, self._is_users = None, isinstance(spec, Spec) and not spec.built_in
+        if not isinstance(spec, Spec):
+            super().__init__(spec)
+            return
+        self._file = spec.file and spec.file.resolve()
+        self.on_import = _set_on_import.setdefault(spec.target.rpartition(":")[0], {})
         if not spec.built_in:
             loaded_sources.watch()
         with self._loading({}):
@@ -74,7 +83,7 @@ class IsolatedImplementation(Implementation):
 
     def mentions(self, text: str) -> bool:
         """Whether a user's own source files hold this text."""
-        files = () if self._spec.built_in else map(Path, {*self.files, *loaded_sources.python_files()})
+        files = map(Path, {*self.files, *loaded_sources.python_files()}) if self._is_users else ()
         return any(text.encode() in file.read_bytes() for file in files if file.is_file())
 
     @contextmanager

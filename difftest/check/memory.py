@@ -5,7 +5,7 @@ import os
 import psutil
 import torch
 
-from ..results.records import TOO_BIG
+from ..results.failures import Code, Failure
 from ..spec.case import Case
 from ..spec.features import MASK_LAYOUTS
 
@@ -32,7 +32,7 @@ def _bytes_needed(case: Case) -> float:
     return need + 40 * case.batch * case.seqlen_q * (case.topk or 0)
 
 
-def too_big(case: Case, device: torch.device) -> str | None:
+def too_big(case: Case, device: torch.device) -> Failure | None:
     """The reason why this machine cannot check the case, if it can't."""
     on_gpu, need = device.type == "cuda", _bytes_needed(case)
     if case.far:
@@ -43,5 +43,5 @@ def too_big(case: Case, device: torch.device) -> str | None:
     have = (torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total) / sharers
     if need <= have:
         return None
-    each = f" for each of {sharers} workers" * (sharers > 1)
-    return f"{TOO_BIG} {need / 2**30:,.0f} GiB, and {device} has {have / 2**30:.0f}{each}"
+    data = {"needed": need / 2**30, "device": str(device), "available": have / 2**30}
+    return Failure(Code.TOO_BIG, data=data | {"each": sharers if sharers > 1 else None})

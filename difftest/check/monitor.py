@@ -26,12 +26,16 @@ _PULSE_SECONDS = 0.1
 
 
 class Monitor:
-    """Tells the supervisor which stage the worker is in, and so which clock runs and whom to blame."""
+    """Tells the supervisor which stage the worker is in, and so which clock runs and whom to blame.
 
-    def __init__(self, pipe: BinaryIO) -> None:
-        self._pipe, self._lock = pipe, threading.RLock()
+    Without a pipe it only keeps the stage. `interactive` means that a user's terminal is attached.
+    """
+
+    def __init__(self, pipe: BinaryIO | None = None, interactive: bool = False) -> None:
+        self._pipe, self._lock, self.interactive = pipe, threading.RLock(), interactive
         self.stage = "idle"
-        threading.Thread(target=self._pulse, args=(threading.get_ident(),), daemon=True).start()
+        if pipe:
+            threading.Thread(target=self._pulse, args=(threading.get_ident(),), daemon=True).start()
 
     def enter(self, stage: str) -> None:
         """The stages are "prepare", then "kernel" for each call, then "judge"."""
@@ -45,15 +49,20 @@ class Monitor:
             self._send({"reply": reply})
 
     def _send(self, message: dict[str, Any]) -> None:
-        self._pipe.write(json.dumps(message).encode() + b"\n")
-        self._pipe.flush()
+        if self._pipe:
+            self._pipe.write(json.dumps(message).encode() + b"\n")
+            self._pipe.flush()
 
     def _pulse(self, thread: int) -> None:
         while True:
             time.sleep(_PULSE_SECONDS)
             with self._lock:
-                if self.stage == "kernel":
-                    self._send(_observe(list(_stack(sys._current_frames().get(thread)))))
+                if self.stage == "kernel" or self.interactive:
+                    stack = list(_stack(sys._current_frames().get(thread)))
+                    if self.interactive and any(file.endswith("/bdb.py") for file, _ in stack):
+                        self._send({"debugging": True})
+                    elif self.stage == "kernel":
+                        self._send(_observe(stack))
 
 
 def _stack(frame: FrameType | None) -> Iterator[tuple[str, int]]:

@@ -9,6 +9,7 @@ from ..adapter.call import Call
 from ..adapter.function import Implementation
 from ..emulation.faults import KernelFault
 from ..inputs.problem import Problem
+from ..results.failures import Code, Failure
 from ..spec.case import Case
 from .contract import synchronize
 from .exceptions import is_out_of_memory
@@ -32,14 +33,14 @@ def misshapen(problem: Problem, kind: str) -> Problem:
     return replace(problem, k=k, v=v, dout=None)
 
 
-def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monitor) -> list[tuple[str, str]]:
+def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monitor) -> list[Failure]:
     """The breaches. Any exception is a refusal, since the kernel has just passed with the right shapes."""
     if not case.misshape:
         return []
     wrong = misshapen(problem, case.misshape)
     call = Call(impl, case, wrong)
     shapes = ", ".join(f"{name} of {tuple(getattr(wrong, name).shape)}" for name in "qkv")
-    breaches = [("not_refused", f"shapes that do not fit together were not refused: {shapes}")]
+    breaches = [Failure(Code.NOT_REFUSED, data={"shapes": shapes})]
     monitor.enter("kernel")
     try:
         call()
@@ -51,4 +52,4 @@ def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monit
         breaches = []
     synchronize(problem.q.device)
     monitor.enter("judge")
-    return breaches + [("stray_write", damage) for damage in [call.damage()] if damage]
+    return breaches + [damage for damage in [call.damage()] if damage]

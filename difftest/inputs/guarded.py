@@ -6,6 +6,7 @@ A read outside the tensor spoils the output, and a write anywhere in the buffer 
 import torch
 from torch import Tensor
 
+from ..results.failures import Code, Failure
 from ..spec.layouts import Placement
 
 # A NaN in bf16 and fp16, and, twice over, in fp32. As an int32, it is far beyond any index.
@@ -42,17 +43,17 @@ class Guarded:
         """Flags, of which one is set if `damage` has something to find or must look for itself."""
         return self._bits.new_ones((), dtype=torch.bool) if self._sparse else self._bits != self._before
 
-    def damage(self) -> str | None:
+    def damage(self) -> Failure | None:
         """What a kernel did to this buffer, if anything."""
         if not self._sparse and torch.equal(self._bits, self._before):
             return None
         now = self._elements(self._bits)
         if not torch.equal(now, self._before if self._sparse else self._elements(self._before)):
-            return f"the kernel changed its input {self.name}"
+            return Failure(Code.INPUT_CHANGED, self.name)
         if self._sparse:
             now.copy_(self._bits.new_full((2,), self._guard).view(now.dtype)[0])
             extremes = self._bits.aminmax()
             now.copy_(self._before)
             if extremes.min == extremes.max:
                 return None
-        return f"the kernel wrote outside its tensors, into the guard band or padding of {self.name}"
+        return Failure(Code.GUARD_WRITTEN, self.name)

@@ -8,13 +8,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..results.failures import OUTPUT_NAMES, Code, Failure
 from .locate import count
 from .reference import Reference
 
 
 @dataclass
 class Verdict:
-    failures: dict[str, str] = field(default_factory=dict)  # by the name of the check
+    failures: dict[str, Failure] = field(default_factory=dict)  # by the name of the check
     ratios: dict[str, float] = field(default_factory=dict)  # worst error over its limit
     malformed: bool = False  # the shape, dtype or device is wrong, so no number was compared
 
@@ -42,18 +43,21 @@ def bias_limit(distinct_rows: int) -> float:
     return 0.1 + 3 / math.sqrt(distinct_rows)
 
 
-def form_fault(what: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> str | None:
-    if x is None:
-        return f"{what} is None, not a tensor"
+def form_fault(
+    name: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor
+) -> Failure | None:
+    """What is wrong with the type, shape, dtype or device of the output that has this name."""
+    if name == "out" and isinstance(x, tuple | list):
+        return Failure(Code.WRONG_RETURN, name, {"type": type(x).__name__, "count": len(x)})
     if not isinstance(x, Tensor):
-        return f"{what} is a {type(x).__name__}, not a tensor"
-    for name, got, right in (
-        ("shape", tuple(x.shape), tuple(shape)),
-        ("dtype", x.dtype, dtype),
-        ("device", x.device, like.device),
+        return Failure(Code.NOT_A_TENSOR, name, {"got": "None" if x is None else f"a {type(x).__name__}"})
+    for code, got, expected in (
+        (Code.WRONG_SHAPE, tuple(x.shape), tuple(shape)),
+        (Code.WRONG_DTYPE, x.dtype, dtype),
+        (Code.WRONG_DEVICE, x.device, like.device),
     ):
-        if got != right:
-            return f"{what} has {name} {got}, and should have {right}"
+        if got != expected:
+            return Failure(code, name, {"got": str(got), "expected": str(expected)})
     return None
 
 
@@ -65,16 +69,18 @@ class Judge:
 
     def __call__(self, out: Tensor, lse: Tensor | None = None) -> Verdict:
         verdict, ref = Verdict(), self.reference
-        fault = form_fault("the output", out, ref.out.shape, self._dtype, ref.out)
+        fault = form_fault("out", out, ref.out.shape, self._dtype, ref.out)
         if lse is not None:
-            fault = fault or form_fault("the LSE", lse, ref.out.shape[:3], torch.float32, ref.out)
+            fault = fault or form_fault("lse", lse, ref.out.shape[:3], torch.float32, ref.out)
         if fault:
             return Verdict({"form": fault}, malformed=True)
         if not (finite := out.isfinite()).all():
-            where = "in rows that see no key" if (finite | ref.empty).all() else "in the output"
-            verdict.failures["form"] = f"NaN or infinity {where}: {count(~finite)}"
+            part = "rows that see no key" if (finite | ref.empty).all() else "the output"
+            verdict.failures["form"] = Failure(
+                Code.NOT_FINITE, "out", {"part": part, "count": count(~finite)}
+            )
         elif (stray := ref.empty & (out != 0)).any():
-            verdict.failures["form"] = f"rows that see no key must be exactly 0, and are not: {count(stray)}"
+            verdict.failures["form"] = Failure(Code.EMPTY_ROW_NOT_ZERO, "out", {"count": count(stray)})
         else:
             excess = excess_error(out, ref.out)
             self._element(verdict, out, excess)
@@ -94,7 +100,7 @@ class Judge:
 
     def _element(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
         ratios = self.ratios(out, excess)
-        record(verdict, "element", "output elements", ratios, out, self.reference.out)
+        record(verdict, "out", ratios, out, self.reference.out)
 
     def _bias(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
         ref = self.reference
@@ -105,13 +111,11 @@ class Judge:
         limit = bias_limit(self._distinct_rows)
         verdict.ratios["bias"] = abs(bias) / limit
         if not abs(bias) <= limit:
-            verdict.failures["bias"] = (
-                f"the output is biased {'away from' if bias > 0 else 'toward'} zero, "
-                f"by {abs(bias) / limit:.3g} times what unbiased rounding allows"
-            )
+            data = {"direction": "away from" if bias > 0 else "toward", "ratio": abs(bias) / limit}
+            verdict.failures["bias"] = Failure(Code.BIASED, "out", data)
 
     def _lse(self, verdict: Verdict, lse: Tensor) -> None:
-        record(verdict, "lse", "LSE values", self.lse_ratios(lse), lse, self.reference.lse[..., 0])
+        record(verdict, "lse", self.lse_ratios(lse), lse, self.reference.lse[..., 0])
 
     @cached_property
     def _distinct_rows(self) -> int:
@@ -139,16 +143,22 @@ class Judge:
         return not verdict.failures
 
 
-def record(verdict: Verdict, check: str, what: str, ratios: Tensor, got: Tensor, exact: Tensor) -> None:
-    ratios = ratios.nan_to_num(nan=math.inf, posinf=math.inf)
+def record(verdict: Verdict, name: str, ratios: Tensor, got: Tensor, exact: Tensor) -> None:
+    """Add the worst error/bound of the output that has this name, and a failure if that is above 1."""
+    ratios, check = ratios.nan_to_num(nan=math.inf, posinf=math.inf), "element" if name == "out" else name
     verdict.ratios[check] = worst = float(ratios.max())
     if worst > 1:
         index = tuple((ratios == worst).nonzero()[0].tolist())
-        times = f", {worst:.3g} times the bound" if math.isfinite(worst) else ""
-        verdict.failures[check] = (
-            f"{what} beyond rounding: {count(ratios > 1)}; at {list(index)} it gave "
-            f"{float(got[index]):.6g} for {float(exact[index]):.6g}{times}"
+        elements = {"out": "output elements", "lse": "LSE values"}.get(
+            name, f"elements of {OUTPUT_NAMES[name]}"
         )
+        data = {"elements": elements, "count": count(ratios > 1), "index": list(index)}
+        values = {
+            "got": float(got[index]),
+            "expected": float(exact[index]),
+            "times": worst if math.isfinite(worst) else None,
+        }
+        verdict.failures[check] = Failure(Code.BEYOND_BOUND, name, data | values)
 
 
 def distance(out: Tensor, exact: Tensor) -> dict[str, float]:

@@ -6,20 +6,14 @@ import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
+from ..results.failures import OUTPUT_NAMES, Code, Failure
 from .checks import Judge, Verdict, excess_error, record
 from .gradients import Gradient, compute_gradients
 from .locate import locate
 from .nan_spread import spoiled_by_nan
 from .reference import compute_reference
 
-NAMES = {
-    "out": "the output",
-    "lse": "the LSE",
-    "dq": "dQ",
-    "dk": "dK",
-    "dv": "dV",
-    "dsinks": "the sinks' gradient",
-}
+NAMES = OUTPUT_NAMES
 
 
 class ExactOracle:
@@ -43,9 +37,7 @@ class ExactOracle:
             return verdict
         for name in (name for name in outputs if name not in ("out", "lse")):
             ratios = self.gradient_ratios(name, outputs[name])
-            record(
-                verdict, name, f"elements of {NAMES[name]}", ratios, outputs[name], self.gradients[name].exact
-            )
+            record(verdict, name, ratios, outputs[name], self.gradients[name].exact)
         return verdict
 
     def unspoiled(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -58,16 +50,19 @@ class ExactOracle:
             clean["lse"] = torch.where(allowed.any(-1), reference.lse[..., 0].float(), outputs["lse"])
         return clean
 
-    def lost_nan(self, out: Tensor) -> str | None:
+    def lost_nan(self, out: Tensor) -> Failure | None:
         if not (
             self._spoiled and self._problem.nan and (lost := self._spoiled.required & ~out.isnan()).any()
         ):
             return None
         name, element = self._problem.nan
-        return (
-            f"the NaN in {name.upper()} at {list(element)} is lost: the output has numbers, such as "
-            f"{float(out[lost][0]):.3g}, where it must be NaN: {locate(lost)}"
-        )
+        data = {
+            "input": name.upper(),
+            "index": list(element),
+            "got": float(out[lost][0]),
+            "where": locate(lost),
+        }
+        return Failure(Code.NAN_LOST, "out", data)
 
     def gradient_ratios(self, name: str, x: Tensor) -> Tensor:
         exact, limit = self.gradients[name]

@@ -12,6 +12,7 @@ import pytest
 from ..errors import UsageError, WriteError
 from ..report.page import write_page
 from ..report.terminal import summary_lines
+from ..results.failures import Code, Failure
 from ..results.records import Result
 from ..results.store import Store, read_results
 from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
@@ -85,8 +86,9 @@ class Controller:
         # A process that started after an edit tests another kernel than the others do.
         for name, digest in result.sources.items():
             if self._sources.setdefault(name, digest) != digest and name.endswith(".py"):
-                text = f"the source {name} changed during the run. Start a new run."
-                result = Result(result.case, result.impl, "error", text, sources=result.sources)
+                result = Result.of(
+                    result.case, result.impl, "error", Failure(Code.SOURCE_CHANGED, data={"file": name})
+                )
         try:
             self._open().append(result)
         except WriteError as error:  # This may be one of execnet's threads, so the next report raises it.

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..results.records import FAILING, TOO_BIG
+from ..results.failures import Code
+from ..results.records import FAILING
 from ..text import clip, plural
 from ..triage.summary import GroupedSummary
 
@@ -23,7 +24,7 @@ def not_checked(summary: GroupedSummary) -> Iterator[str]:
             for reason in result.unchecked:
                 unchecked[result.impl, reason] += 1
         elif result.status == "unsupported":
-            too_big[result.impl] += result.reason.startswith(TOO_BIG)
+            too_big[result.impl] += result.code == Code.TOO_BIG
         elif result.status == "known":
             known_errors[result.impl] += not result.checked
     for name, count in (+no_lse).items():

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from .failures import Failure
+
 FORMAT = 1
 
 FAILING = ("fail", "error", "crash", "timeout")
 CHECKED = ("pass", "fail", "known")
 STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported", "unavailable")
-TOO_BIG = "checking it needs about"  # how the reason begins for a case that does not fit the machine
 
 
 def _plain(value: Any) -> Any:
@@ -20,6 +21,8 @@ def _plain(value: Any) -> Any:
         return float(f"{value:.6g}") if math.isfinite(value) else None
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Failure):
+        return {key: _plain(item) for key, item in vars(value).items() if item}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.to_json() if isinstance(value, Record) else value
@@ -60,10 +63,31 @@ class Result(Record):
     process: str = ""  # names the worker process; its results are stored in the order of its calls
     digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel
     timing: dict[str, Any] = field(default_factory=dict)  # from `difftest bench`; see timing/session.py
+    failures: list[Failure] = field(default_factory=list)  # the most basic first; none from the first release
     known_as: str = ""  # of a `known`: the status that it had before the ledger excused it
     changed: list[str] = field(default_factory=list)  # process settings that its calls changed; all undone
     unchecked: list[str] = field(default_factory=list)  # checks that it declares, but that could not be made
     sources: dict[str, str] = field(default_factory=dict)  # digests of the code files that its process loaded
+
+    @classmethod
+    def of(cls, case: str, impl: str, status: str, failure: Failure, **more: Any) -> Self:
+        """The result of a call that gave no output to check."""
+        return cls(case, impl, status, str(failure), failures=[failure], **more)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        result = super().from_json(data)
+        if result.failures:
+            known = Failure.__dataclass_fields__.keys()
+            result.failures = [
+                Failure(**{key: row[key] for key in row.keys() & known}) for row in data["failures"]
+            ]
+        return result
+
+    @property
+    def code(self) -> str:
+        """The code of its first failure, or nothing."""
+        return self.failures[0].code if self.failures else ""
 
     @property
     def checked(self) -> bool:

@@ -19,7 +19,9 @@ RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
 _BATCH = 2**18  # bytes
 _WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError)
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_encode = json.JSONEncoder(
+    allow_nan=False, separators=(",", ":"), default=lambda x: {k: v for k, v in vars(x).items() if v}
+).encode
 
 
 Contents = dict[str, tuple[int, int]]  # the size and the time of each of a run's files that is not empty

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..adapter.registry import Spec
 from ..errors import UsageError
+from ..results.failures import Code
 from ..results.records import ImplInfo
 from .fork_server import ForkServer
 from .process import Limits, Worker, WorkerLost, Workers
@@ -116,7 +117,7 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
     try:
         return worker.ask(method, **arguments)
     except WorkerLost as lost:
-        last = lost.output.strip().rpartition("\n")[2] if "exited" in str(lost) else ""
+        last = lost.output.strip().rpartition("\n")[2] if lost.failure.code == Code.EXITED else ""
         return {"usage": f"while loading, {lost}. {last}".strip()}
 
 

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..results.failures import Code, Failure
 from ..results.summary import DEFAULT_TIMEOUT
 from .fork_server import ForkServer, boot
 
@@ -27,9 +28,9 @@ class Limits:
 
 
 class WorkerLost(Exception):
-    def __init__(self, status: str, stage: str, message: str, output: str) -> None:
-        super().__init__(message)
-        self.status, self.stage, self.output = status, stage, output
+    def __init__(self, status: str, stage: str, failure: Failure, output: str) -> None:
+        super().__init__(str(failure))
+        self.status, self.stage, self.failure, self.output = status, stage, failure, output
 
 
 class Worker:
@@ -114,9 +115,9 @@ class Worker:
                 raise WorkerLost("crash", stage, self._cause_of_death(), self.output())
             if spent[clock] > (limit := getattr(self.limits, clock)):
                 flag = "--timeout" if clock == "run" else "--compile-timeout"
-                doing = "still compiling" if compiling else "no answer"
-                text = f"{doing} after {limit:g} s ({flag})" + (f", in {where}" if where else "")
-                raise WorkerLost("timeout", stage, text, self.output())
+                data = {"seconds": limit, "flag": flag, "place": where}
+                failure = Failure(Code.COMPILE_TIMEOUT if compiling else Code.HUNG, data=data)
+                raise WorkerLost("timeout", stage, failure, self.output())
             if self._parent and os.getppid() != self._parent:
                 raise KeyboardInterrupt  # The controller was killed, and nobody is left to tell.
 
@@ -129,16 +130,16 @@ class Worker:
         *lines, self._unread = (self._unread + data).split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> Failure:
         try:
             code = self._process.wait(30)
         except subprocess.TimeoutExpired:
-            return "the worker closed its pipe"
+            return Failure(Code.PIPE_CLOSED)
         if code >= 0:
-            return f"the worker exited with status {code}"
+            return Failure(Code.EXITED, data={"status": code})
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return f"the worker was killed by {name}" + (
-            ", perhaps for lack of memory" if name == "SIGKILL" else ""
+        return Failure(
+            Code.KILLED, data={"signal": name, "hint": "perhaps for lack of memory" * (name == "SIGKILL")}
         )
 
 

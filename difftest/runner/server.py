@@ -5,34 +5,31 @@ import json
 import platform
 import sys
 import traceback
-import warnings
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
-from ..adapter import facts, pin
+from ..adapter import pin
 from ..adapter.call import Call
 from ..adapter.function import Implementation
 from ..adapter.load import describe
 from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint
-from ..check.case_check import CaseCheck
-from ..check.exceptions import is_out_of_memory, is_unsupported
+from ..check.case_check import CaseCheck, check_case
+from ..check.exceptions import from_exception
 from ..check.isolation import IsolatedImplementation, loaded_sources
-from ..check.memory import too_big
 from ..check.monitor import Monitor
 from ..check.settings import NotRestored
-from ..emulation.faults import KernelFault
 from ..errors import Unavailable, UsageError
 from ..inputs.problem import generate
-from ..results.records import ImplInfo, Result
+from ..results.records import ImplInfo
 from ..spec.case import Case
-from ..toolchain.modes import COMPILED, NATIVE, NEEDS_A_GPU
+from ..toolchain.modes import NATIVE, NEEDS_A_GPU
 from ..toolchain.target import named_target
-from .gpus import why_unusable
+from .device import choose_device
 from .recipe import recipe
 from .stopwatch import Stopwatch
 
@@ -57,14 +54,14 @@ class Server:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._loaded: dict[str, IsolatedImplementation] = {}
-        self._bench: CaseCheck | None = None
+        self._check: CaseCheck | None = None
         self._stopwatches: dict[tuple[str, str], Stopwatch] = {}
 
     def machine(self, device: str | None) -> dict[str, Any]:
         """The device to use, the free bytes of each GPU, and what a reader of results wants to know."""
         if device != "cpu":
             try:
-                device = _choose_device(device)
+                device = choose_device(device)
             except UsageError as error:
                 return {"usage": str(error)}
         environment = {
@@ -124,21 +121,19 @@ class Server:
             "affects_imports": bool(impl.on_import or impl.files[1:]) or impl.mentions("sys.path"),
         }
 
-    def run(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
+    def run(
+        self, case: str, name: str, device: str, save_to: str | None = None, **source: Any
+    ) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
         self._monitor.stage = "prepare"  # The supervisor takes that for granted.
-        facts.current.backend = None
-        fitness: dict[str, Any] = {}
-        try:
-            result = self._run(_parse(case), name, torch.device(device), source)
-        except Unavailable as remedy:
-            result = Result(case, name, "unavailable", reason=str(remedy))
-        except BaseException as error:
-            result, fitness = self._raised(error, case, name, device)
-        result.backend, result.sources = facts.current.backend, loaded_sources.take()
+        parsed, place = _parse(case), torch.device(device)
+        if self._check is None or self._check.case != parsed:
+            self._check = CaseCheck(parsed, place, self._monitor)
+        result, fitness = check_case(partial(self._impl, name, place, **source), name, self._check, save_to)
+        result.sources = loaded_sources.take()
         if impl := self._loaded.get(name):
             result.changed, impl.changed = list(impl.changed), {}
-        return {"result": result.to_json(), **fitness}
+        return {"result": result.to_json(), **vars(fitness)}
 
     def time(self, case: str, name: str, device: str, **source: Any) -> dict[str, Any]:
         """A round of timings, and which GPU gave them."""
@@ -147,15 +142,15 @@ class Server:
         try:
             if (case, name) not in self._stopwatches:
                 call = Call(
-                    self._loaded.get(name) or self._load(name, place, **source),
+                    self._impl(name, place, **source),
                     parsed,
                     generate(parsed, place),
                 )
                 self._stopwatches[case, name] = Stopwatch(call, place, self._monitor)
             milliseconds = self._stopwatches[case, name].round()
         except BaseException as error:
-            result, fitness = self._raised(error, case, name, device)
-            return {"result": result.to_json(), **fitness}
+            result, fitness = from_exception(error, case, name, place, self._monitor.stage)
+            return {"result": result.to_json(), **vars(fitness)}
         gpu = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
         return {
             "milliseconds": milliseconds,
@@ -165,7 +160,7 @@ class Server:
     def build(self, cases: list[str], name: str, **source: Any) -> dict[str, Any]:
         """Fill the cache for the first of these cases that is not declined, for a sweep on another's GPU."""
         try:
-            impl = self._loaded.get(name) or self._load(name, torch.device("cpu"), delay_seed=0, **source)
+            impl = self._impl(name, torch.device("cpu"), delay_seed=0, **source)
             from ..check.compile_only import build_for_gpu
 
             build_for_gpu(map(Case.parse, cases), name, impl, self._monitor)
@@ -184,27 +179,14 @@ class Server:
         """The case is over."""
         pin.check_libraries()
         self._stopwatches.clear()
-        bench, self._bench = self._bench, None
-        if bench:
-            bench.close()
-        del bench
+        if self._check:
+            self._check.close()
+        self._check = None
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _KEPT_BYTES:
             torch.cuda.empty_cache()
         return {}
 
-    def _run(self, case: Case, name: str, device: torch.device, source: dict[str, Any]) -> Result:
-        impl = self._loaded.get(name) or self._load(name, device, **source)
-        if reason := impl.declines(case) or (impl.mode != COMPILED and too_big(case, device)):
-            return Result(case.id, name, "unsupported", reason=reason)
-        if impl.mode == COMPILED:
-            from ..check.compile_only import compile_case
-
-            return compile_case(case, name, impl, self._monitor)
-        if self._bench is None or self._bench.case != case:
-            self._bench = CaseCheck(case, device, self._monitor)
-        return self._bench.check(name, impl)
-
-    def _load(
+    def _impl(
         self,
         name: str,
         device: torch.device,
@@ -213,6 +195,8 @@ class Server:
         expected: str,
         delay_seed: int,
     ) -> IsolatedImplementation:
+        if name in self._loaded:
+            return self._loaded[name]
         # A restarted worker must not test an edited kernel under the old one's name.
         if all(Path(file).is_file() for file in files) and fingerprint(files) != expected:
             raise UsageError("its source changed during the run. Start a new run.")
@@ -220,56 +204,6 @@ class Server:
         impl.probe(device.type, delay_seed)
         self._loaded[name] = impl
         return impl
-
-    def _raised(
-        self, error: BaseException, case: str, name: str, device: str
-    ) -> tuple[Result, dict[str, Any]]:
-        """The result, and what the supervisor must know of this process."""
-        in_kernel = self._monitor.stage == "kernel"
-        lost, memory = device == "cuda" and not _context_works(), is_out_of_memory(error)
-        fitness = {
-            "restart": lost or memory or isinstance(error, NotRestored),
-            "out_of_memory": memory,
-            "stage": self._monitor.stage,
-        }
-        if in_kernel and not lost and is_unsupported(error):
-            reason = str(error).strip().partition("\n")[0][:300] or "raised NotImplementedError"
-            return Result(case, name, "unsupported", reason=reason), fitness
-        if isinstance(error, KernelFault):
-            return Result(
-                case, name, "fail", str(error), failed_checks=["contract"], cause="protocol"
-            ), fitness
-        traceback.print_exception(error)
-        # CUDA's errors go on with several lines of general advice.
-        text = describe(error).partition("\n")[0] if lost else describe(error)
-        if lost:
-            text = f"the CUDA context was lost: {text}"
-        elif not in_kernel:
-            text = f"outside the kernel's call: {text}"
-        elif isinstance(error, NotImplementedError):
-            why = "memory ran out" if memory else "the kernel's own code did not raise it"
-            text += f"\nthis is not taken to mean an unsupported case, since {why}"
-        return Result(case, name, "crash" if lost else "error", text), fitness
-
-
-def _choose_device(asked: str | None) -> str:
-    """Raises UsageError if there is a GPU that torch cannot use, since a run on the CPU would look fine."""
-    remedy = "Mend that, or add --device cpu to run on the CPU."
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        available = torch.cuda.is_available()
-    if available:
-        try:
-            torch.ones(1, device="cuda").sum().item()
-        except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise UsageError(f"torch {torch.__version__} cannot run on this GPU: {cause}. {remedy}") from None
-        return "cuda"
-    if why := why_unusable(torch.version.cuda, [str(warning.message) for warning in caught]):
-        raise UsageError(f"this machine has a GPU that torch {torch.__version__} cannot use: {why}. {remedy}")
-    if asked:
-        raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU. Use --device cpu.")
-    return "cpu"
 
 
 def _is_buildable(impl: Implementation) -> bool:
@@ -284,14 +218,6 @@ def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: 
     # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.
     if buildable and device == "cpu" and not (named or compile_only):
         raise Unavailable(f"{NEEDS_A_GPU}; without one, --compile-only builds it")
-
-
-def _context_works() -> bool:
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _own_version() -> str:

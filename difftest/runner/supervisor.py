@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..results.records import FAILING, Result
@@ -51,7 +52,7 @@ class Supervisor:
         """One round of timings, or the failure that ended it. `rest` frees the inputs."""
         reply = self._ask("time", case, subject)
         if isinstance(reply, WorkerLost):
-            return Result(case.id, subject.info.name, reply.status, str(reply), output=reply.output)
+            return Result.of(case.id, subject.info.name, reply.status, reply.failure, output=reply.output)
         if reply.get("restart"):
             self._workers[subject.spec.process].close()
         return Result.from_json(reply["result"]) if "result" in reply else reply
@@ -100,8 +101,10 @@ class Supervisor:
             innocent = lost.stage == "prepare"
             if innocent and retry and lost.status == "crash":
                 return self._start_afresh(case, subject, str(lost))
-            text = f"before the kernel was called, {lost}" if innocent else str(lost)
-            result = Result(case.id, info.name, lost.status, text, output=lost.output, process=worker.name)
+            failure = replace(lost.failure, during="before the kernel was called, " * innocent)
+            result = Result.of(
+                case.id, info.name, lost.status, failure, output=lost.output, process=worker.name
+            )
             return result, lost.status == "timeout"
         result = Result.from_json(reply["result"])
         result.process = worker.name

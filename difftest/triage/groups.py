@@ -90,10 +90,10 @@ def _way(result: Result) -> Way:
         check = next((check for check in _CHECKS if check in result.failed_checks), "")
         if check != "contract":
             return Way("fail", UNEXPLAINED, check)
-    headline = result.diagnosis[:300].partition("\n")[0]
-    if result.status == "fail":
-        headline = headline.partition(":")[0]  # The rest says where.
-    return Way(result.status, "", _NUMBER.sub("#", headline)[:100])
+    if result.failures:
+        return Way(result.status, "", result.failures[0].gist)
+    # The first release stored no codes, so its messages are compared, without their numbers.
+    return Way(result.status, "", _NUMBER.sub("#", result.diagnosis[:300].partition("\n")[0])[:100])
 
 
 def _family(argument: str) -> str:

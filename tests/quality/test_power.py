@@ -6,9 +6,8 @@ from collections import Counter
 import faults
 import feature_faults
 import pytest
-import torch
 from difftest.impls import eager, sdpa
-from support import Deaf, bench, check, suite
+from support import bench, check, suite
 from tiled import kernel
 from variants import VARIANTS
 
@@ -16,7 +15,7 @@ from difftest import Case, implementation
 from difftest.adapter.function import Implementation
 from difftest.tools.audit import serving
 from difftest.tools.audit.planted import FAULTS, NEEDS, SERVING, has_a_feature
-from difftest.tools.audit.sweep import Verdicts
+from difftest.tools.audit.sweep import outputs_of
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
@@ -36,14 +35,14 @@ def test_pr_passes_correct_kernels(part):
     impls = {name: Implementation(function) for name, function in kernels.items()}
     cases, checked = suite("pr")[part::8], dict.fromkeys(impls, 0)
     for case in cases:
-        shared = Verdicts(case, torch.device("cpu"), Deaf())
+        shared = bench(case, details=False)
         for name, impl in impls.items():
             if impl.declines(case):
                 continue
             with contextlib.suppress(NotImplementedError):  # torch's flash kernel has limits on a CPU.
                 # The variants differ only in their arithmetic, so one of them shows the conduct of all.
                 if name in VARIANTS and name != "plain" and not (case.batch_invariant or case.lse_invariant):
-                    checker, outputs = shared._checker(impl.declared), shared.outputs(impl)
+                    checker, outputs = shared.oracle(impl.declared), outputs_of(shared, impl)
                     assert not checker(outputs).failures, (name, case.id)
                 else:
                     assert shared.check(name, impl).status == "pass", (name, case.id)
@@ -58,7 +57,7 @@ def test_the_faults_of_a_feature_are_caught(kind):
         case = Case.parse(feature_faults.CASES[name])
         assert case in suite("pr") or case.misshape
         if case not in benches:
-            benches[case] = Verdicts(case, torch.device("cpu"), Deaf())
+            benches[case] = bench(case, details=False)
         result = benches[case].check(name, Implementation(getattr(feature_faults, name)))
         assert result.status == "fail", name
         checks.update(check for check, ratio in result.ratios.items() if ratio > 1)

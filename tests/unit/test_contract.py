@@ -66,7 +66,7 @@ def test_a_stray_write_into_our_memory_blames_no_later_kernel(victim):
     shared = bench(CASE)
     shared.check("first", Implementation(good))
     (judge,) = (checker.exact.judge for checker in shared._checkers.values())
-    (judge.reference.out if victim == "reference" else shared._problem.v).add_(1)
+    (judge.reference.out if victim == "reference" else shared.problem.v).add_(1)
     assert shared.check("second", Implementation(good)).status == "pass"
 
 

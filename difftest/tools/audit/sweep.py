@@ -4,7 +4,6 @@ import itertools
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from typing import Any
 
 import torch
 
@@ -13,59 +12,36 @@ from ...adapter.declaration import Declaration
 from ...adapter.function import Implementation
 from ...check.case_check import CaseCheck
 from ...check.monitor import Monitor
-from ...results.records import Result
 from ...spec.case import Case
 from .planted import CORRECT, FAULTS, faulty, has_a_feature
-from .rules import ALLCLOSE, COSINE, FLASH, Rule, usual_rules
+from .rules import ALLCLOSE, COSINE, FLASH, usual_rules
 
 OURS = "difftest"
 RULES = (OURS, COSINE, ALLCLOSE, FLASH)
 Failed = dict[str, set[str]]  # for each kernel, the rules that have failed it
 
 
-class _Unwatched(Monitor):
-    def __init__(self) -> None:
-        pass
-
-    def enter(self, stage: str) -> None:
-        pass
-
-
-class Verdicts(CaseCheck):
-    """Only the status matters here, and no planted fault writes beyond the guard bands."""
-
-    def _explain(self, result: Result, *unused: Any) -> None:
-        result.status = "fail"
-
-    def _measure(self, *unused: Any) -> None:
-        pass
-
-    def _renew(self) -> bool:
-        return True
-
-    def rules(self) -> dict[str, Rule]:
-        return usual_rules(self._problem, self._checker(Declaration()).exact)
-
-    def outputs(self, impl: Implementation) -> Outputs:
-        self._call_predecessor(impl)
-        call = Call(impl, self.case, self._problem)
-        return call.natural(call())
+def outputs_of(check: CaseCheck, impl: Implementation) -> Outputs:
+    """From one call with no check of the contract, as the usual rules would make it."""
+    check.call_predecessor(impl)
+    call = Call(impl, check.case, check.problem)
+    return call.natural(call())
 
 
 def audit_case(case: Case, failed: Failed) -> Failed:
     torch.set_num_threads(1)
-    bench = Verdicts(case, torch.device("cpu"), _Unwatched())
-    rules, found = bench.rules(), {}
+    check = CaseCheck(case, torch.device("cpu"), Monitor(), details=False)
+    rules, found = usual_rules(check.problem, check.oracle(Declaration()).exact), {}
     # Where a rule fails a correct kernel too, failing a fault is no catch.
-    plain = bench.outputs(Implementation(CORRECT["serving" if has_a_feature(case) else "plain"]))
+    plain = outputs_of(check, Implementation(CORRECT["serving" if has_a_feature(case) else "plain"]))
     sound = {rule for rule, passes in rules.items() if passes(plain)}
     for name, done in failed.items():
         impl = Implementation(CORRECT.get(name) or faulty(name))
         if impl.declines(case):
             continue
-        found[name] = {OURS} if OURS not in done and bench.check(name, impl).status == "fail" else set()
+        found[name] = {OURS} if OURS not in done and check.check(name, impl).status == "fail" else set()
         if open_rules := (sound if name in FAULTS else set(rules)) - done:
-            outputs = bench.outputs(impl)
+            outputs = outputs_of(check, impl)
             found[name] |= {rule for rule in open_rules if not rules[rule](outputs)}
     return found
 

@@ -19,13 +19,11 @@ _EXIT_CODES, _ABORT = {GOOD: 0, BAD: 1, SKIP: 125}, 128  # as `git bisect run` r
 class Outcome(NamedTuple):
     status: str  # a result's, or "doubted" if the commit's own source may not be what ran
     text: str
+    detail: str = ""  # tells a failed or slow build from a kernel's fault
 
     @property
     def symptom(self) -> str:
-        """An error's type tells a failed build from a kernel's fault."""
-        if self.status == "error":
-            return f"error {self.text.partition(':')[0].partition(' (')[0]}"
-        return "slow build" if self.status == "timeout" and "still compiling" in self.text else self.status
+        return f"{self.status} {self.detail}".strip()
 
 
 @dataclass
@@ -82,7 +80,10 @@ class Job:
         (result,) = results
         # The shipped ledger must not hide the failure that is being looked for.
         status = result.known_as or result.status
-        return Outcome(status, (result.diagnosis or result.reason).replace(f"{tree.root}/", ""))
+        detail = ""
+        if result.failures and status in ("error", "timeout"):
+            detail = result.failures[0].data.get("type", result.code)
+        return Outcome(status, (result.diagnosis or result.reason).replace(f"{tree.root}/", ""), detail)
 
 
 def main() -> int:

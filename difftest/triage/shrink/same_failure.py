@@ -1,10 +1,10 @@
 """What it means for two results to fail the same way."""
 
 import math
-import re
 from dataclasses import dataclass
 
 from ...adapter.declaration import GRADIENTS
+from ...results.failures import Code
 from ...results.records import Result
 
 UNEXPLAINED = "unexplained"
@@ -12,16 +12,6 @@ UNEXPLAINED = "unexplained"
 NUMBERS = ("output", "lse", "gradient")
 # These causes are observed, and not inferred from the numbers, so each is a symptom of its own.
 _OBSERVED = ("nan_lost", "not_refused", "spare_rows")
-# The words by which each breach of the contract and each fault of form is told from the others.
-_BREACH = re.compile(
-    "changed its input|wrote outside|left unwritten|wrote past the end|changed between|of another form"
-    "|has other bits"
-)
-_FORM = re.compile("NaN or infinity|must be exactly 0|has shape|has dtype|has device|not a tensor")
-_GRADIENT = re.compile(r"\b(d[QKV]|the sinks' gradient)\b")
-_PLACE = re.compile(r" \([^()]+, line \d+\)$")
-# What a message says about the sizes and dtypes of one case.
-_PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?|\b(b?float|bf|fp)\d+(_e\dm\d\w*)?|half", re.I)
 # A gross error of unknown cause does not shrink to a marginal one, which is likely another fault.
 _GROSS, _MARGINAL = 20, 4
 
@@ -49,7 +39,8 @@ class Way:
     def resembles(self, other: "Way") -> bool:
         """The same symptom, whatever the cause."""
         shared = not (self.gradients and self.gradients.isdisjoint(other.gradients))
-        return (self.status, self.symptom) == (other.status, other.symptom) and shared
+        alike = self.symptom == other.symptom or not (self.symptom and other.symptom)
+        return self.status == other.status and alike and shared
 
     def covers(self, other: "Way") -> bool:
         if not self.resembles(other) or self.cause != other.cause:
@@ -71,36 +62,21 @@ def _leading(checks: set[str]) -> set[str]:
 
 
 def same_message(result: Result, message: str) -> bool:
-    """Whether the diagnosis holds this exception's type and message, apart from numbers and dtypes."""
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", message).strip()
-    return _gist(plain)[:200] in _gist(_PLACE.sub("", result.diagnosis)) + ":"
+    """Whether the result is of this exception's type."""
+    return any(message.partition(":")[0] == failure.data.get("type") for failure in result.failures)
 
 
 def _symptom(result: Result) -> str:
-    text, checks = result.diagnosis, result.failed_checks
-    if result.status == "timeout":
-        return text.partition(" after ")[0]
+    """Empty for a result of the first release, which stored no codes."""
+    if not result.failures:
+        return ""
+    first, checks = result.failures[0], result.failed_checks
     if result.status != "fail":
         # A GPU reports its faults late, at any line.
-        place = _PLACE.search(text) if result.status == "error" else None
-        return _gist(_PLACE.sub("", text)) + (place[0] if place else "")
+        return first.gist + f" {first.data.get('place')}" * (first.code == Code.EXCEPTION)
     if result.cause in _OBSERVED:
         return result.cause
-    if "contract" in checks:
-        return _words(_BREACH, text) or _gist(text)
-    if "form" in checks:
-        return _words(_FORM, text) or "form"
+    if {"contract", "form"} & set(checks):
+        return first.gist + f" {first.tensor}" * (first.tensor in GRADIENTS)
     forward = [check for check in checks if check not in GRADIENTS]
     return "lse" if forward == ["lse"] else "gradient" if checks and not forward else "output"
-
-
-def _words(fault: re.Pattern[str], text: str) -> str | None:
-    """The fault's words, and the gradient that has it, if one does."""
-    for line in text.splitlines():
-        if match := fault.search(line):
-            return " ".join([match[0], *_GRADIENT.findall(line)[:1]])
-    return None
-
-
-def _gist(message: str) -> str:
-    return re.sub(r"#([, ]+#)+", "#", _PARTICULARS.sub("#", message.partition("\n")[0]))
