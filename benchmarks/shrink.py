@@ -32,7 +32,7 @@ def main() -> None:
         for name in sys.argv[1:] or FAULTS
     }
     first, *others = specs
-    seconds, shown = [], 0
+    seconds, shown, standalone = [], 0, 0
     with closing(Runner(specs[first], "cpu", Limits(), 0, False)) as runner:
         runner.admit({name: specs[name] for name in others})
         for name in specs:
@@ -42,15 +42,15 @@ def main() -> None:
             search.run()
             seconds.append(time.monotonic() - started)
             with tempfile.TemporaryDirectory() as folder:
-                path = script.render(runner, search.best, search.rate, []).write(
-                    Path(folder), overwrite=False
-                )
+                made = script.render(runner, search.best, search.rate, [])
+                path = made.write(Path(folder), overwrite=False)
                 why = rerun.why_not_failing([sys.executable], path, 60, 1, search.best.result)
+            standalone += made.standalone
             shown += not why
             smallest = search.best.steps[-1].case.id
             print(f"{name:34} {runner.runs:4} runs {seconds[-1]:5.1f} s  {smallest}  {why or ''}", flush=True)
     print(f"median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s")
-    print(f"{shown} of {len(specs)} scripts fail")
+    print(f"{shown} of {len(specs)} scripts fail, and {standalone} are standalone")
 
 
 if __name__ == "__main__":

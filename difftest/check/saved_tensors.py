@@ -56,7 +56,9 @@ def save_tensors(path: Path, call: Call, outputs: Mapping[str, Any], oracle: Exa
     }
     for name, expected in _expected(call, oracle, described["gradients"]).items():
         prefix = "" if name == "out" else f"{name}_"
-        tensors |= {prefix + key: _own_axes(call, name, _stored(call, name, x)) for key, x in expected.items()}
+        tensors |= {
+            prefix + key: _own_axes(call, name, _stored(call, name, x)) for key, x in expected.items()
+        }
         if isinstance(x := outputs.get(name), Tensor) and x.shape == call.form(name)[0]:
             tensors[name] = _own_axes(call, name, x)
     copies = {

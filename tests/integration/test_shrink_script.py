@@ -1,43 +1,45 @@
-"""The standalone script: the same inputs, the same rule, and no difftest."""
+"""repro.py: it fails while the fault is there, passes once it is gone, and stays short."""
 
-import ast
 import functools
 import itertools
 import json
-import subprocess
+import runpy
+import shutil
 import sys
-import textwrap
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import faults
 import pytest
 import torch
 from difftest.impls.eager import fp32
 from faults import FAULTS
-from safetensors.torch import save_file
-from support import KERNELS, check, python
-from test_shrink_features import dk_halved, faulty, nan_dropped, spare_times_zero, values_cut, with_gradient
-from variants import VARIANTS
+from safetensors import safe_open
+from safetensors.torch import load_file
+from support import check, python
+from test_shrink_features import dk_halved, faulty, nan_dropped, spare_times_zero, values_cut
+from tiled import kernel
 
 from difftest import Case, implementation
+from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.adapter.registry import BUILT_IN, resolve
-from difftest.inputs.captured import digest
+from difftest.check.saved_tensors import save_tensors
 from difftest.inputs.problem import generate
 from difftest.oracle.exact import ExactOracle
-from difftest.oracle.numerics import NUMERICS
 from difftest.results.records import ImplInfo, Result
 from difftest.runner.discovery import Subject
 from difftest.runner.process import Limits
 from difftest.runner.recipe import recipe
-from difftest.spec.layouts import LAYOUTS
-from difftest.spec.patterns import PATTERNS
-from difftest.triage.shrink.prune import pruned
+from difftest.triage.shrink import rerun
 from difftest.triage.shrink.runner import Runner, Step
 from difftest.triage.shrink.script import render
 from difftest.triage.shrink.search import Failure, Rate
 
-CPU = torch.device("cpu")
+B = "b4-h4-hkv2-sq9-sk40-d16"
+TINY = "bf16-sq1-sk1-d8"
+pytestmark = pytest.mark.usefixtures("project")
 
 
 class Local:
@@ -45,307 +47,219 @@ class Local:
 
     device, delay_seed, limits, longest_run = "cpu", 0, Limits(), 0
 
-    def __init__(self, function, argument=f"{KERNELS}/variants.py:plain"):
+    def __init__(self, function, argument="mine:attention"):
         self.function, self.environment = function, {}
         self.subject = Subject(resolve([argument])[0], ImplInfo("kernel", argument, True), [])
         self.subjects = {"kernel": self.subject}
 
-    def recipe(self, name, cases):
-        return json.loads(json.dumps(recipe(Implementation(self.function), cases))) | {"probe": False}
+    def recipe(self, name, case, folder):
+        return json.loads(json.dumps(recipe(Implementation(self.function), case, "cpu", folder)))
 
 
-def script(runner, case, rate=None):
-    result = Result(case.id, "kernel", "fail")
-    return render(runner, Failure((Step("kernel", case),), result), rate or Rate(), [])
+def write(runner, *ids, result=None, rate=None, **options):
+    """Writes the script of the last case into small/."""
+    steps = tuple(Step("kernel", Case.parse(each)) for each in ids)
+    failure = Failure(steps, result or Result(ids[-1], "kernel", "fail"))
+    script = render(runner, failure, rate or Rate(), [TINY] * 20, **options)
+    text = script.write(Path("small"), overwrite=True).read_text()
+    assert len(text.splitlines()) <= 80
+    return SimpleNamespace(text=text, standalone=script.standalone)
 
 
-def namespace(text, function, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["repro.py"])
-    names = {"__name__": __name__}
-    exec(text, names)
-    names["load"] = lambda *_: function
-    return names
+def run(function, *flags, folder="small"):
+    """Returns what the script exits with, when `mine.attention` is this function."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["repro.py", *flags])
+        patch.setattr(sys, "path", sys.path[:])
+        patch.setattr("faulthandler.enable", lambda: None)
+        patch.setitem(sys.modules, "mine", SimpleNamespace(attention=function))
+        try:
+            runpy.run_path(f"{folder}/repro.py", run_name="__main__")
+        except SystemExit as stop:
+            return stop.code
+        finally:
+            sys.modules.pop("repro_calls", None)
+    return 0
 
 
-def failure(text, function, monkeypatch):
-    """What the script exits with."""
-    try:
-        namespace(text, function, monkeypatch)["main"]()
-    except SystemExit as stop:
-        return stop.code
-    return None
+def why_not_failing(function, expected, capfd):
+    capfd.readouterr()
+    ending = int(bool(run(function))), capfd.readouterr().out
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rerun, "_run", lambda *_: ending)
+        return rerun.why_not_failing([], Path(), 1, 1, expected)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_it_fails_each_planted_fault_and_passes_a_correct_kernel(name, monkeypatch, capfd):
-    case, wrong = Case.parse(FAULTS[name][0]), getattr(faults, name)
-    assert failure(script(Local(wrong), case).text, wrong, monkeypatch).startswith("FAIL: ")
-    if not Implementation(VARIANTS["lazy"]).declines(case):
-        assert failure(script(Local(VARIANTS["lazy"]), case).text, VARIANTS["lazy"], monkeypatch) is None
-        assert "PASS" in capfd.readouterr().out
+def planted(name, standalone=True):
+    *options, _ = name.split("__")
+    return pytest.param(getattr(faults, name), kernel(*options), FAULTS[name][0], standalone, id=name)
 
 
-def recording(function, calls, **declared):
-    """It has the function's keywords, and notes the bits and the geometry of all that it is given."""
+@pytest.mark.parametrize(
+    ("wrong", "right", "case", "standalone"),
+    [
+        planted("o_not_rescaled"),
+        planted("lse__lse_rounded"),
+        planted("output_truncated"),
+        planted("empty_rows_nan"),
+        planted("causal_shift_clamped"),
+        planted("output_in_fp32"),
+        planted("k_assumed_dense"),
+        planted("scale_cached_by_shape"),
+        planted("q_modified", standalone=False),
+        planted("last_partial_q_tile_unwritten", standalone=False),
+        (dk_halved, fp32, f"bf16-{B}-len_holes-packed-sinks-bwd", True),
+        (spare_times_zero, fp32, f"bf16-{B}-len_ragged-page8-spare_nan_v", True),
+        (faulty(lambda good, *qkv, **options: good(*qkv, **options)[0][0]), fp32, f"bf16-{B}", True),
+        (nan_dropped, fp32, f"bf16-{B}-nan_v", False),
+        (values_cut, fp32, f"bf16-{B}-bad_more_values", False),
+    ],
+)
+def test_it_fails_as_the_sweep_did_and_passes_without_the_fault(wrong, right, case, standalone, capfd):
+    result = check(wrong, case)
+    assert write(Local(wrong), case, result=result).standalone == standalone
+    assert why_not_failing(wrong, result, capfd) is None
+    assert run(wrong)
+    assert run(right) == 0
+
+
+def recording(calls, **declared):
+    """`fp32` as these declarations describe it. It notes the bits and the geometry of its arguments."""
 
     def form(x):
         if not isinstance(x, torch.Tensor):
             return x
-        geometry = x.dtype, x.shape, x.stride(), x.storage_offset(), x.requires_grad
-        return *geometry, torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage()).numpy().tobytes()
+        bits = x.detach().flatten().clone().view(torch.uint8).tolist()
+        return x.dtype, x.shape, x.stride(), x.storage_offset(), x.requires_grad, bits
 
-    @functools.wraps(function, updated=())
-    def attention(*tensors, **options):
-        calls.append(
-            [tensors[1] is tensors[2], *map(form, tensors), {k: form(x) for k, x in options.items()}]
-        )
-        if declared.get("layout") == "bshd":
-            tensors = [x.transpose(-2, -3) for x in tensors]
-        returned = function(*tensors, **options)
-        out, lse = returned if isinstance(returned, tuple) else (returned, None)
-        out = out.transpose(-2, -3) if declared.get("layout") == "bshd" else out
-        if out.requires_grad:
-            out.register_hook(lambda dout: calls.append(form(dout)))
-        return out, lse
+    @functools.wraps(fp32, updated=())
+    def attention(*qkv, **options):
+        calls.append([qkv[1] is qkv[2], *map(form, qkv), {name: form(x) for name, x in options.items()}])
+        if not declared:
+            return fp32(*qkv, **options)
+        out, lse = fp32(*(x.transpose(-2, -3) for x in qkv), **options)
+        return out.transpose(-2, -3), lse / torch.tensor(2.0).log()
 
     return implementation(dtypes=("bf16", "fp16", "fp32", "fp8"), backward=True, **declared)(attention)
 
 
-def assert_same_calls(function, case, monkeypatch, **declared):
-    calls = []
-    function = recording(function, calls, **declared)
-    result = check(function, case)
-    theirs, calls[:] = calls[:], []
-    assert result.status != "fail", result.diagnosis
-    assert failure(script(Local(function), case).text, function, monkeypatch) is None
-    same = calls == theirs
-    assert same
-
-
-SHAPES = [
-    "bf16-b2-h4-hkv2-sq9-sk260-d16-sinks-cap30-seed5",
-    "fp16-h2-sq140-sk130-d24-dv8-scale0.3-causal-sinks",
-    "fp32-h4-hkv2-sq5-sk131-d8-scale0-win7_2-topleft-kisv",
-]
-B = "b4-h4-hkv2-sq9-sk40-d16"
-FEATURES = [
-    f"bf16-{B}-len_holes-packed-causal-sinks-bwd",
-    f"fp16-{B}-len_decodes-packed-page8-win9_0-spare_nan_v-mixed",
-    f"bf16-{B}-len_edges-spare_zeros-topk12-padded",
-    f"fp8-{B}-page16-kisv-offset",
-    f"fp8-{B}-len_mostly_empty-packed-stride0",
-    f"fp32-{B}-kisv-cap5-bwd_kv",
-    f"bf16-{B}-mask_blocks-mlayout_transposed-bwd_q",
-    f"fp16-{B}-mask_bias-mtype_fp32-mlayout_per_key-after_mask",
-    f"bf16-{B}-mask_padding-nan_k",
-    f"bf16-{B}-bad_wider_keys-after_dtype",
-]
-
-
-@pytest.mark.parametrize(
-    ("pattern", "layout", "shape"),
-    list(zip(PATTERNS, itertools.cycle(LAYOUTS), itertools.cycle(SHAPES * 2 + SHAPES[:1]))),
-)
-def test_the_kernel_gets_the_same_bits_and_strides_as_in_a_worker(pattern, layout, shape, monkeypatch):
-    declared = {"layout": "bshd"} if shape == SHAPES[1] else {}
-    assert_same_calls(fp32, Case.parse(f"{shape}-{layout}-{pattern}"), monkeypatch, **declared)
-
-
-@pytest.mark.parametrize("case", FEATURES)
-def test_each_feature_is_given_as_in_a_worker(case, monkeypatch):
-    assert_same_calls(fp32, Case.parse(case), monkeypatch)
-
-
-def test_so_are_the_calls_that_check_an_invariance(monkeypatch):
-    def serving(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_k, num_splits, return_lse):
-        off = dict.fromkeys(("causal", "top_left", "window", "sinks", "softcap"))
-        return fp32(q, k, v, scale=0.25, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **off)
-
-    case = Case.parse(f"bf16-{B}-len_ragged-packed-split3-lseinv")
-    assert_same_calls(serving, case, monkeypatch, layout="bshd", contiguous=True, batch_invariant=True)
-
-
-def test_so_is_a_captured_mask(project, monkeypatch):
-    tensors = {name: torch.randn(1, 2, 8, 16).bfloat16() for name in "qkv"}
-    tensors["mask"] = torch.randn(1, 1, 8, 8)
-    save_file(tensors, file := project / "call.safetensors")
-    for place in ("case.captures.find", "shrink.script.find_capture"):
-        monkeypatch.setattr(f"difftest.{place}", lambda _: file)
-    case = Case.parse(f"bf16-h2-sq5-sk7-d16-mask_captured-mtype_same-rec{digest(tensors)}")
-    assert_same_calls(fp32, case, monkeypatch)
-
-
-def test_a_far_buffer_is_made_where_the_kernel_runs(monkeypatch):
-    runner, seen = Local(fp32), []
-    runner.device = "meta"
-    text = script(runner, Case.parse("bf16-h2-sq3-sk5-d8-far_k_heads")).text
-    names = namespace(text, lambda q, k, v, **_: seen.append(k), monkeypatch)
-    names["BARE"] = True
-    names["main"]()
-    assert (seen[0].device.type, seen[0].stride(1) > 2**32) == ("meta", True)
-    assert f"strides {seen[0].stride()}" in text
-
-
-def unsteady_dq(good, q, k, v, **options):
-    """Row 0 of dQ is all but 0, which is right if it sees one key, and is not the same twice running."""
-    tiny = next(_TICKS) % 2 * 1e-38
-    return good(with_gradient(q, lambda dq: dq.index_fill(2, torch.tensor(0), tiny)), k, v, **options)
-
-
-_TICKS = itertools.count()
-
-
-@pytest.mark.parametrize(
-    ("function", "words", "said"),
-    [
-        (dk_halved, "len_holes-packed-bwd", "elements of dK beyond rounding"),
-        (dk_halved, "bwd_qv", None),
-        (nan_dropped, "nan_v", "is lost"),
-        (values_cut, "bad_more_values", "were not refused"),
-        (spare_times_zero, "len_ragged-spare_nan_v", "NaN or infinity"),
-        (faulty(unsteady_dq), "causal-topleft-bwd", "dQ changed between"),
-        (faulty(unsteady_dq, nondeterministic="dq"), "causal-topleft-bwd", None),
-        (faulty(unsteady_dq, nondeterministic="dq"), "bwd", "elements of dQ"),
-    ],
-)
-def test_its_verdict_is_the_sweeps(function, words, said, monkeypatch):
-    case = Case.parse(f"bf16-{B}-{words}")
-    result, text = check(function, case), failure(script(Local(function), case).text, function, monkeypatch)
-    assert (result.status, text is None) == ("fail" if said else "pass", not said)
-    if said:
-        assert said in text
-        assert text.removeprefix("FAIL: ").partition(" it gave")[0].splitlines()[0] in result.diagnosis
+BSHD = {"layout": "bshd", "lse_base": 2}
 
 
 @pytest.mark.parametrize(
     ("case", "declared"),
     [
-        *((case, {}) for case in FEATURES),
-        *((shape, {"numerics": name}) for name, shape in zip(NUMERICS, itertools.cycle(SHAPES))),
-        *((shape, {"normalized": False}) for shape in SHAPES),
+        (f"bf16-{B}-len_holes-packed-causal-sinks-bwd", BSHD),
+        (f"fp16-{B}-len_decodes-packed-page8-win9_0-spare_nan_v-mixed", {}),
+        (f"bf16-{B}-len_edges-spare_zeros-topk12-padded", BSHD),
+        (f"fp8-{B}-page16-kisv-offset", {}),
+        (f"fp8-{B}-len_mostly_empty-packed-stride0", {}),
+        (f"fp32-{B}-kisv-cap5-bwd_kv", {}),
+        (f"bf16-{B}-mask_blocks-mlayout_transposed-bwd_q", {}),
+        (f"fp16-{B}-mask_bias-mtype_fp32-mlayout_per_key", {}),
     ],
 )
-def test_its_reference_and_bounds_are_the_oracles(case, declared, monkeypatch):
-    case = Case.parse(case)
-    function = implementation(dtypes=[case.dtype], backward=bool(case.backward), **declared)(fp32)
-    names, its = (
-        namespace(script(Local(function), case).text, function, monkeypatch),
-        Implementation(function),
-    )
-    settings = its.declared.numerics, its.declared.normalized, 128
-    ours = names["ExactOracle"](names["generate"](case, CPU), *settings)
-    right = ExactOracle(generate(case, CPU), *settings)
-    torch.testing.assert_close(vars(ours.judge.reference), vars(right.judge.reference), rtol=0, atol=0)
-    if case.backward:
-        torch.testing.assert_close(ours.gradients, right.gradients, rtol=0, atol=0)
+def test_the_kernel_gets_the_same_bits_and_strides_as_in_a_worker(case, declared):
+    calls = []
+    function = recording(calls, **declared)
+    assert check(function, case).status == "pass"
+    assert write(Local(function), case).standalone
+    assert run(function) == 0
+    same = calls[0] == calls[-1]
+    assert same
 
 
-def test_it_holds_only_the_parts_that_its_case_uses():
-    parts = {
-        "bwd": "def compute_gradients",
-        "nan_q": "def spoiled_by_nan",
-        "bad_more_keys": "def unrefused",
-        "packed": "def storage_packed",
-        "page4": "def storage_paged",
-        "mask_random": "def extras_mask_values",
-        "topk4": "def extras_topk_indices",
-        "len_holes": "def holes",
-        "batchinv": "def invariances",
-        "cliff": "def cliff",
-    }
-    for word in parts:
-        text = script(Local(fp32), Case.parse(f"bf16-sq3-sk5-d8-{word}")).text
-        assert [each for each, part in parts.items() if part in text] == [word]
+def test_the_file_holds_the_output_and_the_strides():
+    case = Case.parse("bf16-h2-sq3-sk5-d8-stride0")
+    problem = generate(case, torch.device("cpu"))
+    call = Call(Implementation(fp32), case, problem)
+    save_tensors(Path("saved"), call, outputs := call(), ExactOracle(problem, frozenset(), True, 128))
+    saved = load_file("saved")
+    assert saved.keys() >= {"q", "k", "v", "out", "reference", "bound", "lse", "lse_reference", "lse_bound"}
+    assert torch.equal(saved["out"], outputs["out"])
+    assert torch.equal(saved["k"], problem.k)
+    assert json.loads(safe_open("saved", "pt").metadata()["inputs"])["k"]["strides"] == [40, 0, 8, 1]
 
 
-def test_every_script_is_whole_and_needs_only_torch(tmp_path):
-    for number, case in enumerate([*FEATURES, *SHAPES, "bf16-sq2-sk2-d8-far_q_rows"]):
-        runner = Local(fp32)
-        runner.device = "cuda"
-        text = script(runner, Case.parse(case)).write(tmp_path / str(number), overwrite=False).read_text()
-        assert imported(text) - sys.stdlib_module_names == {"torch"}
-    lint(tmp_path)
+@pytest.mark.parametrize("earlier", [1, 2, 5, 200])
+def test_it_makes_any_number_of_earlier_calls_and_stays_short(earlier):
+    keys = []
+
+    def attention(q, k, v):
+        keys.append(k.shape[2])
+        return v[:, :, :1].clone()
+
+    ids = [f"bf16-sq1-sk{n + 2}-d8" for n in range(earlier)]
+    result = Result(TINY, "kernel", "fail", "line\n" * 100)
+    write(Local(attention), *ids, TINY, result=result, rate=Rate(9, 10))
+    assert run(attention, "--bare") == 0
+    assert list(dict.fromkeys(keys)) == [*range(2, earlier + 2), 1]
 
 
-def imported(text):
-    nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)]
-    return {ast.unparse(node).split()[1].partition(".")[0] for node in nodes}
+@pytest.mark.parametrize("words", ["h2-sq3-sk5-d8-far_k_heads", "b64-h64-sq4096-sk4096-d128"])
+def test_gigabytes_of_inputs_are_not_stored(words):
+    assert "difftest.check_case" in write(Local(lambda q, k, v: v), f"bf16-{words}").text
+    assert [path.name for path in Path("small").iterdir()] == ["repro.py"]
 
 
-def lint(path):
-    """A variable may be left over from a branch that is gone, or hide the import of another module."""
-    rules = ["--select=F", "--ignore=F841,F402"]
-    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", *rules, path]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.parametrize("standalone", [True, False])
+def test_a_rare_failure_gets_more_calls(standalone):
+    calls = itertools.count()
+    rare = faulty(lambda good, q, k, v, **options: good(q, k, v + (next(calls) == 30), **options))
+    write(Local(rare), TINY, rate=Rate(4, 40), standalone=standalone)
+    assert run(rare)
 
 
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ("a()\n# Why.\nif self._case.mask:\n    b()", "a()"),
-        ("if case.mask:\n    a()\nelif x:\n    b()\nelse:\n    c()", "if x:\n    b()\nelse:\n    c()"),
-        ("if x:\n    a()\nelif case.mask:\n    b()\nelse:\n    c()", "if x:\n    a()\nelse:\n    c()"),
-        ("if x:\n    a()\nelif case.mask:\n    b()", "if x:\n    a()"),
-        ("if not case.mask or x():\n    return 1\nb()", "return 1"),
-        ("if (m := case.mask) is not None:\n    a(m)\nb(1 if m else 2)", "b(2)"),
-        ("if x and fused.takes(y):\n    return fused.run(y)\nb()", "b()"),
-        ("for x in y:\n    if case.mask:\n        a()", "for x in y:\n    pass"),
-        ("m = case.mask\nn = a()\nn = n if m is None else m\nb(n)", "n = a()\nb(n)"),
-        ("a((b + c if not case.mask else d) * 2, e if case.mask else (b + c))", "a((b + c) * 2, b + c)"),
-        ("if a() and case.mask:\n    b()", ...),
-        ("if m := case.mask:\n    a()\nb(m)", ...),
-    ],
-)
-def test_a_branch_goes_only_if_it_cannot_be_taken(before, after):
-    def function(body):
-        return f"def f():\n{textwrap.indent(body, '    ')}\n".encode()
+@pytest.mark.parametrize("standalone", [True, False])
+def test_bare_tensors_end_where_their_buffers_do_and_nothing_is_checked(standalone):
+    seen = []
 
-    after = before if after is ... else after
-    assert pruned(function(before), {"case.mask": None, "fused.*": None}).source == function(after)
+    def attention(q, k, v):
+        seen.extend([q, k, v])
+
+    write(Local(attention), "bf16-h2-sq3-sk5-d8", standalone=standalone)
+    assert run(attention, "--bare") == 0
+    assert [x.untyped_storage().nbytes() for x in seen[:3]] == [96, 160, 160]
 
 
-def test_a_rare_failure_gets_more_calls():
-    case, runner = Case.parse("bf16-sq1-sk1-d8"), Local(VARIANTS["plain"])
-    assert "calls=2)" in script(runner, case, rate=Rate(10, 10)).text
-    assert "calls=122)" in script(runner, case, rate=Rate(4, 40)).text
+@pytest.mark.parametrize("standalone", [True, False])
+def test_a_kernel_that_exits_or_declines_does_not_pass(standalone):
+    def declines(q, k, v):
+        raise NotImplementedError
 
-
-def test_bare_tensors_end_where_their_buffers_do(monkeypatch):
-    case, seen = Case.parse("bf16-h2-sq3-sk5-d8"), []
-    names = namespace(
-        script(Local(VARIANTS["plain"]), case).text, lambda *qkv, **_: seen.extend(qkv), monkeypatch
-    )
-    names["BARE"] = True
-    names["main"]()
-    assert [x.untyped_storage().nbytes() for x in seen[:3]] == [x.nbytes for x in seen[:3]]
+    write(Local(declines), TINY, standalone=standalone)
+    assert run(declines)
+    assert run(lambda q, k, v: sys.exit(0))
 
 
 @pytest.mark.parametrize("name", [*BUILT_IN, "fmha+smem_p+unpacked", "dsv4+direct"])
-def test_every_built_in_adapter_inlines_with_no_name_lost_or_taken_twice(name, tmp_path, monkeypatch):
-    made = script(Local(VARIANTS["plain"], name), Case.parse("bf16-sq1-sk1-d64"))
-    lint(made.write(tmp_path, overwrite=False))
-    assert not imported(made.text) & {"difftest", ""}
-    assert (tmp_path / "repro_fmha/__init__.py").exists() == name.startswith("fmha")
-    expression = made.text.partition("    kernel = ")[2].partition("\n")[0]
-    assert callable(eval(expression, namespace(made.text, None, monkeypatch)))
+def test_a_built_in_adapter_is_imported_from_difftest(name):
+    lines = write(Local(fp32, name), TINY).text.partition("\nfrom difftest.impls.")[2].partition("\n\n")[0]
+    exec(f"from difftest.impls.{lines}", names := {})
+    assert callable(names["kernel"])
+
+
+@pytest.mark.parametrize("name", ["moved.py", "a-b.c.py", "json.py"])
+def test_a_moved_folder_takes_the_kernel_from_beside_the_script(name):
+    Path("old").mkdir()
+    Path("old", name).write_text("globals()['a \"b'] = lambda q, k, v: v + 1")
+    write(Local(lambda q, k, v: v, f'old/{name}:a "b'), TINY)
+    shutil.move(Path("old", name), shutil.move("small", "new"))
+    assert run(None, folder="new").startswith("FAIL: 8 wrong in out")
 
 
 def test_an_emulated_kernels_script_says_where_to_run_it():
-    runner = Local(implementation(cute_arch="sm_100a")(VARIANTS["plain"]), "fmha")
+    runner = Local(implementation(cute_arch="sm_100a")(kernel()), "fmha")
     runner.delay_seed = 7
-    text = script(runner, Case.parse("bf16-sq1-sk1-d64")).text
-    assert "on a Blackwell GPU" in text
-    assert "`difftest exec --delay-seed 7 repro.py`" in text
+    assert "Blackwell GPU, or `difftest exec --delay-seed 7 repro.py`" in write(runner, TINY).text
 
 
-def test_torchs_kernel_runs_where_difftest_cannot_be_imported(project):
-    case = Case.parse("bf16-h2-sq9-sk30-d16-causal-padded-after_dtype")
-    with closing(Runner(resolve(["kernel=sdpa-flash"])[0], "cpu", Limits(), 0, False)) as runner:
-        path = script(runner, case).write(project, overwrite=False)
-    code = "import runpy, sys; sys.modules['difftest'] = None; runpy.run_path('repro.py', None, '__main__')"
-    done = python("-c", code)
-    assert done.returncode == 0, done.stderr
-    assert "flash_attention_for_cpu" in done.stdout
-    assert "PASS" in done.stdout
-    assert f"torch {torch.__version__}" in path.read_text()
+def test_a_wrong_number_needs_no_difftest():
+    source = "attention = lambda q, k, v: ((q.float() @ k.float().mT / {}).softmax(-1) @ v.float()).to(q)"
+    Path("mine.py").write_text(source.format("2.00"))
+    with closing(Runner(resolve(["kernel=mine.py:attention"])[0], "cpu", Limits(), 0, False)) as runner:
+        assert f"torch {torch.__version__}" in write(runner, "bf16-h2-sq9-sk30-d16-padded").text
+    code = "import runpy, sys; sys.modules['difftest'] = None; runpy.run_path('small/repro.py')"
+    assert python("-c", code).stderr.startswith("FAIL: ")
+    Path("mine.py").write_text(source.format("4"))
+    assert python("-c", code).returncode == 0

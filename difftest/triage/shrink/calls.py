@@ -60,7 +60,9 @@ def call_lines(call: Mapping[str, Any], start: str) -> list[str]:
     tensors = [name for name in call["inputs"] if name not in ("q", "k", "v", "dout")]
     keywords = {name: literal(x) for name, x in call["keywords"].items()} | {name: name for name in tensors}
     # A NUL stands for each space at which a line must not break.
-    arguments = ", ".join(["q", "k", "v", *(f"{name}={x}".replace(" ", "\0") for name, x in keywords.items())])
+    arguments = ", ".join(
+        ["q", "k", "v", *(f"{name}={x}".replace(" ", "\0") for name, x in keywords.items())]
+    )
     lines = textwrap.wrap(
         f"{start}({arguments})",
         _WIDTH,

@@ -110,9 +110,7 @@ class Job:
         if self.sanitizer and result.status in ("pass", "inconclusive"):
             self._sanitize(self._write(start, Rate(), []))
 
-    def _write(
-        self, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True
-    ) -> Written:
+    def _write(self, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True) -> Written:
         made = script.render(self.runner, failure, rate, passing, standalone=standalone)
         # Only a second attempt asks for a script that is not standalone, and it replaces the first.
         path = made.write(self.out, overwrite=self.overwrite or not standalone)

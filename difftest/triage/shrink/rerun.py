@@ -75,7 +75,7 @@ def why_not_failing(
         if LAST_CALL not in output:
             return "it stopped before the call: " + output.strip().rpartition("\n")[2]
         found = _failures(code, output.partition(LAST_CALL)[2])
-        if _kind(expected.failures[0]) in map(_kind, found):
+        if any(_kind(first) in map(_kind, found) for first in expected.failures[:1]):
             return None
         why = _summary(found)
     return why

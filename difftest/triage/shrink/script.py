@@ -136,7 +136,9 @@ class _Writer:
     def _path_line(self) -> str:
         """The kernel is looked for where it was, and then beside the script, which may have moved."""
         folders = (import_folder(self._runner.subjects[name].spec) for name in self._variables)
-        inherited = (Path(entry).resolve() for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry)
+        inherited = (
+            Path(entry).resolve() for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry
+        )
         first, last = ([literal(str(path)) for path in paths if path] for paths in (folders, inherited))
         return f"sys.path[:0] = [{', '.join(dict.fromkeys([*first, 'str(HERE)', *last]))}]"
 
@@ -154,12 +156,16 @@ class _Writer:
     def _text(self, template: str, run: str, **context: Any) -> bytes | None:
         """Returns the script, with as much of its header as fits, or None if too little does."""
         runner, rate = self._runner, self._rate
-        body = _templates().get_template(f"{template}.py.jinja").render(
-            device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
-            delay_seed=runner.delay_seed,
-            attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
-            crashes=self._result.status == "crash",
-            **context,
+        body = (
+            _templates()
+            .get_template(f"{template}.py.jinja")
+            .render(
+                device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
+                delay_seed=runner.delay_seed,
+                attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
+                crashes=self._result.status == "crash",
+                **context,
+            )
         )
         seen, *details = (self._result.diagnosis or "it passed").splitlines()[:8]
         versions = {name: runner.subjects[name].info.version for name in self._variables} | runner.environment
@@ -172,7 +178,9 @@ class _Writer:
             f"With:   {', '.join(f'{name} {version}' for name, version in versions.items() if version)}",
             f"Seen:   {seen}",
         ]
-        flaky = [f"Flaky:  it failed in {rate.hits} of {rate.runs} fresh processes"] * (rate.flaky and rate.hits > 0)
+        flaky = [f"Flaky:  it failed in {rate.hits} of {rate.runs} fresh processes"] * (
+            rate.flaky and rate.hits > 0
+        )
         if (room := MAX_LINES - len(start) - len(body.splitlines())) < 0:
             return None
         notes = [*flaky, *(f"Passes: {line}" for line in self._passing)]
