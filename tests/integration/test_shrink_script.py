@@ -254,6 +254,15 @@ def test_an_emulated_kernels_script_says_where_to_run_it():
     assert "Blackwell GPU, or `difftest exec --delay-seed 7 repro.py`" in write(runner, TINY).text
 
 
+@pytest.mark.parametrize("standalone", [True, False])
+def test_a_gpu_kernels_script_is_valid_python(standalone):
+    runner = Local(implementation(cute_arch="sm_90a", backward=True, probe=str)(fp32))
+    runner.device, crash = "cuda", Result(TINY, "kernel", "crash")
+    text = write(runner, f"{TINY}-bwd", result=crash, standalone=standalone).text
+    compile(text, "repro.py", "exec")
+    assert ('"cuda"' in text, "context_lost" in text) == (True, standalone)
+
+
 def test_a_wrong_number_needs_no_difftest():
     source = "attention = lambda q, k, v: ((q.float() @ k.float().mT / {}).softmax(-1) @ v.float()).to(q)"
     Path("mine.py").write_text(source.format("2.00"))

@@ -52,7 +52,8 @@ def import_lines(spec: Spec, variable: str) -> Iterator[str]:
         yield f"from {module} import {function} as {variable}"
     else:
         yield "import importlib, operator"
-        yield f"{variable} = operator.attrgetter({literal(function)})(importlib.import_module({literal(module)}))"
+        imported = f"importlib.import_module({literal(module)})"
+        yield f"{variable} = operator.attrgetter({literal(function)})({imported})"
 
 
 def call_lines(call: Mapping[str, Any], start: str) -> list[str]:

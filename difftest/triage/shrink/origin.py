@@ -30,7 +30,7 @@ class Stored:
 
 
 def choose(folder: Path, case: Case | None, impl: str | None) -> Stored | None:
-    """The cheapest failure that fits. One in the ledger counts only if its case is named."""
+    """Returns the cheapest failure that matches. A known failure counts only if its case is named."""
     run, results = read_run(folder), read_results(folder)
     arguments = {info.name: info.argument for info in run.impls}
     if impl is not None:
@@ -76,7 +76,7 @@ def _work(case_id: str) -> tuple[bool, int]:
 def reproduce(
     runner: Runner, case: Case, stored: Stored | None, seconds: float, say: Callable[[str], None]
 ) -> tuple[Failure, Rate]:
-    """The steps and their result, which is no failure if none came in about `seconds` of retries."""
+    """Reruns the case until it fails, for about `seconds`. Returns the calls, their result and its rate."""
     alone: Steps = (Step(runner.subject.info.name, case),)
     expected = Way.of(stored.result) if stored and stored.result.status in FAILING else None
     seen: dict[Steps, list[Result]] = {}

@@ -68,7 +68,7 @@ def _run(command: Sequence[str], seconds: float, variables: Mapping[str, str]) -
 def why_not_failing(
     python: Sequence[str], script: Path, seconds: float, tries: int, expected: Result
 ) -> str | None:
-    """Returns None if the call under test fails as `expected` did in one of the tries, or else what it did."""
+    """Returns None if the call under test fails as `expected` did in some try, or else what it did."""
     why = None
     for _ in range(tries):
         code, output = _run([*python, str(script.absolute())], seconds, {})

@@ -61,7 +61,7 @@ def check_folder(folder: Path, *, overwrite: bool) -> None:
 def render(
     runner: Runner, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True
 ) -> Script:
-    """Returns a standalone script if one is wanted, can show the failure and fits. Else it calls check_case."""
+    """Returns a standalone script if one is wanted and will do, or else one that calls check_case."""
     writer = _Writer(runner, failure, rate, passing)
     return (standalone and writer.tensors_suffice() and writer.standalone()) or writer.with_check_case()
 

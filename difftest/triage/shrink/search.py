@@ -38,7 +38,7 @@ class Rate:
         return self.hits < self.runs
 
     def tries(self, miss: float) -> int:
-        """Enough runs that such a failure hides in all of them with only this chance."""
+        """Returns how many runs make the chance of never seeing the failure as small as `miss`."""
         return math.ceil(math.log(miss) / math.log(1 - (self.hits + 0.5) / (self.runs + 2)))
 
 
@@ -116,7 +116,7 @@ class Search:
         return result.status in FAILING and any(way.covers(Way.of(result)) for way in self._ways)
 
     def _try(self, steps: Steps) -> Result:
-        """A failure of our kind if the steps give one, and a pass only if every try passed."""
+        """Returns a failure like the original if any try gives one, and a pass only if all tries pass."""
         if miss := self._misses.get((steps, self._fresh)):
             return miss
         results = []
@@ -169,7 +169,7 @@ class Search:
                 break
             result = self._once(steps)
             if steps == self.start.steps and result.status in FAILING and not self._alike(result):
-                self._ways.append(Way.of(result))  # A race has several faces.
+                self._ways.append(Way.of(result))  # A race can fail in several ways.
             rate.hits, rate.runs = rate.hits + self._alike(result), rate.runs + 1
         if rate.flaky:
             if self.tries == 1:
