@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from difftest import Case
+from difftest.adapter.registry import resolve
 from difftest.results.store import Store
 from difftest.runner.fork_server import ForkServer
-from difftest.runner.planning import prepare
-from difftest.runner.request import Request
-from difftest.runner.supervisor import Supervisor
+from difftest.runner.plan import Plan
+from difftest.runner.process import Limits
+from difftest.runner.runner import Runner
 from difftest.tools.bench.alone import gpu_to_ourselves
 from difftest.tools.bench.session import TimedImpl, time_case
 from difftest.tools.bench.statistics import ratio
@@ -52,7 +53,8 @@ def slowed(q: "Tensor", k: "Tensor", v: "Tensor", *, scale: float) -> "Tensor":
 
 def main(folder: Path) -> None:
     impls = [f"{name}={__file__}:{name}" for name in ("plain", "slowed")]
-    plan = prepare(Request([], impls, list(CASES), [], out=str(folder / "unused"), device="cuda"))[0]
+    plan = Plan.of(resolve(impls), "cuda", Limits())
+    Runner(plan).close()
     folder.mkdir(parents=True, exist_ok=True)
     spin, base = folder / "spin.json", plan.subjects[0]
     heads = {
@@ -62,11 +64,8 @@ def main(folder: Path) -> None:
 
     def measure(kind: str, case: str, name: str) -> tuple[float, float]:
         with ExitStack() as stack:
-            supervisors = [
-                stack.enter_context(closing(Supervisor("cuda", plan.limits, {}, fork_server=fork_server)))
-                for _ in range(2)
-            ]
-            sides = time_case(Case.parse(case), list(map(TimedImpl, (base, heads[kind]), supervisors)))
+            runners = [stack.enter_context(closing(Runner(plan, fork_server))) for _ in range(2)]
+            sides = time_case(Case.parse(case), list(map(TimedImpl, (base, heads[kind]), runners)))
         for side, subject, result in zip(("base", "head"), (base, heads[kind]), sides, strict=True):
             with closing(Store(folder / name / side)) as store:
                 store.begin(replace(plan.run, impls=[subject.info], cases=[case]), keep=False)

@@ -77,6 +77,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "delay the warps and MMAs of emulated kernels, to expose a missing wait (default: 0, off)",
     },
+    "save-tensors": {
+        "action": "store_true",
+        "help": "save each wrong result's inputs, output, reference and bound as safetensors",
+    },
     "resume": {"action": "store_true", "help": "complete the run in --out, or the latest in reports/"},
     "overwrite": {"action": "store_true", "help": "replace the results that are in --out"},
 }

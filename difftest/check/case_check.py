@@ -18,7 +18,7 @@ from ..oracle.fused.passes import digest, distances, normal
 from ..results.records import Result
 from ..spec.case import Case
 from ..toolchain.modes import COMPILED
-from .contract import Trial, run_trial, synchronize
+from .contract import CallResult, call_and_probe, synchronize
 from .exceptions import Fitness, from_exception, is_unsupported
 from .explain import Explainer
 from .invariance import invariances
@@ -26,7 +26,7 @@ from .memory import too_big
 from .metrics import exact_pairs, set_aside_nonfinite
 from .monitor import Monitor
 from .poison import poison
-from .refusal import unrefused
+from .refusal import check_refusal
 
 
 def check_case(
@@ -80,36 +80,38 @@ class CaseCheck:
         call = Call(impl, case, self.problem)
         self.call_predecessor(impl)
 
-        def judged(outputs: Outputs) -> Verdict:
+        def check_numbers(outputs: Outputs) -> Verdict:
             return self.oracle(declared)(call.natural(outputs))
 
         synchronize(self.device)
-        trial = run_trial(call, self.monitor, case.repeats, lambda outputs: not judged(outputs).failures)
-        verdict = Verdict({"form": trial.form}) if trial.form else judged(trial.outputs)
-        if verdict.failures and trial.outputs and self._details:
+        called = call_and_probe(
+            call, self.monitor, case.repeats, lambda outputs: not check_numbers(outputs).failures
+        )
+        verdict = Verdict({"form": called.form}) if called.form else check_numbers(called.outputs)
+        if verdict.failures and called.outputs and self._details:
             # An earlier kernel's stray write may have hit the inputs or the reference.
             if not self._renew() and not second_try:
                 return self.check(name, impl, save_to, second_try=True)
-            verdict = judged(trial.outputs)
+            verdict = check_numbers(called.outputs)
 
-        outputs, checker = call.natural(trial.outputs), self.oracle(declared)
+        outputs, checker = call.natural(called.outputs), self.oracle(declared)
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
-        if not (verdict.failures or trial.breaches):
-            result.unchecked = self._check_invariances(impl, outputs, trial)
-            trial.breaches += unrefused(impl, case, self.problem, self.monitor)
+        if not (verdict.failures or called.violations):
+            result.unchecked = self._check_invariances(impl, outputs, called)
+            called.violations += check_refusal(impl, case, self.problem, self.monitor)
 
         if outputs and declared.deterministic:
-            result.digest = digest(x for key, x in trial.outputs.items() if not declared.may_vary(key))
-        if trial.breaches or verdict.failures:
+            result.digest = digest(x for key, x in called.outputs.items() if not declared.may_vary(key))
+        if called.violations or verdict.failures:
             result.status = "fail"
             if self._details:
                 Explainer(impl, case, self.problem, checker.exact, self.monitor).explain(
-                    result, trial, verdict, call
+                    result, called, verdict, call
                 )
         kept = checker.unspoiled(outputs)["out"] if outputs else None
         if kept is not None and self._details:
             self._measure(result, outputs | {"out": kept}, declared)
-        for x in {*trial.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
+        for x in {*called.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
             poison(x)
         if result.status == "fail":
             return result
@@ -120,10 +122,10 @@ class CaseCheck:
             return Result(case.id, name, "unsupported", reason=result.unchecked[0])
         return result
 
-    def _check_invariances(self, impl: Implementation, outputs: Outputs, trial: Trial) -> list[str]:
-        """Add any breaches to the trial. Returns the reason if the kernel declined a call that they need."""
+    def _check_invariances(self, impl: Implementation, outputs: Outputs, called: CallResult) -> list[str]:
+        """Add any violations to `called`. Returns the reason if a call that they need is unsupported."""
         try:
-            trial.breaches += invariances(impl, self.case, self.problem, outputs, self.monitor)
+            called.violations += invariances(impl, self.case, self.problem, outputs, self.monitor)
         except NotImplementedError as error:
             if not is_unsupported(error):
                 raise
@@ -148,13 +150,13 @@ class CaseCheck:
         if before is None or impl.declines(before):
             return
         try:
-            trial = run_trial(Call(impl, before, generate(before, self.device, normal)), self.monitor)
+            called = call_and_probe(Call(impl, before, generate(before, self.device, normal)), self.monitor)
         except NotImplementedError as error:
             if not is_unsupported(error):
                 raise
             self.monitor.enter("prepare")
             return
-        for x in trial.outputs.values():
+        for x in called.outputs.values():
             poison(x)
 
     def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:

@@ -1,4 +1,4 @@
-"""Calling a kernel, and the checks on its conduct: inputs, guard bands, written outputs and repeats."""
+"""Calling a kernel, and the checks of its contract: inputs, guard bands, written outputs and repeats."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,10 +16,12 @@ from .poison import Allocations, poison, unwritten
 
 
 @dataclass
-class Trial:
+class CallResult:
+    """What a kernel returned, and how it broke the contract."""
+
     outputs: Outputs = field(default_factory=dict)  # our own copies; empty if their form was wrong
     form: Failure | None = None
-    breaches: list[Failure] = field(default_factory=list)
+    violations: list[Failure] = field(default_factory=list)
 
 
 def synchronize(device: torch.device) -> None:
@@ -27,31 +29,31 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def run_trial(
+def call_and_probe(
     call: Call, monitor: Monitor, repeats: int = 1, accept: Callable[[Outputs], bool] = lambda _: True
-) -> Trial:
+) -> CallResult:
     """Call the kernel `repeats` times.
 
     Repeats must give the same bits. If an output is declared to vary, `accept` judges each repeat too,
-    and the first that it refuses becomes the trial's output.
+    and the first that it refuses is the output that is returned.
     """
-    device, trial = call.arguments[0].device, Trial()
+    device, called = call.arguments[0].device, CallResult()
     allocations = Allocations(device)
     monitor.enter("kernel")
     with allocations.poisoned():
         returned = call()
     synchronize(device)
     monitor.enter("judge")
-    trial.form = _form(returned, call)
-    trial.breaches += _writes(call, {} if trial.form else returned, allocations)
-    if trial.form:
-        return trial
-    trial.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
+    called.form = _form(returned, call)
+    called.violations += _writes(call, {} if called.form else returned, allocations)
+    if called.form:
+        return called
+    called.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
     _release(returned, call)
     del returned
-    if not trial.breaches:
-        _repeat(trial, call, repeats - 1, monitor, accept)
-    return trial
+    if not called.violations:
+        _repeat(called, call, repeats - 1, monitor, accept)
+    return called
 
 
 def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[Failure]:
@@ -70,21 +72,21 @@ def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[
 
 
 def _repeat(
-    trial: Trial, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
+    called: CallResult, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
 ) -> None:
     """A deterministic kernel is launched back to back, with no wait for the GPU, as races need."""
-    device, names = call.arguments[0].device, list(trial.outputs)
-    steady = {name: x for name, x in trial.outputs.items() if not call.declared.may_vary(name)}
+    device, names = call.arguments[0].device, list(called.outputs)
+    steady = {name: x for name, x in called.outputs.items() if not call.declared.may_vary(name)}
     varies = len(steady) < len(names)
     differing: Outputs = {}
     gaps: Outputs = {}
     for _ in range(count):
-        if varies and not accept(trial.outputs):
+        if varies and not accept(called.outputs):
             break
         monitor.enter("kernel")
         returned = call()
         if list(returned) != names or _form(returned, call):
-            trial.breaches.append(Failure(Code.REPEAT_MALFORMED))
+            called.violations.append(Failure(Code.REPEAT_MALFORMED))
             break
         same = count == 1 and not any_set(as_bits(returned[name]) != as_bits(x) for name, x in steady.items())
         for name, original in () if same else steady.items():
@@ -96,19 +98,19 @@ def _repeat(
         if varies:
             synchronize(device)
             monitor.enter("judge")
-            _release({name: x for name, x in trial.outputs.items() if name not in steady}, call)
-            trial.outputs = {
+            _release({name: x for name, x in called.outputs.items() if name not in steady}, call)
+            called.outputs = {
                 name: steady[name] if name in steady else x.clone() for name, x in returned.items()
             }
         _release(returned, call)
     synchronize(device)
     monitor.enter("judge")
-    trial.breaches += _writes(call, {}, Allocations(device))
+    called.violations += _writes(call, {}, Allocations(device))
     for name, flags in differing.items():
         if flags.any():
             remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
             data = {"calls": count + 1, "where": locate(flags), "gap": float(gaps[name][flags].max())}
-            trial.breaches.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
+            called.violations.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
 
 
 def _form(returned: dict[str, Any], call: Call) -> Failure | None:

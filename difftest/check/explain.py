@@ -1,4 +1,4 @@
-"""From a failed trial to the words and the cause that are stored."""
+"""Fills in a failed result's diagnosis, cause and error map."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from ..results.failures import Code
 from ..results.records import Result
 from ..spec.case import Case
 from ..spec.features import SPARES
-from .contract import Trial, run_trial
+from .contract import CallResult, call_and_probe
 from .monitor import Monitor
 
 # The cause that is stored for a breach of the contract, where that is not its code.
@@ -34,13 +34,13 @@ class Explainer:
     oracle: ExactOracle
     monitor: Monitor
 
-    def explain(self, result: Result, trial: Trial, verdict: Verdict, call: Call) -> None:
+    def explain(self, result: Result, called: CallResult, verdict: Verdict, call: Call) -> None:
         """A broken contract comes first, since it may be why the numbers are wrong."""
         found = [
-            (str(x.data.get("invariance") or _CAUSES.get(x.code, x.code)), str(x)) for x in trial.breaches
+            (str(x.data.get("invariance") or _CAUSES.get(x.code, x.code)), str(x)) for x in called.violations
         ]
-        if verdict.failures and trial.outputs:
-            outputs = call.natural(trial.outputs)
+        if verdict.failures and called.outputs:
+            outputs = call.natural(called.outputs)
             if lost := self.oracle.lost_nan(outputs["out"]):
                 found.append(("nan_lost", ""))
             elif not found:
@@ -53,8 +53,8 @@ class Explainer:
         result.diagnosis = "\n".join(
             [*(text for _, text in found if text), *map(str, verdict.failures.values())]
         )
-        result.failures = [*trial.breaches, *verdict.failures.values()]
-        result.failed_checks = ["contract"] * bool(trial.breaches) + list(verdict.failures)
+        result.failures = [*called.violations, *verdict.failures.values()]
+        result.failed_checks = ["contract"] * bool(called.violations) + list(verdict.failures)
 
     def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
         case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
@@ -67,7 +67,7 @@ class Explainer:
         )
 
     def _outputs(self, call: Call) -> Outputs:
-        return call.natural(run_trial(call, self.monitor).outputs)
+        return call.natural(call_and_probe(call, self.monitor).outputs)
 
     def _leak(self, outputs: Outputs) -> list[tuple[str, str]]:
         """Call it again with zeros in the spare rows. If that changes anything, it reads them."""

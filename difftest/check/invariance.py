@@ -10,7 +10,7 @@ from ..oracle.checks import as_bits
 from ..oracle.locate import locate
 from ..results.failures import Code, Failure
 from ..spec.case import MAX_ELEMENTS, Case
-from .contract import run_trial
+from .contract import call_and_probe
 from .monitor import Monitor
 
 # An entry is compared with itself alone, or else in a batch of up to this size, by what the kernel takes.
@@ -20,7 +20,7 @@ _COPIES, _ELEMENTS = 8, MAX_ELEMENTS >> 6
 def invariances(
     impl: Implementation, case: Case, problem: Problem, outputs: Outputs, monitor: Monitor
 ) -> Iterator[Failure]:
-    """The breaches, given the case's outputs in the one convention.
+    """The violations, given the case's outputs in the one convention.
 
     If the kernel declines the calls that they need, NotImplementedError is raised.
     """
@@ -28,10 +28,10 @@ def invariances(
     problem = replace(problem, dout=None)
 
     def compare(code: Code, words: str, call: Call, theirs: slice, ours: slice) -> Iterator[Failure]:
-        trial = run_trial(call, monitor)
-        for failure in [trial.form] if trial.form else trial.breaches:
+        called = call_and_probe(call, monitor)
+        for failure in [called.form] if called.form else called.violations:
             yield replace(failure, data=failure.data | {"invariance": code}, during=f"{words}, ")
-        for name, whole in call.natural({} if trial.breaches else trial.outputs).items():
+        for name, whole in call.natural({} if called.violations else called.outputs).items():
             x, y = whole[theirs], outputs.get(name, whole)[ours]
             if name in outputs and (differs := as_bits(x) != as_bits(y)).any():
                 gap = float((x.float() - y).abs()[differs].max())

@@ -24,7 +24,7 @@ def unwritten(x: Tensor) -> Tensor:
 
 
 def poison(x: Tensor) -> None:
-    """Spoil a tensor that is about to be freed, for allocations that `Allocations` does not see."""
+    """Fill with NaN a tensor that is about to be freed, for allocations that `Allocations` does not see."""
     if x.dtype in _FLOATS:
         bits = _FLOATS[x.dtype]
         with torch.inference_mode():

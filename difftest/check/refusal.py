@@ -20,7 +20,7 @@ def _grown(x: Tensor, axis: int, size: int) -> Tensor:
     return x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
 
 
-def misshapen(problem: Problem, kind: str) -> Problem:
+def with_bad_shape(problem: Problem, kind: str) -> Problem:
     (batch, heads_q, _, head_dim), seqlen_k = problem.q.shape, problem.k.shape[2]
     names, axis, size = {
         "more_values": ("v", 2, seqlen_k + 1),
@@ -33,14 +33,14 @@ def misshapen(problem: Problem, kind: str) -> Problem:
     return replace(problem, k=k, v=v, dout=None)
 
 
-def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monitor) -> list[Failure]:
-    """The breaches. Any exception is a refusal, since the kernel has just passed with the right shapes."""
+def check_refusal(impl: Implementation, case: Case, problem: Problem, monitor: Monitor) -> list[Failure]:
+    """Call it with shapes that don't fit. Any exception is a refusal, as the right shapes just passed."""
     if not case.misshape:
         return []
-    wrong = misshapen(problem, case.misshape)
+    wrong = with_bad_shape(problem, case.misshape)
     call = Call(impl, case, wrong)
     shapes = ", ".join(f"{name} of {tuple(getattr(wrong, name).shape)}" for name in "qkv")
-    breaches = [Failure(Code.NOT_REFUSED, data={"shapes": shapes})]
+    violations = [Failure(Code.NOT_REFUSED, data={"shapes": shapes})]
     monitor.enter("kernel")
     try:
         call()
@@ -49,7 +49,7 @@ def unrefused(impl: Implementation, case: Case, problem: Problem, monitor: Monit
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        breaches = []
+        violations = []
     synchronize(problem.q.device)
     monitor.enter("judge")
-    return breaches + [damage for damage in [call.damage()] if damage]
+    return violations + [damage for damage in [call.damage()] if damage]

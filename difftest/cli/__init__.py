@@ -11,6 +11,7 @@ from typing import NoReturn, TextIO
 from ..errors import UsageError, explain
 from ..results.summary import BAD_USAGE, INTERRUPTED
 from ..text import printable
+from ..version import version
 from . import audit, bench, bisect, cases, exec, gate, impls, report, run, shrink
 
 _COMMANDS = (run, impls, cases, report, shrink, gate, bisect, bench, audit, exec)
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.
     parser = _Parser(prog="difftest", description="Differential testing for attention kernels.")
+    parser.add_argument("--version", action="store_true", help="print the release of difftest")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     commands = {}
     for command in _COMMANDS:
@@ -39,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if any("\0" in word for word in words):
             raise UsageError("an argument has a NUL character. Remove it.")
+        if words == ["--version"]:
+            print(f"difftest {version()}")
+            return 0
         if not words or words[0] not in commands:
             parser.parse_args(words)
         command, subparser = commands[words[0]]

@@ -28,43 +28,37 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..report.page import write_page
     from ..report.terminal import summary_lines
     from ..results.store import Store
-    from ..runner.planning import prepare
+    from ..runner.planning import check_discovered, make_plan
     from ..runner.request import Request
-    from ..runner.supervisor import Supervisor
+    from ..runner.runner import Runner
     from ..tools.bench.alone import gpu_to_ourselves
-    from ..tools.bench.session import TimedImpl, time_case
+    from ..tools.bench.session import TimedImpl, time_case, why_not_timed
 
     if not arguments.impl:
         raise UsageError("name what to time with --impl. `difftest impls` lists the choices.")
     given: dict[str, Any] = {"case": [], "ledger": []}
     given |= {key: value for key, value in vars(arguments).items() if value is not None}
     given["suites"] = arguments.suites or ([] if arguments.case else ["perf"])
-    plan, folder, _ = prepare(Request(**given))
-    subjects, known = plan.subjects, plan.known_failures()
-    for info in (subject.info for subject in subjects):
-        if info.mode or info.unavailable:
-            why = (
-                info.unavailable or f"it is {'emulated' if info.mode == 'emulated' else 'only compiled'} here"
-            )
-            raise UsageError(f"{info.name} cannot be timed: {why}.")
+    plan, folder, _ = make_plan(Request(**given))
     results: list[Result] = []
-    run, summary = plan.run, GroupedSummary(plan.run, results)
     with ExitStack() as stack:
-        stack.enter_context(gpu_to_ourselves(run.device))
+        runner = stack.enter_context(closing(Runner(plan)))
+        check_discovered(plan, folder, None)
+        for info in filter(why_not_timed, plan.run.impls):
+            raise UsageError(f"{info.name} cannot be timed: {why_not_timed(info)}.")
+        stack.enter_context(gpu_to_ourselves(plan.run.device))
         store = stack.enter_context(closing(Store(folder, plan.out_held)))
-        supervisor = stack.enter_context(closing(Supervisor(run.device, plan.limits, {})))
-        store.begin(run, keep=False)
-        stack.callback(write_page, summary, folder)
-        entrants = [TimedImpl(subject, supervisor, known[subject.info.name]) for subject in subjects]
-        for case in map(Case.parse, run.cases):
-            found = time_case(case, entrants)
+        store.begin(plan.run, keep=False)
+        stack.callback(write_page, summary := GroupedSummary(plan.run, results), folder)
+        for case in map(Case.parse, plan.run.cases):
+            found = time_case(case, [TimedImpl(subject, runner) for subject in plan.subjects])
             for result in found:
                 store.append(result)
-                results.append(result)
+            results += found
             print(case.id, *_lines(found), sep="\n  ", flush=True)
     print("", *(text for text, _ in summary_lines(summary, folder)), sep="\n")
     timed = {result.impl for result in results if result.timing}
-    return summary.verdict[0] or (NOTHING_CHECKED if len(timed) < len(subjects) else 0)
+    return summary.verdict[0] or (NOTHING_CHECKED if len(timed) < len(plan.subjects) else 0)
 
 
 def _lines(results: Sequence[Result]) -> Iterator[str]:

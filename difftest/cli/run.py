@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-k", metavar="EXPRESSION", help="only the cases whose ids match, as in pytest")
     parser.add_argument("-x", action="store_true", help="stop at the first failure")
+    parser.add_argument("-s", action="store_true", help="show what kernels print, and let breakpoint() work")
     parser.add_argument("-v", action="store_true", help="print each case as it ends")
     parser.add_argument("--lf", action="store_true", help="only the cases that failed last time")
     parser.add_argument("--junitxml", metavar="FILE", help="also write JUnit XML")
@@ -42,15 +43,16 @@ def execute(arguments: argparse.Namespace) -> int:
             "--tx names every worker, so leave -n out. For 4 on this machine, add --tx '4*popen'."
         )
     check_workers(arguments.n)
+    if arguments.s and (arguments.tx or arguments.n not in (None, "0", "1")):
+        raise UsageError("-s gives the terminal to one process, so leave -n and --tx out.")
+    workers = "0" if arguments.s else arguments.n or "auto"
     if arguments.junitxml:
         _check_writable(Path(arguments.junitxml))
     # The project's own pytest settings, conftest files and plugins have no part in a sweep.
     os.environ.pop("PYTEST_ADDOPTS", None)
     words = [f"-c{os.devnull}", "--rootdir=.", "--noconftest", "--disable-plugin-autoload"]
     words += ["-pxdist.plugin", "-pdifftest.plugin", "--assert=plain", "--tb=no", "-rN"]
-    words += (
-        ["-d", *(f"--tx={spec}" for spec in arguments.tx)] if arguments.tx else [f"-n{arguments.n or 'auto'}"]
-    )
+    words += ["-d", *(f"--tx={spec}" for spec in arguments.tx)] if arguments.tx else [f"-n{workers}"]
     words += ["--difftest-bare", "--capture=no", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
     words.append("-v" if arguments.v else "-q")
     suites = arguments.suites or ([] if arguments.case or arguments.resume else ["smoke"])
@@ -61,7 +63,7 @@ def execute(arguments: argparse.Namespace) -> int:
             words.append(f"--difftest-{name}")
         elif value is not None and value is not False:
             words += [f"--difftest-{name}={item}" for item in (value if isinstance(value, list) else [value])]
-    words += ["-x"] * arguments.x + ["--lf"] * arguments.lf
+    words += ["-x"] * arguments.x + ["--lf"] * arguments.lf + ["--difftest-terminal"] * arguments.s
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
     with closing(ForkServer.start()) as fork_server:  # It imports torch while this process imports pytest.

@@ -10,13 +10,13 @@ from ..errors import UsageError
 from ..results.store import encode_result
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Plan
-from ..runner.planning import draft
+from ..runner.planning import make_plan
 from ..runner.request import Request
 from ..runner.worker_slot import WorkerSlot
 from ..spec.files import file_mode
 from .controller import Controller
-from .executor import Executor, Link, no_garbage_collection
-from .timed_cases import ask
+from .executor import ControllerLink, Executor, no_garbage_collection
+from .timed_cases import request_case
 from .timed_terminal import TimedTerminal
 from .xdist_workers import WORKER_INPUT
 
@@ -39,34 +39,41 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
         if junit := getattr(config.option, "xmlpath", None):
             file_mode(Path(junit))
         with no_garbage_collection():
-            plan, folder, earlier = draft(request)
+            plan, folder, earlier = make_plan(request)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     controller = Controller(config, request, plan, folder, earlier, fork_server)
     config.pluginmanager.register(controller, "difftest-controller")
-    config.pluginmanager.register(controller.crew, "difftest-crew")
-    config.pluginmanager.register(controller.losses, "difftest-losses")
-    deal = controller.dealer.deal if controller.dealer else None
+    config.pluginmanager.register(controller.workers, "difftest-workers")
+    config.pluginmanager.register(controller.lost_workers, "difftest-lost-workers")
+    next_case = controller.timed_cases.next_case if controller.timed_cases else None
     return Executor(
-        config, plan, fork_server, Link(controller.crew.own_slot, controller.admit, controller.store, deal)
+        config,
+        plan,
+        fork_server,
+        ControllerLink(controller.workers.own_slot, controller.accept_discovery, controller.store, next_case),
     )
 
 
 def _join(config: pytest.Config) -> Executor:
     given = config.workerinput[WORKER_INPUT]  # type: ignore[attr-defined]
-    plan, slot, line = Plan.from_json(json.loads(given["plan"])), WorkerSlot(**given["slot"]), given["line"]
+    plan, slot, channel = (
+        Plan.from_json(json.loads(given["plan"])),
+        WorkerSlot(**given["slot"]),
+        given["channel"],
+    )
     plan.done |= given["done"]
-    line.setcallback(plan.done.update)
+    channel.setcallback(plan.done.update)
     fork_server = ForkServer.at(slot.fork_server) or ForkServer()
     config.add_cleanup(fork_server.close)
-    # The discover comes first on the line, and then each result as soon as it is known. All are texts,
+    # The discovery comes first on the channel, and then each result as soon as it is known. All are texts,
     # since execnet takes many times as long over a dictionary.
-    link = Link(
+    link = ControllerLink(
         slot=lambda: slot,
-        announce=lambda found: line.send(json.dumps(found)),
-        store=lambda result: line.send(encode_result(result)),
-        deal=partial(ask, given["dealer"]) if plan.run.duration else None,
-        luggage=given.get("luggage"),
+        announce=lambda found: channel.send(json.dumps(found)),
+        store=lambda result: channel.send(encode_result(result)),
+        next_case=partial(request_case, given["timed_cases"]) if plan.run.duration else None,
+        kernel_files=given.get("kernel_files"),
         captures=given.get("captures"),
     )
     return Executor(config, plan, fork_server, link)

@@ -48,33 +48,35 @@ class Controller:
         self._discovered = False
         self._write_error: WriteError | None = None
         self._sources: dict[str, str] = {}
-        self.dealer = TimedCases(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
-        self.crew = XdistWorkers(config, plan, fork_server, self.store, self.dealer)
-        self.losses = LostWorkers(config, self.crew, None if self.dealer else self._results)
+        self.timed_cases = (
+            TimedCases(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
+        )
+        self.workers = XdistWorkers(config, plan, fork_server, self.store, self.timed_cases)
+        self.lost_workers = LostWorkers(config, self.workers, None if self.timed_cases else self._results)
 
-    def admit(self, news: dict[str, Any], worker: str = "") -> None:
-        """Take a worker's discover. The first describes the run, and every other must agree with it."""
+    def accept_discovery(self, news: dict[str, Any], worker: str = "") -> None:
+        """Take a worker's discovery. The first describes the run, and every other must agree with it."""
         try:
             if "usage" in news:
                 raise UsageError(news["usage"])
             if self._discovered:
-                self._admit_another(Discovery.from_json(news))
+                self._accept_another(Discovery.from_json(news))
             else:
-                self._admit_first(Discovery.from_json(news))
+                self._accept_first(Discovery.from_json(news))
         except UsageError as error:
             raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
 
-    def _admit_first(self, found: Discovery) -> None:
+    def _accept_first(self, found: Discovery) -> None:
         self._plan.adopt(found)
         check_discovered(self._plan, self._folder, self._earlier)
         self._discovered = True
         # If nothing can run, one case says so as well as hours of them.
-        if self.dealer and all(info.unavailable for info in self._plan.run.impls):
-            self.dealer.deal_only_one()
+        if self.timed_cases and all(info.unavailable for info in self._plan.run.impls):
+            self.timed_cases.keep_only_one()
         if (self._request.out is not None or self._request.resume) and not self._config.option.collectonly:
             self._open()
 
-    def _admit_another(self, found: Discovery) -> None:
+    def _accept_another(self, found: Discovery) -> None:
         run = self._plan.run
         if (environment := joined(run, found)) != run.environment:
             run.environment = environment
@@ -94,7 +96,7 @@ class Controller:
         except WriteError as error:  # This may be one of execnet's threads, so the next report raises it.
             self._write_error = error
             return
-        if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
+        if not self.timed_cases:  # Such a run may last for days, and reads its results back at the end.
             self._results.append(result)
 
     def _open(self) -> Store:
@@ -104,8 +106,8 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        """Each worker must get one stand-in, whatever --dist says."""
-        if not self.dealer:
+        """Each worker must get one placeholder item, whatever --dist says."""
+        if not self.timed_cases:
             return None
         from xdist.scheduler import LoadScheduling
 
@@ -113,10 +115,10 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
-        line = self.crew.lines[node]
-        self.admit(line.discover, self.crew.name(node))
+        inbox = self.workers.inboxes[node]
+        self.accept_discovery(inbox.discovery, self.workers.name(node))
         self._begin(ids)
-        line.open()
+        inbox.open()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._begin(item.nodeid for item in session.items)
@@ -141,44 +143,46 @@ class Controller:
             names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
             where = run.environment.get("gpu", "the CPU")
             what = plural(len(run.suite_cases or run.cases), "case")
-            if self.dealer:
+            if self.timed_cases:
                 what = f"--for {self._request.duration} --seed {run.seed}: {what} and then new ones"
             terminal.write_line(f"difftest: {what} for {names}, on {where}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._write_error:
             raise pytest.UsageError(str(self._write_error))
-        if line := self.crew.lines.get(node := getattr(report, "node", None)):
-            if line.error:
-                raise line.error
+        if inbox := self.workers.inboxes.get(node := getattr(report, "node", None)):
+            if inbox.error:
+                raise inbox.error
             # xdist passes over the collection of a worker that joins as the run ends.
-            if line.has_spoken and not line.is_open:
+            if inbox.has_messages and not inbox.is_open:
                 self.pytest_xdist_node_collection_finished(node, ())
 
     def pytest_runtest_logfinish(self) -> None:
-        if self.dealer and (self._session.shouldfail or self._session.shouldstop):
-            self.dealer.stop()
+        if self.timed_cases and (self._session.shouldfail or self._session.shouldstop):
+            self.timed_cases.stop()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
-    def _settle(self, dealer: TimedCases) -> GroupedSummary:
+    def _close_timed_run(self, timed_cases: TimedCases) -> GroupedSummary:
         """Store the cases that ran, in the order of the sequence."""
-        dealer.stop()
+        timed_cases.stop()
         results = read_results(self._folder)
         ran = {result.case for result in results}
-        cases = [case for case in dealer.dealt() if case in ran]
-        run = replace(self._plan.run, cases=cases, cut_short=self.losses.any or not dealer.time_is_up)
+        cases = [case for case in timed_cases.started() if case in ran]
+        run = replace(
+            self._plan.run, cases=cases, cut_short=self.lost_workers.any or not timed_cases.time_is_up
+        )
         self._open().describe(run)
         return GroupedSummary(run, results)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self.crew.hang_up()
+        self.workers.stop_receiving()
         try:
             with closing(self._store) if self._store else nullcontext():
-                if self._summary and self.dealer:
-                    self._summary = self._settle(self.dealer)
+                if self._summary and self.timed_cases:
+                    self._summary = self._close_timed_run(self.timed_cases)
                 if self._summary:
                     write_page(self._summary, self._folder)
         except WriteError as error:

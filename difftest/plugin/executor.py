@@ -2,24 +2,23 @@
 
 import gc
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import pytest
 
 from ..errors import UsageError
-from ..results.known_failures import Entry, consult
 from ..results.records import FAILING, Result
 from ..results.summary import replay_command
 from ..runner.build_ahead import build_ahead, builder_count
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Plan
-from ..runner.supervisor import Supervisor
-from ..runner.worker_slot import WorkerSlot, occupy
+from ..runner.runner import Runner
+from ..runner.worker_slot import WorkerSlot
 from ..spec.case import Case
 from .remote_files import fetch_capture, unpack
-from .timed_cases import Deal
+from .timed_cases import NextCase
 
 NODE = "difftest"
 
@@ -36,25 +35,26 @@ def no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Link(NamedTuple):
-    """An executor's way to the controller, which may be on another machine."""
+class ControllerLink(NamedTuple):
+    """The calls by which an executor reaches the controller, which may be on another machine."""
 
     slot: Callable[[], WorkerSlot]
-    announce: Callable[[dict[str, Any]], None]  # its discover, or why there is none
+    announce: Callable[[dict[str, Any]], None]  # its discovery, or why there is none
     store: Callable[[Result], None]
-    deal: Deal | None
-    luggage: dict[str, Any] | None = None  # These two are for a worker that may share no disk with it.
+    next_case: NextCase | None
+    kernel_files: dict[str, Any] | None = None  # These two are for a worker that may share no disk with it.
     captures: Any = None
 
 
 class Executor:
-    _supervisor: Supervisor
+    _runner: Runner
 
-    def __init__(self, config: pytest.Config, plan: Plan, fork_server: ForkServer, link: Link) -> None:
+    def __init__(
+        self, config: pytest.Config, plan: Plan, fork_server: ForkServer, link: ControllerLink
+    ) -> None:
         self._config, self.plan, self._fork_server = config, plan, fork_server
-        self._link, self._deal = link, link.deal
-        self._ledger: dict[str, list[Entry]] = {}
-        self._able = False
+        self._link, self._next_case = link, link.next_case
+        self._can_run = False
         self._builders = self._sms = 0
 
     def _discover(self) -> bool:
@@ -62,13 +62,12 @@ class Executor:
         stack = ExitStack()
         self._config.add_cleanup(stack.close)
         try:
-            if self._link.luggage:
-                self.plan.specs = unpack(self._link.luggage, self.plan.specs, stack)
+            if self._link.kernel_files:
+                self.plan.specs = unpack(self._link.kernel_files, self.plan.specs, stack)
             slot = self._link.slot()
-            self._supervisor, found = occupy(slot, self.plan, self._fork_server, stack)
+            self._runner = stack.enter_context(closing(Runner(self.plan, self._fork_server, slot)))
+            found = self._runner.discovery
             self._builders, self._sms = builder_count(slot, found.device == "cuda"), found.sms
-            self.plan.adopt(found)
-            self._ledger = self.plan.known_failures()
         except UsageError as error:
             self._link.announce({"usage": str(error)})
             return False
@@ -78,13 +77,13 @@ class Executor:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection(self) -> Generator[None, Any, Any]:
         # xdist's controller collects nothing, and its machine may be nothing like its workers'.
-        self._able = not self._config.pluginmanager.has_plugin("dsession") and self._discover()
+        self._can_run = not self._config.pluginmanager.has_plugin("dsession") and self._discover()
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         report = yield
-        if isinstance(collector, pytest.Session) and report.passed and self._able:
+        if isinstance(collector, pytest.Session) and report.passed and self._can_run:
             report.result.append(Sweep.from_parent(collector, name=NODE, nodeid=NODE, executor=self))
         return report
 
@@ -102,8 +101,8 @@ class Executor:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         option = self._config.option
-        if self._deal and isinstance(item, StandIn):
-            self._run_dealt(item, self._deal)
+        if self._next_case and isinstance(item, Placeholder):
+            self._run_timed(item, self._next_case)
         elif isinstance(item, CaseItem) and self._config.getoption("difftest_bare") and not option.xmlpath:
             self._run_bare(item)
         else:
@@ -119,11 +118,11 @@ class Executor:
         hook.pytest_runtest_logreport(report=pytest.TestReport.from_item_and_call(item, call))
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
-    def _run_dealt(self, item: "StandIn", deal: Deal) -> None:
-        """In the place of a stand-in, run each case that is dealt as an item of its own."""
+    def _run_timed(self, item: "Placeholder", next_case: NextCase) -> None:
+        """In the place of a placeholder, run each case that the controller gives as an item of its own."""
         session, place = item.session, item.session.items.index(item)
         try:
-            while not (session.shouldfail or session.shouldstop) and (case_id := deal()):
+            while not (session.shouldfail or session.shouldstop) and (case_id := next_case()):
                 # xdist insists that a report be of the item at the place that it scheduled.
                 session.items[place] = case = CaseItem.from_parent(item.parent, name=case_id)
                 self._config.hook.pytest_runtest_protocol(item=case, nextitem=item)
@@ -140,11 +139,10 @@ class Executor:
             fetch_capture(self._link.captures, case.capture)
 
         def emit(result: Result) -> None:
-            result.mode = self.plan.run.impl(result.impl).mode
-            results.append(consult(self._ledger[result.impl], case, result))
-            self._link.store(results[-1])
+            results.append(result)
+            self._link.store(result)
 
-        self._supervisor.run(case, [s for s in self.plan.subjects if s.info.name not in done], emit)
+        self._runner.run(case, [s for s in self.plan.subjects if s.info.name not in done], emit)
         return results
 
 
@@ -159,12 +157,12 @@ class Sweep(pytest.Collector):
             items += [CaseItem.from_parent(self, name=case_id) for case_id in run.cases]
         if run.duration:
             count = getattr(self.config, "workerinput", {}).get("workercount", 1)
-            items += [StandIn.from_parent(self, name=f"draws{number}") for number in range(count)]
+            items += [Placeholder.from_parent(self, name=f"draws{number}") for number in range(count)]
         return items
 
 
-class StandIn(pytest.Item):
-    """For all the cases that one worker is dealt under --for."""
+class Placeholder(pytest.Item):
+    """The one item that stands for all the cases that a worker runs under --for."""
 
     parent: Sweep
 

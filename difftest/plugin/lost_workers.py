@@ -16,9 +16,11 @@ _UNREACHABLE = (OSError, EOFError, execnet.HostNotFound)
 
 
 class LostWorkers:
-    def __init__(self, config: pytest.Config, crew: XdistWorkers, results: Sequence[Result] | None) -> None:
+    def __init__(
+        self, config: pytest.Config, workers: XdistWorkers, results: Sequence[Result] | None
+    ) -> None:
         """`results` is None under --for, which has no list of cases to complete."""
-        self._config, self._crew, self._results = config, crew, results
+        self._config, self._workers, self._results = config, workers, results
         self._handed_on: set[str] = set()
         self.any = False
 
@@ -66,8 +68,8 @@ class LostWorkers:
             return
         self.any = True
         # xdist would replace it without end.
-        name = self._crew.name(node)
-        if name and not self._crew.lines[node].has_spoken and error != "keyboard-interrupt":
+        name = self._workers.name(node)
+        if name and not self._workers.inboxes[node].has_messages and error != "keyboard-interrupt":
             last = str(error).strip().rpartition("\n")[2]
             raise pytest.UsageError(f"{name} ended as it started: {last}. Is difftest installed there?")
 
@@ -78,7 +80,7 @@ class LostWorkers:
         if self._results is None or case == crashitem or case in self._handed_on:
             return
         self._handed_on.add(case)
-        self._crew.tell_done(done_from(result for result in self._results if result.case == case))
+        self._workers.tell_done(done_from(result for result in self._results if result.case == case))
         with suppress(NotImplementedError):  # Not every --dist can.
             sched.mark_test_pending(crashitem)
             report.when, report.outcome = "call", "skipped"

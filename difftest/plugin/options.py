@@ -27,6 +27,7 @@ def add_to_pytest(parser: pytest.Parser) -> None:
         group.addoption(f"--difftest-{name}", **settings)
     # From `difftest run`, which loads no plugin or conftest file that could hook into a case.
     group.addoption("--difftest-bare", action="store_true", help=SUPPRESS)
+    group.addoption("--difftest-terminal", action="store_true", help=SUPPRESS)
     parser.addini("difftest_suites", "suites that run with the tests when pytest is given no path", "args")
     parser.addini("difftest_impls", "the implementations to check when no --impl is given", "args")
 
@@ -81,7 +82,7 @@ def read_request(config: pytest.Config) -> Request | None:
     if not (files or suites or given["case"] or given["resume"]):
         suites = [str(config.rootpath / name) if name.endswith(".toml") else name for name in configured]
     given |= {key: given[key] or [] for key in ("impl", "case", "ledger")}
-    return Request([*suites, *files], **given, explicit=explicit)
+    return Request([*suites, *files], **given, interactive=_has_terminal(config), explicit=explicit)
 
 
 def hide_paths(config: pytest.Config) -> None:
@@ -97,6 +98,16 @@ def hide_paths(config: pytest.Config) -> None:
         else:
             words.append(word)
     config.invocation_params = replace(config.invocation_params, args=tuple(words))
+
+
+def _has_terminal(config: pytest.Config) -> bool:
+    """Whether `-s` was given, and xdist is off. `difftest run` always turns pytest's own capture off."""
+    if config.getoption("difftest_bare"):
+        return bool(config.getoption("difftest_terminal"))
+    alone = not (
+        hasattr(config, "workerinput") or any(vars(config.option).get(key) for key in ("numprocesses", "tx"))
+    )
+    return alone and config.getoption("capture", None) == "no"
 
 
 def _from_root(argument: str, root: Path) -> str:

@@ -33,16 +33,16 @@ def pack(specs: Sequence[Spec]) -> dict[str, Any]:
     return {"difftest": _own_digest(), "kernels": kernels}
 
 
-def unpack(luggage: dict[str, Any], specs: Sequence[Spec], stack: ExitStack) -> list[Spec]:
+def unpack(kernel_files: dict[str, Any], specs: Sequence[Spec], stack: ExitStack) -> list[Spec]:
     """The specs for this machine. Its own copy of a kernel is used if there is one, and must be the same."""
-    if luggage["difftest"] != _own_digest():
+    if kernel_files["difftest"] != _own_digest():
         raise UsageError("its difftest is not the controller's. Install the same one on both.")
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="difftest-kernels-")))
     targets = {}
     for spec in specs:
-        if spec.target not in luggage["kernels"]:
+        if spec.target not in kernel_files["kernels"]:
             continue
-        root, main, sources = luggage["kernels"][spec.target]
+        root, main, sources = kernel_files["kernels"][spec.target]
         if file := _locate(spec):
             _compare(spec, file, sources)
         elif "-packages" not in root:  # An installed package is more than its Python files.

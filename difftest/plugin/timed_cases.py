@@ -1,7 +1,7 @@
 """Hands out the cases of a run under `--for`, one at a time, until the time is up.
 
-pytest collects before it runs, and these cases have no end. So each worker collects one stand-in
-item, and asks the dealer for cases in its place. The controller has the only dealer and the only
+pytest collects before it runs, and these cases have no end. So each worker collects one placeholder
+item, and asks the controller for cases in its place. The controller has the only sequence and the only
 clock, so the cases that ran are the start of the sequence however fast each worker is.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-Deal = Callable[[], str | None]  # the next case's id, or None to stop
+NextCase = Callable[[], str | None]  # the next case's id, or None to stop
 
 
 class TimedCases:
@@ -24,8 +24,8 @@ class TimedCases:
         self._stopped = False
         self.time_is_up = False
 
-    def deal(self) -> str | None:
-        """The clock starts with the first case, so that a slow start cannot use up the time."""
+    def next_case(self) -> str | None:
+        """The next case's id, or None to stop. The clock starts with the first, after any slow start."""
         with self._lock:
             if self._stopped:
                 return None
@@ -38,22 +38,22 @@ class TimedCases:
             self._count += 1
             return case_id
 
-    def deal_only_one(self) -> None:
+    def keep_only_one(self) -> None:
         self._remaining = islice(self._remaining, 1)
 
     def stop(self) -> None:
         self._stopped = True
 
-    def dealt(self) -> Iterable[str]:
+    def started(self) -> Iterable[str]:
         return islice(self._sequence, self._count)
 
     def serve(self, channel: Any) -> None:
-        """Answer an xdist worker on this line."""
-        channel.setcallback(lambda _: channel.send(self.deal()))
+        """Answer an xdist worker on this channel."""
+        channel.setcallback(lambda _: channel.send(self.next_case()))
 
 
-def ask(channel: Any) -> str | None:
-    """The worker's end of that line."""
+def request_case(channel: Any) -> str | None:
+    """Ask the controller for the next case, from an xdist worker."""
     try:
         channel.send(None)
         return channel.receive()

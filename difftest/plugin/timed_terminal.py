@@ -11,7 +11,7 @@ class TimedTerminal:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         if self._terminal:
-            self._terminal._show_progress_info = False  # It would be a percentage of the stand-ins.
+            self._terminal._show_progress_info = False  # It would be a percentage of the placeholder items.
 
     def pytest_runtest_logfinish(self) -> None:
         """The reporter keeps every report to the end, though of most it prints only the number."""

@@ -1,4 +1,4 @@
-"""The controller's side of xdist's workers: how many there are, where each sits, and what each has found."""
+"""The controller's side of xdist's workers: their number, their slots, and their messages."""
 
 import json
 import os
@@ -13,10 +13,11 @@ import psutil
 import pytest
 
 from ..results.records import Result
+from ..runner import gpus
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Done, Plan
 from ..runner.sharing import usable_cores, worker_count
-from ..runner.worker_slot import WorkerSlot, free_gpu_bytes
+from ..runner.worker_slot import WorkerSlot
 from . import remote_files
 from .options import hide_paths
 from .timed_cases import TimedCases
@@ -26,8 +27,8 @@ WORKER_INPUT = "difftest_plan"
 _CASES_FOR_A_WORKER = 4
 
 
-class Line:
-    """What one worker sends. Its results are held back until its discover has been accepted."""
+class Inbox:
+    """What one worker sends. Its results are held back until its discovery has been accepted."""
 
     def __init__(self, store: Callable[[Result], None], lock: threading.Lock) -> None:
         self._store, self._lock = store, lock
@@ -44,11 +45,11 @@ class Line:
                 self._held.append(text)
 
     @property
-    def has_spoken(self) -> bool:
+    def has_messages(self) -> bool:
         return bool(self._held)
 
     @property
-    def discover(self) -> dict[str, Any]:
+    def discovery(self) -> dict[str, Any]:
         if not self._held:
             return {"usage": "it did not load difftest's pytest plugin."}
         return dict(json.loads(self._held[0]))
@@ -73,26 +74,31 @@ class XdistWorkers:
         plan: Plan,
         fork_server: ForkServer,
         store: Callable[[Result], None],
-        dealer: TimedCases | None,
+        timed_cases: TimedCases | None,
     ) -> None:
-        self._config, self._plan, self._fork_server, self._dealer = config, plan, fork_server, dealer
+        self._config, self._plan, self._fork_server, self._timed_cases = (
+            config,
+            plan,
+            fork_server,
+            timed_cases,
+        )
         self._specs: list[Any] = []
         self._store, self._lock = store, threading.Lock()
-        self.lines: dict[Any, Line] = {}
+        self.inboxes: dict[Any, Inbox] = {}
         self._channels: list[Any] = []
         self._done: Done = {}
 
     @cached_property
     def _gpu_free(self) -> list[int]:
-        return free_gpu_bytes(self._plan)
+        return [] if self._plan.run.device == "cpu" else gpus.free_bytes()
 
     @cached_property
     def _plan_text(self) -> str:
-        """Taken before any discover, so that a worker that joins late gets the same."""
+        """Taken before any discovery, so that a worker that joins late gets the same."""
         return json.dumps(self._plan.to_json())
 
     @cached_property
-    def _luggage(self) -> dict[str, Any]:
+    def _kernel_files(self) -> dict[str, Any]:
         return remote_files.pack(self._plan.specs)
 
     def tell_done(self, done: Done) -> None:
@@ -102,11 +108,11 @@ class XdistWorkers:
             with suppress(OSError):
                 channel.send(done)
 
-    def hang_up(self) -> None:
+    def stop_receiving(self) -> None:
         """Take no more results. After an interruption, workers may still be sending them."""
         with self._lock:
-            for line in self.lines.values():
-                line.is_open = False
+            for inbox in self.inboxes.values():
+                inbox.is_open = False
 
     def own_slot(self) -> WorkerSlot:
         return WorkerSlot(gpu_free=self._gpu_free)
@@ -114,7 +120,7 @@ class XdistWorkers:
     def name(self, node: Any) -> str:
         """For messages. Empty for a worker that has this process's machine and settings."""
         spec = node.gateway.spec
-        if _is_plain(spec):
+        if _is_local(spec):
             return ""
         place = spec.ssh or spec.socket or spec.via
         return f"worker {node.gateway.id}" + (f" ({place})" if place else "")
@@ -131,25 +137,25 @@ class XdistWorkers:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         self._specs = list(specs)
-        if not any(map(_is_plain, specs)):
+        if not any(map(_is_local, specs)):
             self._fork_server.close()
-        if not all(map(_is_plain, specs)):
+        if not all(map(_is_local, specs)):
             hide_paths(self._config)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        channel, line = node.gateway.newchannel(), Line(self._store, self._lock)
-        self.lines[node] = line
-        channel.setcallback(line.receive)
+        channel, inbox = node.gateway.newchannel(), Inbox(self._store, self._lock)
+        self.inboxes[node] = inbox
+        channel.setcallback(inbox.receive)
         self._channels.append(channel)
         slot = asdict(self._slot(node.gateway.spec))
-        given = node.workerinput[WORKER_INPUT] = {"plan": self._plan_text, "slot": slot, "line": channel}
+        given = node.workerinput[WORKER_INPUT] = {"plan": self._plan_text, "slot": slot, "channel": channel}
         given["done"] = self._done
-        if self._dealer:
-            given["dealer"] = node.gateway.newchannel()
-            self._dealer.serve(given["dealer"])
-        if not _is_plain(node.gateway.spec):
-            given |= {"luggage": self._luggage, "captures": node.gateway.newchannel()}
+        if self._timed_cases:
+            given["timed_cases"] = node.gateway.newchannel()
+            self._timed_cases.serve(given["timed_cases"])
+        if not _is_local(node.gateway.spec):
+            given |= {"kernel_files": self._kernel_files, "captures": node.gateway.newchannel()}
             remote_files.serve_captures(given["captures"])
 
     def _slot(self, spec: Any) -> WorkerSlot:
@@ -157,12 +163,12 @@ class XdistWorkers:
         neighbours = [other for other in self._specs if _host(other) == _host(spec)]
         index = next((i for i, other in enumerate(neighbours) if other is spec), 0)
         slot = WorkerSlot(index, max(1, len(neighbours)))
-        if _is_plain(spec):
+        if _is_local(spec):
             slot.gpu_free, slot.fork_server = self._gpu_free, self._fork_server.address
         return slot
 
 
-def _is_plain(spec: Any) -> bool:
+def _is_local(spec: Any) -> bool:
     return spec.popen and not (spec.via or spec.python or spec.chdir or spec.env or spec.nice)
 
 

@@ -12,13 +12,13 @@ from ..triage.summary import GroupedSummary
 _UNCHECKED = ("unsupported", "inconclusive", "compiled")
 
 
-class Headroom(NamedTuple):
+class PassRatios(NamedTuple):
     worst: float
     case: str
     median: float
 
 
-def headroom(summary: GroupedSummary) -> dict[str, dict[str, Headroom]]:
+def pass_ratios(summary: GroupedSummary) -> dict[str, dict[str, PassRatios]]:
     """For each implementation and check, the error over its limit among the passes."""
     seen: dict[str, dict[str, list[tuple[float, str]]]] = {name: defaultdict(list) for name in summary.counts}
     for result in summary.results:
@@ -26,7 +26,7 @@ def headroom(summary: GroupedSummary) -> dict[str, dict[str, Headroom]]:
             for check, ratio in result.ratios.items():
                 seen[result.impl][check].append((ratio or 0.0, result.case))
     return {
-        name: {check: Headroom(*max(each), median(r for r, _ in each)) for check, each in checks.items()}
+        name: {check: PassRatios(*max(each), median(r for r, _ in each)) for check, each in checks.items()}
         for name, checks in seen.items()
     }
 

@@ -17,7 +17,7 @@ def write_page(summary: GroupedSummary, folder: Path) -> None:
         run=summary.run,
         labels={info.name: info.label for info in summary.run.impls},
         shown=[info for info in summary.run.impls if not info.unavailable],
-        headroom=figures.headroom(summary),
+        pass_ratios=figures.pass_ratios(summary),
         spreads=figures.error_by_tiles(summary),
         pairs=figures.pairs(summary),
         skipped=figures.skipped(summary),

@@ -93,13 +93,13 @@ def _by_interest(summary: GroupedSummary) -> Iterator[tuple[str, str]]:
     return ((result.case, result.impl) for result in ordered)
 
 
-def _chunks(results: Sequence[Result], room: int) -> Iterator[str]:
-    json_room = _MOST_JSON
+def _chunks(results: Sequence[Result], bytes_left: int) -> Iterator[str]:
+    json_bytes_left = _MOST_JSON
     for start in range(0, len(results), _CHUNK):
         text = f"[{','.join(map(_detail, results[start : start + _CHUNK]))}]"
         packed = _deflate(text)
-        room, json_room = room - len(packed), json_room - len(text)
-        if room < 0 or json_room < 0:
+        bytes_left, json_bytes_left = bytes_left - len(packed), json_bytes_left - len(text)
+        if bytes_left < 0 or json_bytes_left < 0:
             return
         yield packed
 

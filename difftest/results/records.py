@@ -64,6 +64,7 @@ class Result(Record):
     digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel
     timing: dict[str, Any] = field(default_factory=dict)  # from `difftest bench`; see timing/session.py
     failures: list[Failure] = field(default_factory=list)  # the most basic first; none from the first release
+    tensors: str = ""  # of a `fail` under --save-tensors: the file that holds them
     known_as: str = ""  # of a `known`: the status that it had before the ledger excused it
     changed: list[str] = field(default_factory=list)  # process settings that its calls changed; all undone
     unchecked: list[str] = field(default_factory=list)  # checks that it declares, but that could not be made

@@ -1,4 +1,4 @@
-"""Where a worker starts: boot.py SYS_PATH REQUESTS REPLIES LIFELINE. A fork_server has two descriptors."""
+"""Where a worker starts: boot.py SYS_PATH REQUESTS REPLIES LIFELINE. A fork server has two descriptors."""
 
 import faulthandler
 import gc

@@ -26,7 +26,7 @@ def done_from(results: Iterable[Result]) -> Done:
 
 @dataclass
 class Plan:
-    """Until it adopts a discover, its run has no implementations, and only the device that was asked for."""
+    """Until it adopts a discovery, its run has no implementations, and only the device that was asked for."""
 
     run: Run
     specs: list[Spec]
@@ -34,10 +34,17 @@ class Plan:
     ledger: list[dict[str, Any]]  # the user's own
     lenient: bool  # whether a named implementation that does not load is only unavailable
     done: Done = field(default_factory=dict)  # by an earlier run, or by a worker that was lost
-    # Under --for. It stays with the controller, which deals its cases to the workers.
+    interactive: bool = False  # -s: kernels have the terminal
+    tensors_folder: str | None = None  # --save-tensors
+    # Under --for. It stays with the controller, which hands its cases to the workers.
     draws: Draws | None = None
     subjects: list[Subject] = field(default_factory=list)
     out_held: Contents = field(default_factory=dict)  # when it was drafted; for the controller alone
+
+    @classmethod
+    def of(cls, specs: list[Spec], device: str | None, limits: Limits, **run: Any) -> "Plan":
+        """A plan with no cases or ledger, for a caller that chooses each case as it goes."""
+        return cls(Run("", device or "", {}, [], **run), specs, limits, [], lenient=False)
 
     def adopt(self, found: Discovery) -> None:
         self.subjects = found.subjects
@@ -65,6 +72,7 @@ class Plan:
             "ledger": self.ledger,
             "lenient": self.lenient,
             "done": self.done,
+            "tensors_folder": self.tensors_folder,
         }
 
     @classmethod

@@ -20,7 +20,6 @@ from ..spec.case import Case
 from ..spec.draws import Draws, captures_of
 from ..spec.files import at
 from ..spec.suite import MAX_CASES, Suite, load_suite
-from .discovery import discover
 from .known import check_names
 from .plan import Plan, done_from
 from .process import Limits
@@ -32,16 +31,7 @@ _REPORTS = Path("reports")
 Earlier = tuple[Run, list[Result]]
 
 
-def prepare(request: Request) -> tuple[Plan, Path, Earlier | None]:
-    """A draft that has been surveyed, for a caller that has no pytest workers to do that."""
-    plan, folder, earlier = draft(request)
-    run = plan.run
-    plan.adopt(discover(plan.specs, run.device or None, plan.limits, run.compile_only, lenient=plan.lenient))
-    check_discovered(plan, folder, earlier)
-    return plan, folder, earlier
-
-
-def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
+def make_plan(request: Request) -> tuple[Plan, Path, Earlier | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     duration = _duration(request)
     folder = _folder(request)
@@ -92,7 +82,10 @@ def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
         compile_only=request.compile_only,
         delay_seed=request.delay_seed or 0,
     )
-    plan = Plan(run, specs, limits, own_ledger, lenient=pinned, out_held=held)
+    plan = Plan(
+        run, specs, limits, own_ledger, lenient=pinned, out_held=held, interactive=request.interactive
+    )
+    plan.tensors_folder = str(folder / "tensors") if request.save_tensors else None
     if draws:
         plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
         plan.draws = draws
@@ -102,7 +95,7 @@ def draft(request: Request) -> tuple[Plan, Path, Earlier | None]:
 
 
 def check_discovered(plan: Plan, folder: Path, earlier: Earlier | None) -> None:
-    """What could not be checked in the draft. A resumed run then takes on its earlier description."""
+    """Make the checks that need the implementations loaded. A resumed run takes on its old description."""
     run = plan.run
     emulated = any(info.mode == "emulated" for info in run.impls)
     unloaded = plan.lenient and any(info.unavailable for info in run.impls)

@@ -19,6 +19,7 @@ from .fork_server import ForkServer, boot
 
 _POLL_SECONDS = 0.1
 _OUTPUT_BYTES = 4000
+INTERACTIVE = "DIFFTEST_INTERACTIVE"  # tells a worker that it has the terminal
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,11 @@ class WorkerLost(Exception):
 
 class Worker:
     def __init__(
-        self, limits: Limits, environment: Mapping[str, str], fork_server: ForkServer | None = None
+        self,
+        limits: Limits,
+        environment: Mapping[str, str],
+        fork_server: ForkServer | None = None,
+        interactive: bool = False,
     ) -> None:
         self.limits = limits
         self._parent = os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else None
@@ -47,7 +52,10 @@ class Worker:
         lifeline, self._lifeline = os.pipe()
         theirs = (requests, replies, lifeline)
         forked = fork_server.fork(theirs, self._log, limits.compile, environment) if fork_server else None
-        self._process = forked or boot(theirs, self._log, environment)
+        if interactive:
+            self._process = forked or boot(theirs, None, {**environment, INTERACTIVE: "1"})
+        else:
+            self._process = forked or boot(theirs, self._log, environment)
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False
@@ -105,8 +113,12 @@ class Worker:
             spent[clock] += min(time.monotonic() - started, 10 * _POLL_SECONDS)
             for message in messages or []:
                 if "reply" in message:
+                    if message["reply"].get("interrupted"):  # The user quit the debugger.
+                        raise KeyboardInterrupt
                     return dict(message["reply"])
-                if "stage" in message:
+                if "debugging" in message:
+                    spent = dict.fromkeys(spent, 0.0)
+                elif "stage" in message:
                     self.longest_call = max(self.longest_call, spent["run"])
                     stage, compiling, where, spent = message["stage"], False, "", dict.fromkeys(spent, 0.0)
                 else:
@@ -147,14 +159,18 @@ class Workers:
     """A worker for each value of `Spec.process`. One is started when it is first needed, or has been lost."""
 
     def __init__(
-        self, limits: Limits, environment: Mapping[str, str], fork_server: ForkServer | None = None
+        self,
+        limits: Limits,
+        environment: Mapping[str, str],
+        fork_server: ForkServer | None = None,
+        interactive: bool = False,
     ) -> None:
-        self.limits, self._environment, self._fork_server = limits, environment, fork_server
+        self.limits, self._arguments = limits, (environment, fork_server, interactive)
         self.started: dict[str, Worker] = {}
 
     def __getitem__(self, process: str) -> Worker:
         if process not in self.started or self.started[process].closed:
-            self.started[process] = Worker(self.limits, self._environment, self._fork_server)
+            self.started[process] = Worker(self.limits, *self._arguments)
         self.started[process].limits = self.limits
         return self.started[process]
 

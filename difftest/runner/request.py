@@ -20,4 +20,6 @@ class Request:
     delay_seed: int | None = None
     resume: bool = False
     overwrite: bool = False
+    save_tensors: bool = False
+    interactive: bool = False  # -s
     explicit: bool = True  # False if only the project's configuration asks for a sweep

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import os
 import platform
 import sys
 import traceback
+from bdb import BdbQuit
 from functools import lru_cache, partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,7 +30,9 @@ from ..results.records import ImplInfo
 from ..spec.case import Case
 from ..toolchain.modes import NATIVE, NEEDS_A_GPU
 from ..toolchain.target import named_target
+from ..version import version
 from .device import choose_device
+from .process import INTERACTIVE
 from .recipe import recipe
 from .stopwatch import Stopwatch
 
@@ -39,15 +42,25 @@ _parse = lru_cache(maxsize=1)(Case.parse)  # Each implementation in turn gets th
 
 
 def serve(requests: BinaryIO, replies: BinaryIO) -> None:
-    monitor = Monitor(replies)
+    monitor = Monitor(replies, interactive=bool(os.environ.pop(INTERACTIVE, None)))
+    if not monitor.interactive:
+        sys.breakpointhook = _refuse_breakpoint
     server = Server(monitor)
     for line in requests:
         request = json.loads(line)
-        reply = getattr(server, request.pop("method"))(**request)
+        try:
+            reply = getattr(server, request.pop("method"))(**request)
+        except BdbQuit:
+            reply = {"interrupted": True}
         for stream in (sys.__stdout__, sys.__stderr__):
             if stream and not stream.closed:
                 stream.flush()
         monitor.reply(reply)
+
+
+def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        raise RuntimeError("breakpoint() needs a terminal. Run this case with `difftest run -s`.")
 
 
 class Server:
@@ -65,7 +78,7 @@ class Server:
             except UsageError as error:
                 return {"usage": str(error)}
         environment = {
-            "difftest": _own_version(),
+            "difftest": version(),
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "system": f"{platform.system()} {platform.machine()}",
@@ -175,7 +188,7 @@ class Server:
         impl.probe(device)
         return recipe(impl, list(map(Case.parse, cases)))
 
-    def rest(self) -> dict[str, Any]:
+    def release_inputs(self) -> dict[str, Any]:
         """The case is over."""
         pin.check_libraries()
         self._stopwatches.clear()
@@ -218,10 +231,3 @@ def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: 
     # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.
     if buildable and device == "cpu" and not (named or compile_only):
         raise Unavailable(f"{NEEDS_A_GPU}; without one, --compile-only builds it")
-
-
-def _own_version() -> str:
-    try:
-        return metadata.version("attention-difftest")
-    except metadata.PackageNotFoundError:
-        return "not installed"

@@ -1,55 +1,56 @@
 """Runs cases in workers, so that whatever a kernel does costs one result and no more."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
+from .. import cache
 from ..results.records import FAILING, Result
 from ..spec.case import Case
 from .discovery import Subject
-from .fork_server import ForkServer
-from .process import Limits, WorkerLost, Workers
+from .process import WorkerLost, Workers
 from .sharing import DeviceLock
+
+_LONGEST_STEM = 200  # characters, which leaves room in a file's name
 
 
 class Supervisor:
-    """`lock` is given when other workers share the GPU."""
+    """Sends cases to workers, and replaces those that die. `lock` is given when others share the GPU."""
 
     def __init__(
         self,
+        workers: Workers,
         device: str,
-        limits: Limits,
-        environment: Mapping[str, str],
         lock: DeviceLock | None = None,
         delay_seed: int = 0,
-        fork_server: ForkServer | None = None,
+        tensors_folder: str | None = None,
     ) -> None:
-        self.device, self.limits, self._lock, self._delay_seed = device, limits, lock, delay_seed
-        self.workers = Workers(limits, environment, fork_server)
-        self._workers = self.workers.started
+        self.workers, self.device, self._lock, self._delay_seed = workers, device, lock, delay_seed
+        self._workers, self._tensors_folder = workers.started, tensors_folder
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
         """Emit one result for each subject, as soon as it is known."""
-        doubted = []
+        to_rerun = []
         with self._hold(alone=False):
             for subject in subjects:
-                result, crowded = self._attempt(case, subject)
-                if crowded and self._lock:
-                    doubted.append((subject, result))
+                result, maybe_contention = self._attempt(case, subject)
+                if maybe_contention and self._lock:
+                    to_rerun.append((subject, result))
                 else:
                     emit(result)
-            self.rest()
-        for subject, first in doubted:
+            self.release_inputs()
+        for subject, first in to_rerun:
             with self._hold(alone=True):
                 result, _ = self._attempt(case, subject)
-                self.rest()
+                self.release_inputs()
             result.notes.append(f"rerun with the GPU to itself, after: {first.diagnosis.splitlines()[0]}")
             emit(result)
 
     def time(self, case: Case, subject: Subject) -> dict[str, Any] | Result:
-        """One round of timings, or the failure that ended it. `rest` frees the inputs."""
+        """One round of timings, or the failure that ended it. `release_inputs` frees the inputs."""
         reply = self._ask("time", case, subject)
         if isinstance(reply, WorkerLost):
             return Result.of(case.id, subject.info.name, reply.status, reply.failure, output=reply.output)
@@ -68,14 +69,13 @@ class Supervisor:
     def _hold(self, *, alone: bool) -> AbstractContextManager[None]:
         return self._lock.hold(alone=alone) if self._lock else nullcontext()
 
-    def rest(self) -> None:
+    def release_inputs(self) -> None:
         for worker in self._workers.values():
             if not worker.closed:
                 with suppress(WorkerLost):
-                    worker.ask("rest")
+                    worker.ask("release_inputs")
 
-    def _ask(self, method: str, case: Case, subject: Subject) -> dict[str, Any] | WorkerLost:
-        self.workers.limits = self.limits
+    def _ask(self, method: str, case: Case, subject: Subject, **more: Any) -> dict[str, Any] | WorkerLost:
         info, worker = subject.info, self.workers[subject.spec.process]
         try:
             return worker.ask(
@@ -85,23 +85,25 @@ class Supervisor:
                 device=self.device,
                 delay_seed=self._delay_seed,
                 **subject.source,
+                **more,
             )
         except WorkerLost as lost:
             return lost
 
     def _attempt(self, case: Case, subject: Subject, retry: bool = True) -> tuple[Result, bool]:
-        """The result, and whether a crowded GPU could explain it."""
+        """The result, and whether other workers on the GPU could explain it."""
         info = subject.info
         if info.unavailable:
             return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
         started = time.monotonic()
-        reply, worker = self._ask("run", case, subject), self._workers[subject.spec.process]
+        reply = self._ask("run", case, subject, save_to=self._tensors_file(case, info.name))
+        worker = self._workers[subject.spec.process]
         if isinstance(reply, WorkerLost):
             lost = reply
-            innocent = lost.stage == "prepare"
-            if innocent and retry and lost.status == "crash":
-                return self._start_afresh(case, subject, str(lost))
-            failure = replace(lost.failure, during="before the kernel was called, " * innocent)
+            before_call = lost.stage == "prepare"
+            if before_call and retry and lost.status == "crash":
+                return self._retry_in_new_worker(case, subject, str(lost))
+            failure = replace(lost.failure, during="before the kernel was called, " * before_call)
             result = Result.of(
                 case.id, info.name, lost.status, failure, output=lost.output, process=worker.name
             )
@@ -113,13 +115,20 @@ class Supervisor:
         if reply.get("restart"):
             worker.close()
             if retry and reply["stage"] == "prepare":
-                return self._start_afresh(case, subject, result.diagnosis)
+                return self._retry_in_new_worker(case, subject, result.diagnosis)
         if result.status != "unsupported":
             result.seconds = round(time.monotonic() - started, 4)
         return result, reply.get("out_of_memory", False)
 
-    def _start_afresh(self, case: Case, subject: Subject, cause: str) -> tuple[Result, bool]:
+    def _tensors_file(self, case: Case, name: str) -> str | None:
+        if self._tensors_folder is None:
+            return None
+        stem = quote(f"{name}-{case.id}", safe="+")
+        stem = stem if len(stem) <= _LONGEST_STEM else f"{stem[: _LONGEST_STEM - 33]}-{cache.key(stem)}"
+        return f"{self._tensors_folder}/{stem}.safetensors"
+
+    def _retry_in_new_worker(self, case: Case, subject: Subject, cause: str) -> tuple[Result, bool]:
         """The worker failed before this kernel ran, so the damage is from an earlier call or from outside."""
-        result, crowded = self._attempt(case, subject, retry=False)
+        result, maybe_contention = self._attempt(case, subject, retry=False)
         result.notes.append(f"a new worker was started, because before the kernel was called: {cause}")
-        return result, crowded
+        return result, maybe_contention

@@ -22,7 +22,7 @@ _ASSORTED = "assorted"
 _NUMBER = re.compile(r"0x[0-9a-f]+|[0-9][0-9.,]*")
 
 
-class Way(NamedTuple):
+class FailureKind(NamedTuple):
     """Two failures are alike if these are equal."""
 
     status: str
@@ -42,7 +42,7 @@ class Peer(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     impl: str
-    way: Way
+    way: FailureKind
     results: Sequence[Result]  # smallest case first
     unexplained: Sequence[Result]  # those of `results` that are here only because they meet the condition
     example: Result
@@ -81,19 +81,19 @@ def group_failures(
     )
 
 
-def _way(result: Result) -> Way:
+def _kind(result: Result) -> FailureKind:
     if result.status == "timeout":
-        return Way("timeout", "", "")
+        return FailureKind("timeout", "", "")
     if result.status == "fail":
         if result.cause not in ("", UNEXPLAINED):
-            return Way("fail", result.cause, "")
+            return FailureKind("fail", result.cause, "")
         check = next((check for check in _CHECKS if check in result.failed_checks), "")
         if check != "contract":
-            return Way("fail", UNEXPLAINED, check)
+            return FailureKind("fail", UNEXPLAINED, check)
     if result.failures:
-        return Way(result.status, "", result.failures[0].gist)
+        return FailureKind(result.status, "", result.failures[0].gist)
     # The first release stored no codes, so its messages are compared, without their numbers.
-    return Way(result.status, "", _NUMBER.sub("#", result.diagnosis[:300].partition("\n")[0])[:100])
+    return FailureKind(result.status, "", _NUMBER.sub("#", result.diagnosis[:300].partition("\n")[0])[:100])
 
 
 def _family(argument: str) -> str:
@@ -108,12 +108,12 @@ class _Outcomes:
 
     def __init__(self, results: Sequence[Result], impls: Iterable[ImplInfo], table: CaseTable) -> None:
         self._table = table
-        self.failures: dict[str, dict[Way, list[Result]]] = defaultdict(lambda: defaultdict(list))
+        self.failures: dict[str, dict[FailureKind, list[Result]]] = defaultdict(lambda: defaultdict(list))
         cases: dict[tuple[str, str], list[str]] = defaultdict(list)
         for result in results:
             cases[result.impl, result.status].append(result.case)
             if result.status in FAILING:
-                self.failures[result.impl][_way(result)].append(result)
+                self.failures[result.impl][_kind(result)].append(result)
 
         def having(impl: str, *statuses: str) -> int:
             return table.select(case for status in statuses for case in cases.get((impl, status), ()))
@@ -124,7 +124,7 @@ class _Outcomes:
         self._failed = {name: having(name, *FAILING, "known") for name in names}
         self._passed = {name: having(name, "pass") & ~self._failed[name] for name in names}
         self._ran = {name: self._failed[name] | having(name, "pass", "inconclusive") for name in names}
-        self._by_way: dict[tuple[str, Way], int] = {}
+        self._by_kind: dict[tuple[str, FailureKind], int] = {}
 
     def groups(self, impl: str) -> Iterator[Group]:
         ways = _capped(self.failures[impl])
@@ -145,13 +145,13 @@ class _Outcomes:
         return separate(self._table, self._select(results), self._passed[impl])
 
     def _adopt(
-        self, ways: dict[Way, list[Result]], found: dict[Way, tuple[Condition, int]]
-    ) -> dict[Way, list[Result]]:
+        self, ways: dict[FailureKind, list[Result]], found: dict[FailureKind, tuple[Condition, int]]
+    ) -> dict[FailureKind, list[Result]]:
         """Move unexplained failures to a diagnosed group that they resemble, and that outnumbers them.
 
         They must meet its condition, and fail only checks that it fails.
         """
-        adopted: dict[Way, list[Result]] = defaultdict(list)
+        adopted: dict[FailureKind, list[Result]] = defaultdict(list)
         vague = [way for way in ways if way.cause == UNEXPLAINED]
         for way, results in ways.items():
             if way.cause in ("", UNEXPLAINED) or not vague:
@@ -169,14 +169,14 @@ class _Outcomes:
         return adopted
 
     def _group(
-        self, impl: str, way: Way, own: list[Result], adopted: list[Result], condition: Condition
+        self, impl: str, way: FailureKind, own: list[Result], adopted: list[Result], condition: Condition
     ) -> Group:
         def size(result: Result) -> tuple[float, int, str]:
             return self._table.work[self._table.rows[result.case]], len(result.case), result.case
 
         cases = self._select(own + adopted)
         alike = dict.fromkeys(self._ran, 0)
-        for each in {way, *map(_way, adopted)}:
+        for each in {way, *map(_kind, adopted)}:
             for name in alike:
                 alike[name] |= self._failing(name, each) & self._failing(impl, each) & cases
         peers = [
@@ -204,10 +204,10 @@ class _Outcomes:
             suspect=(seconded & ~disputed).bit_count(),
         )
 
-    def _failing(self, impl: str, way: Way) -> int:
-        if (impl, way) not in self._by_way:
-            self._by_way[impl, way] = self._select(self.failures.get(impl, {}).get(way, ()))
-        return self._by_way[impl, way]
+    def _failing(self, impl: str, way: FailureKind) -> int:
+        if (impl, way) not in self._by_kind:
+            self._by_kind[impl, way] = self._select(self.failures.get(impl, {}).get(way, ()))
+        return self._by_kind[impl, way]
 
 
 def _typical(results: Sequence[Result]) -> Result:
@@ -217,10 +217,10 @@ def _typical(results: Sequence[Result]) -> Result:
     return next((r for r in usual if r.error_map and r.error_map["shape"][2] > TILE), usual[0])
 
 
-def _capped(ways: dict[Way, list[Result]]) -> dict[Way, list[Result]]:
+def _capped(ways: dict[FailureKind, list[Result]]) -> dict[FailureKind, list[Result]]:
     """Largest first, with the rarest pooled by status."""
-    kept: dict[Way, list[Result]] = {}
+    kept: dict[FailureKind, list[Result]] = {}
     for rank, way in enumerate(sorted(ways, key=lambda way: (-len(ways[way]), way))):
         pooled = rank >= _MOST_GROUPS and len(ways) > _MOST_GROUPS + 1
-        kept.setdefault(Way(way.status, "", _ASSORTED) if pooled else way, []).extend(ways[way])
+        kept.setdefault(FailureKind(way.status, "", _ASSORTED) if pooled else way, []).extend(ways[way])
     return kept

@@ -72,9 +72,9 @@ def test_kernels_take_turns_and_an_emulated_one_has_none():
         return {"milliseconds": [1.0], "gpu": ""}
 
     def run(case, subjects, emit):
-        emit(Result(case.id, subjects[0].info.name, "pass"))
+        emit(Result(case.id, subjects[0].info.name, "pass", mode=subjects[0].info.mode))
 
-    supervisor = SimpleNamespace(run=run, time=time, rest=lambda: None)
+    supervisor = SimpleNamespace(run=run, time=time, release_inputs=lambda: None)
     infos = [ImplInfo(name, name, True, mode="emulated" * (name == "c")) for name in "abc"]
     found = time_case(
         Case.parse(LUCKY), [TimedImpl(SimpleNamespace(info=info), supervisor) for info in infos]

@@ -108,9 +108,9 @@ def test_draws_cover_includes_ids_and_all_valid_combinations_of_a_sample():
 def test_nothing_is_dealt_after_the_limit(monkeypatch):
     monkeypatch.setattr(timed_cases.time, "monotonic", iter([100, 109.9, 110]).__next__)
     cards = timed_cases.TimedCases("abcde", 10)
-    dealt = [cards.deal() for _ in range(4)]
+    started = [cards.next_case() for _ in range(4)]
     monkeypatch.undo()
-    assert (dealt, list(cards.dealt()), cards.time_is_up) == (["a", "b", None, None], ["a", "b"], True)
+    assert (started, list(cards.started()), cards.time_is_up) == (["a", "b", None, None], ["a", "b"], True)
 
 
 @pytest.mark.parametrize(

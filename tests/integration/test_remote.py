@@ -21,7 +21,6 @@ from difftest.plugin.remote_files import pack, unpack
 from difftest.plugin.xdist_workers import XdistWorkers
 from difftest.results.merge import merge
 from difftest.results.records import ImplInfo, Run
-from difftest.runner import gpus, worker_slot
 from difftest.runner.discovery import Discovery, Subject
 from difftest.runner.plan import Plan
 from difftest.runner.process import Limits
@@ -164,17 +163,13 @@ def test_workers_may_differ_only_in_the_name_of_their_gpu(other, words):
 def test_each_machine_deals_out_its_own_gpus(monkeypatch):
     specs = list(map(XSpec, ("ssh=a", "socket=b:1", "ssh=a", "socket=b:2", "ssh=a")))
     plan = Plan(Run("", "", {}, []), [], Limits(), [], lenient=False)
-    crew = XdistWorkers(None, plan, None, None, None)
-    crew._specs = specs
-    seats = list(map(crew._slot, specs))
-    assert seats == [WorkerSlot(0, 3), WorkerSlot(0, 2), WorkerSlot(1, 3), WorkerSlot(1, 2), WorkerSlot(2, 3)]
+    workers = XdistWorkers(None, plan, None, None, None)
+    workers._specs = specs
+    slots = list(map(workers._slot, specs))
+    assert slots == [WorkerSlot(0, 3), WorkerSlot(0, 2), WorkerSlot(1, 3), WorkerSlot(1, 2), WorkerSlot(2, 3)]
 
-    # The stand-in for a machine's GPUs answers both as the driver and as torch.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    monkeypatch.setattr(gpus, "free_bytes", lambda: [2**36] * 2)
-    monkeypatch.setattr(worker_slot, "describe_machine", lambda *_: Discovery("cuda", {}, [2**36], []))
-    with ExitStack() as stack:
-        given = [worker_slot.occupy(slot, plan, None, stack)[0].workers._environment for slot in seats[::2]]
+    given = [slot.share([2**36] * 2)[0] for slot in slots[::2]]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in given] == ["5", "7", "5"]
 
 

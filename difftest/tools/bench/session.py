@@ -1,14 +1,14 @@
-"""Checks each entrant on a case, and then times those that are right, in turns."""
+"""Checks each implementation on a case, and then times those that are right, in turns."""
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
-from ...results.known_failures import Entry, consult
-from ...results.records import Result
+from ...results.records import ImplInfo, Result
 from ...runner.discovery import Subject
-from ...runner.supervisor import Supervisor
+from ...runner.runner import Runner
 from ...spec.case import Case
 from .statistics import median_time
 from .work import bytes_moved, flops
@@ -16,28 +16,30 @@ from .work import bytes_moved, flops
 ROUNDS, _WARM_UP_ROUNDS = 30, 3
 
 
-@dataclass(frozen=True)
-class TimedImpl:
-    """Entrants may share a supervisor. Two revisions of one kernel have one each."""
+class TimedImpl(NamedTuple):
+    """Several may share a runner. Two revisions of one kernel have one each."""
 
     subject: Subject
-    supervisor: Supervisor
-    known_failures: Sequence[Entry] = ()
+    runner: Runner
 
 
-def time_case(case: Case, entrants: Sequence[TimedImpl], rounds: int = ROUNDS) -> list[Result]:
-    """A result for each entrant. It has a `timing` if the kernel ran natively, and was not wrong."""
+def why_not_timed(info: ImplInfo) -> str:
+    """Empty if it runs natively here."""
+    return info.unavailable or (info.mode and f"it is {info.mode.replace('compiled', 'only compiled')} here")
+
+
+def time_case(case: Case, impls: Sequence[TimedImpl], rounds: int = ROUNDS) -> list[Result]:
+    """A result for each implementation. It has a `timing` if the kernel ran natively, and was not wrong."""
     results: list[Result] = []
-    for entrant in entrants:
-        entrant.supervisor.run(case, [entrant.subject], results.append)
-        results[-1].mode = entrant.subject.info.mode
+    for impl in impls:
+        impl.runner.run(case, [impl.subject], results.append)
     times: dict[int, list[float]] = {
         i: [] for i, result in enumerate(results) if result.status == "pass" and not result.mode
     }
     order, gpus = random.Random(case.id), {}
     for _ in range(_WARM_UP_ROUNDS + rounds):
         for i in order.sample(list(times), len(times)):
-            reply = entrants[i].supervisor.time(case, entrants[i].subject)
+            reply = impls[i].runner.time(case, impls[i].subject)
             if isinstance(reply, Result):
                 results[i] = replace(
                     reply, notes=[*reply.notes, "it passed its check, and failed while timed"]
@@ -46,8 +48,8 @@ def time_case(case: Case, entrants: Sequence[TimedImpl], rounds: int = ROUNDS) -
             else:
                 times[i].append(median(reply["milliseconds"]))
                 gpus[i] = reply["gpu"]
-    for entrant in entrants:
-        entrant.supervisor.rest()
+    for impl in impls:
+        impl.runner.release_inputs()
     for i, measured in times.items():
         estimate = median_time(measured[_WARM_UP_ROUNDS:])
         results[i].timing = {
@@ -59,6 +61,4 @@ def time_case(case: Case, entrants: Sequence[TimedImpl], rounds: int = ROUNDS) -
             "gpu": gpus[i],
             "rounds": measured[_WARM_UP_ROUNDS:],
         }
-    return [
-        consult(each.known_failures, case, result) for each, result in zip(entrants, results, strict=True)
-    ]
+    return results

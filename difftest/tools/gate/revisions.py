@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
                 "the base and the head are one commit, and your changes are in neither. Commit them."
             )
         notes.append("The base and the head are the same commit.")
-    with repository.scratch() as scratch:
+    with repository.scratch() as scratch, ExitStack() as stack:
         old, new = (
             repository.check_out(commit, scratch / name / "tree" / repository.root.name)
             for name, commit in zip(SIDES, commits, strict=True)
@@ -78,10 +79,10 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
             raise UsageError("the head has none of the suites, so it would check nothing. Restore them.")
         impls = {side: share.impls for side, share in shares.items()}
         ledgers = {side: share.ledgers for side, share in shares.items()}
-        race = RevisionTimer(impls, ledgers, order.device, order.limits) if order.benches else None
+        timer = RevisionTimer(impls, ledgers, order.device, order.limits, stack) if order.benches else None
         sweeps = _sweep(shares, shares[head].cases, order, out)
-        if race:
-            race.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
+        if timer:
+            timer.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
             for side, (run, results) in sweeps.items():
                 side.attest(run)
                 store(run, results, out / side.name)

@@ -6,16 +6,15 @@ from contextlib import ExitStack, chdir, closing
 from ...adapter.pin import keep_apart
 from ...adapter.registry import resolve
 from ...errors import UsageError
-from ...results.known_failures import Entry, read_ledger
+from ...results.known_failures import read_ledger
 from ...results.records import Result, Run
-from ...runner.discovery import Subject, discover
 from ...runner.plan import Plan
 from ...runner.process import Limits
-from ...runner.supervisor import Supervisor
+from ...runner.runner import Runner
 from ...spec.case import Case
 from ...text import plural
 from ..bench.alone import gpu_to_ourselves
-from ..bench.session import TimedImpl, time_case
+from ..bench.session import TimedImpl, time_case, why_not_timed
 from .side import Side
 
 
@@ -26,27 +25,24 @@ class RevisionTimer:
         ledgers: Mapping[Side, Sequence[str]],
         device: str | None,
         limits: Limits,
+        stack: ExitStack,
     ) -> None:
         """Loads the kernels, so that what cannot be timed is refused before anything runs."""
-        self._limits, self._device = limits, ""
-        self._subjects: dict[Side, list[Subject]] = {}
-        self._known: dict[Side, dict[str, list[Entry]]] = {}
+        self._runners: dict[Side, Runner] = {}
         for side, arguments in impls.items():
             if not arguments:
                 continue
             with chdir(side.cwd):
-                specs = keep_apart(resolve(arguments))
-            found = discover(specs, device, limits, environment=side.variables, lenient=True)
-            self._device = found.device
-            ledger = [entry for name in ledgers[side] for entry in read_ledger(side.cwd / name)]
-            plan = Plan(Run("", found.device, {}, []), specs, limits, ledger, lenient=True)
-            plan.adopt(found)
-            self._known[side] = plan.known_failures()
-            self._subjects[side] = [subject for subject in found.subjects if not subject.info.unavailable]
-            for info in (subject.info for subject in self._subjects[side] if subject.info.mode):
+                plan = Plan.of(keep_apart(resolve(arguments)), device, limits)
+            plan.ledger = [entry for name in ledgers[side] for entry in read_ledger(side.cwd / name)]
+            plan.lenient = True
+            runner = self._runners[side] = stack.enter_context(
+                closing(Runner(plan, environment=side.variables))
+            )
+            runner.restart()  # It holds no memory while the two sides are swept.
+            for info in (info for info in plan.run.impls if info.mode and not info.unavailable):
                 raise UsageError(
-                    f"--bench: {info.name} cannot be timed, since it is "
-                    f"{'emulated' if info.mode == 'emulated' else 'only compiled'} here. Leave --bench out."
+                    f"--bench: {info.name} cannot be timed, since {why_not_timed(info)}. Leave --bench out."
                 )
 
     def run(self, cases: Mapping[Side, Sequence[str]], into: Mapping[Side, tuple[Run, list[Result]]]) -> None:
@@ -54,22 +50,21 @@ class RevisionTimer:
         print(f"timing {plural(len(every), 'case')}", flush=True)
         for side, (run, _) in into.items():
             run.cases = list(dict.fromkeys([*run.cases, *cases[side]]))
-        with ExitStack() as stack:
-            stack.enter_context(gpu_to_ourselves(self._device))
-            field = []
-            for side, subjects in self._subjects.items():
-                supervisor = Supervisor(self._device, self._limits, side.variables)
-                stack.enter_context(closing(supervisor))
-                known = self._known[side]
-                field += [(side, TimedImpl(each, supervisor, known[each.info.name])) for each in subjects]
+        impls = [
+            (side, TimedImpl(subject, runner))
+            for side, runner in self._runners.items()
+            for subject in runner.plan.subjects
+            if not subject.info.unavailable
+        ]
+        with gpu_to_ourselves(impls[0][1].runner.plan.run.device if impls else "cpu"):
             for case in every:
-                entered = [(side, entrant) for side, entrant in field if case in cases[side]]
-                found = time_case(Case.parse(case), [entrant for _, entrant in entered])
-                for (side, _), result in zip(entered, found, strict=True):
+                wanted = [(side, impl) for side, impl in impls if case in cases[side]]
+                found = time_case(Case.parse(case), [impl for _, impl in wanted])
+                for (side, _), result in zip(wanted, found, strict=True):
                     _keep(result, into[side][1])
         for side, (run, results) in into.items():
-            entered_names = {subject.info.name for subject in self._subjects.get(side, ())}
-            for info in (info for info in run.impls if info.name not in entered_names):
+            timed = {impl.subject.info.name for owner, impl in impls if owner is side}
+            for info in (info for info in run.impls if info.name not in timed):
                 status = "unavailable" if info.unavailable else "unsupported"
                 for case in cases[side]:
                     reason = info.unavailable or "only what --impl names is timed"

@@ -1,6 +1,5 @@
 """Running a sequence of calls in one supervised process."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -8,11 +7,10 @@ from typing import Any, NamedTuple
 from ...adapter.registry import Spec
 from ...errors import UsageError
 from ...results.records import Result
+from ...runner import runner
 from ...runner.discovery import discover
-from ...runner.fork_server import ForkServer
+from ...runner.plan import Plan
 from ...runner.process import Limits, Worker, WorkerLost
-from ...runner.sharing import usable_cores
-from ...runner.supervisor import Supervisor
 from ...spec.case import Case
 
 
@@ -32,19 +30,14 @@ class Runner:
         self.runs = 0
         self.longest_call = 0.0  # seconds in a kernel that returned
         self.longest_run = 0.0  # the same, with loading, compiling and judging
-        threads = os.environ.get("OMP_NUM_THREADS", str(min(8, usable_cores())))
-        self._environment = {"OMP_NUM_THREADS": threads}
-        self._fork_server = ForkServer.start(self._environment)
-        try:
-            found = discover([spec], device, limits, compile_only, self._fork_server)
-        except BaseException:
-            self._fork_server.close()
-            raise
-        self.device, self.environment, self.subject = found.device, found.environment, found.subjects[0]
+        plan = Plan.of([spec], device, limits, compile_only=compile_only, delay_seed=delay_seed)
+        # A known failure can be shrunk too, so its own status is wanted.
+        self._runner = runner.Runner(plan, excuses_known_failures=False)
+        self._runner.restart()
+        self.device, self.environment, self.subject = plan.run.device, plan.run.environment, plan.subjects[0]
         self.subjects = {self.subject.info.name: self.subject}
-        self._supervisor = Supervisor(
-            self.device, limits, self._environment, None, delay_seed, self._fork_server
-        )
+        self._supervisor, self._fork_server = self._runner.supervisor, self._runner.fork_server
+        self._environment: dict[str, str] = {}
 
     def admit(self, specs: Mapping[str, Spec]) -> None:
         """Add the other implementations of a history to `subjects`, if they can run here."""
@@ -58,10 +51,10 @@ class Runner:
         self.runs += 1
         if fresh:
             self._supervisor.close()
-        self._supervisor.limits = replace(self.limits, run=timeout)
+        self._supervisor.workers.limits = replace(self.limits, run=timeout)
         results: list[Result] = []
         for step in steps:
-            self._supervisor.run(step.case, [self.subjects[step.impl]], results.append)
+            self._runner.run(step.case, [self.subjects[step.impl]], results.append)
             self.longest_call = max(self.longest_call, self._supervisor.longest_call)
             self.longest_run = max(self.longest_run, results[-1].seconds or 0)
             if results[-1].process != results[0].process:
@@ -83,5 +76,4 @@ class Runner:
             worker.close()
 
     def close(self) -> None:
-        self._supervisor.close()
-        self._fork_server.close()
+        self._runner.close()
