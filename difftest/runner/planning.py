@@ -16,7 +16,7 @@ from ..results import store
 from ..results.known_failures import read_ledger
 from ..results.records import Result, Run
 from ..spec import captures
-from ..spec.case import Case
+from ..spec.case import COMPILED, Case
 from ..spec.draws import Draws, captures_of
 from ..spec.files import at
 from ..spec.suite import MAX_CASES, Suite, load_suite
@@ -215,10 +215,8 @@ def _select(cases: list[Case], shard: tuple[int, int]) -> list[str]:
 
 
 def likely_kernel(case: Case) -> tuple[object, ...]:
-    """What a library usually compiles in."""
-    storage = (case.packed, case.cached, case.page_size or 0, bool(case.splits), bool(case.backward))
-    options = (bool(case.window), case.causal, case.sinks, bool(case.softcap), case.group)
-    return case.dtype, case.head_dim, case.head_dim_v, *storage, *options
+    """Return the values of a case that libraries usually compile in."""
+    return tuple([convert(getattr(case, name) or 0) for name, convert in COMPILED])
 
 
 def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:

@@ -1,110 +1,66 @@
 """The keys of a sweep, read as axes. An axis is a list of choices; a choice sets some fields."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ..errors import UsageError, shown
-from .case import DTYPES, OPTIONAL, RANGES, TILE
-from .features import CHOICES, COUNTS
+from ..errors import UsageError
+from .case import FIELDS, TILE
+from .field import Field
 from .files import at, check_keys, listed
+from .values import invalid, whole
 
 Choice = dict[str, Any]
 Axis = list[Choice]
 
 MAX_AXES = 64  # more than there are keys
-
-_DTYPE_SPELLINGS = {word: name for name, dtype in DTYPES.items() for word in (dtype.q, *dtype.spellings)}
-
-
-def _is_off(value: Any) -> bool:
-    return value is False or (isinstance(value, str) and value.lower() in ("none", "default"))
-
-
-def _integer(value: Any) -> int:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if type(value) is not int:
-        raise UsageError("Use a whole number.")
-    return value
-
-
-def _real(value: Any) -> float | None:
-    if _is_off(value):
-        return None
-    if type(value) not in (int, float) or not abs(value) < 1e300:
-        raise UsageError('Use a number of a sensible size, or "none".')
-    return float(value)
-
-
-def _flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError("Use true or false.")
-    return value
-
-
-def _word(value: Any) -> str:
-    if not isinstance(value, str):
-        raise UsageError("Use a name in quotes.")
-    return value.strip().lower()
-
-
-def _dtype(value: Any) -> str:
-    word = _word(value).removeprefix("torch.")
-    return _DTYPE_SPELLINGS.get(word, word)
-
-
-def _window(value: Any) -> tuple[int, int] | None:
-    if _is_off(value):
-        return None
-    if not (isinstance(value, list) and len(value) == 2):
-        raise UsageError('Use [left, right], or "none".')
-    return _integer(value[0]), _integer(value[1])
-
-
-def _positive(value: Any) -> int:
-    if (number := _integer(value)) < 1:
-        raise UsageError("Use 1 or more.")
-    return number
-
-
-def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if _is_off(value) else read(value)
-
-
-READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(RANGES, _integer),
-    **dict.fromkeys(("causal", "top_left", "sinks", "k_is_v", "batch_invariant", "lse_invariant"), _flag),
-    **{key: _optional(_word) if key in OPTIONAL else _word for key in (*CHOICES, "after")},
-    **dict.fromkeys(COUNTS, _optional(_integer)),
-    "packed": _flag,
-    "backward": _optional(lambda value: "qkv" if value is True else _word(value)),
-    **dict.fromkeys(("q_tiles", "kv_tiles", "tile_m", "tile_n"), _positive),
-    **dict.fromkeys(("q_edges", "kv_edges"), _integer),
-    "dtype": _dtype,
-    "capture": _optional(_word),
-    "scale": _real,
-    "softcap": lambda value: _real(value) or None,
-    "window": _window,
-    "layout": _word,
-    "pattern": _word,
-}
-
 # A length, and the keys that give it in tiles: count, offset from the edge, and tile size.
 _LENGTHS = {"seqlen_q": ("q_tiles", "q_edges", "tile_m"), "seqlen_k": ("kv_tiles", "kv_edges", "tile_n")}
 _FALLBACK = {"seqlen_q": TILE, "seqlen_k": TILE, "head_dim": 64}
+_REMEDIES: dict[type, str] = {
+    float: 'a number of a sensible size, or "none"',
+    bool: "true or false",
+    str: "a name in quotes",
+    tuple: '[left, right], or "none"',
+}
 
 
-def _read(key: str, value: Any) -> Any:
-    try:
-        return READERS[key](value)
-    except UsageError as remedy:
-        raise UsageError(f"{key} = {shown(value)} is not valid. {remedy}") from None
+def _read(field: Field, value: Any) -> Any:
+    """Return a TOML value as the field's type. `Case` checks its range."""
+    if field.optional and (value is False or (type(value) is str and value.lower() in ("none", "default"))):
+        return None
+    if field.type is int:
+        return whole(field.name, value)
+    if field.type is float and type(value) in (int, float) and abs(value) < 1e300:
+        return field.canonical(float(value))
+    if field.type is str and isinstance(value, str):
+        return field.canonical(value.strip().lower())
+    if field.type is tuple and isinstance(value, list) and len(value) == 2:
+        return tuple(whole(field.name, side) for side in value)
+    if field.type is bool and isinstance(value, bool):
+        return value
+    if field.bare and value is True:
+        return field.bare
+    raise invalid(field.name, value, _REMEDIES[field.type])
+
+
+def _positive(key: str, value: Any) -> int:
+    if (number := whole(key, value)) < 1:
+        raise invalid(key, value, "1 or more")
+    return number
+
+
+READERS: dict[str, Callable[[Any], Any]] = {
+    **{name: partial(_read, field) for name, field in FIELDS.items()},
+    **{key: partial(_positive, key) for key in ("q_tiles", "kv_tiles", "tile_m", "tile_n")},
+    **{key: partial(whole, key) for key in ("q_edges", "kv_edges")},
+}
 
 
 def _plain_axis(key: str, value: Any) -> Axis:
     one_window = key == "window" and isinstance(value, list) and value and type(value[0]) is int
     values = value if isinstance(value, list) and not one_window else [value]
-    return [{key: _read(key, item)} for item in values]
+    return [{key: READERS[key](item)} for item in values]
 
 
 def _linked_axis(name: str, value: Any) -> Axis:
@@ -112,7 +68,7 @@ def _linked_axis(name: str, value: Any) -> Axis:
     with at(f"linked.{name}"):
         for choice in choices:
             check_keys(choice, READERS)
-        return [{key: _read(key, item) for key, item in choice.items()} for choice in choices]
+        return [{key: READERS[key](item) for key, item in choice.items()} for choice in choices]
 
 
 def _keys(axis: Axis) -> set[str]:

@@ -10,16 +10,16 @@ from random import Random
 
 from ..errors import UsageError
 from .axes import Axis, to_fields
-from .case import RANGES, Case
+from .case import MAX_SEED, Case
 
 # What a case is drawn from: the axes of a sweep, or a listed case as a sweep of one.
 Source = list[Axis] | Case
 
-_SEEDS = RANGES["seed"][1] + 1
+_SEEDS = MAX_SEED + 1
 
 
 def captures_of(sources: Iterable[Source]) -> set[str]:
-    """The digests that a draw could name. A sampled sweep has more than its own cases show."""
+    """Return the captures that a draw could name. A sampled sweep has more than its own cases show."""
     found = set()
     for source in sources:
         if isinstance(source, Case):
@@ -55,7 +55,7 @@ class Draws:
                 yield case.id
 
     def _draw(self, number: int, seed: int) -> Case | None:
-        """None for a combination that is no valid case."""
+        """Return the draw with this number, or None if its combination is no valid case."""
         random = Random((self._seed + 1) * _SEEDS + number).random
         source = self._sources[int(random() * len(self._sources))]
         with suppress(UsageError):

@@ -1,4 +1,4 @@
-"""Reading the TOML files that people write, suites and ledgers, and checking the paths that they name."""
+"""Reading the TOML files that people write, suites and known failures, and checking the paths that they name."""
 
 import codecs
 import os
@@ -83,7 +83,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _read_bytes(path: Path) -> bytes:
-    """A pipe is read too, as for `--ledger <(...)`, but one with no writer is not waited for."""
+    """Read a file or a pipe, as for `--ledger <(...)`, without waiting for a pipe's writer to appear."""
     pipe = stat.S_ISFIFO(file_mode(path))
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -99,7 +99,8 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _check_limits(text: str) -> None:
-    """tomllib recurses into brackets, takes any integer, and needs memory for the square of a key's parts."""
+    """Refuse text that would exhaust tomllib."""
+    # It recurses into brackets, takes any integer, and needs memory for the square of a key's parts.
     bare = _STRING_OR_COMMENT.sub(lambda match: "s" + "\n" * match[0].count("\n"), text)
 
     def refuse(match: re.Match[str], what: str) -> UsageError:

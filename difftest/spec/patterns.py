@@ -1,4 +1,4 @@
-"""Value patterns. Each edits a draft whose q, k and v start as unit noise.
+"""Value patterns. Each edits raw inputs whose q, k and v start as unit noise.
 
 A pattern must give the same bits on every device, so it uses only indexing, comparisons and
 single correctly rounded operations: no transcendentals, no float reductions, and no division of

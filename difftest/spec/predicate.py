@@ -7,12 +7,10 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import fields
 from typing import Any
 
 from ..errors import UsageError, shown, suggest
-from .case import Case
-from .features import COUNTS, DETAILS, detail
+from .case import KEYS, Case
 from .files import MAX_WORD
 from .predicate_checks import check_condition
 
@@ -23,7 +21,7 @@ MAX_DEPTH = 100
 
 
 class _Absent(int):
-    """It is false. No comparison of sizes holds for it, and arithmetic on it has no value."""
+    """A number that is off: false, neither smaller nor larger than any, and of no value in arithmetic."""
 
 
 _OFF, _NO_VALUE = _Absent(), _Absent()
@@ -38,7 +36,7 @@ def _compared(test: Callable[[Any, Any], bool], absent: tuple[_Absent, ...]) -> 
 
 
 def _arithmetic(operation: Callable[[float, float], float]) -> Callable[[Any, Any], float]:
-    """As floats, so that text and lists are refused and nothing grows without limit."""
+    """Return the operation on floats, so that text and lists are refused and nothing grows without limit."""
 
     def apply(a: Any, b: Any) -> float:
         try:
@@ -50,21 +48,10 @@ def _arithmetic(operation: Callable[[float, float], float]) -> Callable[[Any, An
     return apply
 
 
+_OPTIONAL_NUMBERS = [name for name, field in KEYS.items() if field.is_number and field.is_switch]
 _NAMES: dict[str, Term] = {
-    **{f.name: operator.attrgetter(f.name) for f in fields(Case)},
-    **{
-        name: operator.attrgetter(name)
-        for name in ("id", "group", "kv_tiles", "masked", "cached", "has_empty_rows")
-    },
-    **{name: functools.partial(_number, name) for name in (*COUNTS, "softcap")},
-    **{name: functools.partial(detail, name) for name in DETAILS},
-    "scale": lambda case: case.softmax_scale,
-    "window": lambda case: case.window is not None,
-    "window_left": lambda case: case.window[0] if case.window else math.inf,
-    "window_right": lambda case: case.window[1] if case.window else math.inf,
-    "max_seqlen_q": lambda case: max(queries for queries, _ in case.sequences),
-    "min_seqlen_q": lambda case: min(queries for queries, _ in case.sequences),
-    "min_seqlen_k": lambda case: min(keys for _, keys in case.sequences),
+    **{name: field.getter() for name, field in KEYS.items()},
+    **{name: functools.partial(_number, name) for name in _OPTIONAL_NUMBERS},
     "true": lambda _: True,
     "false": lambda _: False,
 }
@@ -119,12 +106,12 @@ def _parse(text: str) -> ast.expr:
 def _trial(node: ast.expr, name: str, values: list[Any]) -> Iterator[bool]:
     """Whether a condition on one name holds for each of these values, and when that key is off."""
     term = _compile(node, _NAMES | {name: lambda value: value})
-    off = [_OFF] if name in (*COUNTS, "softcap") else [math.inf] if name.startswith("window_") else []
+    off = [_OFF] if name in _OPTIONAL_NUMBERS else [math.inf] if name.startswith("window_") else []
     return (bool(term(value)) for value in [*values, *off])
 
 
 def _compile(node: ast.expr, names: dict[str, Term]) -> Term:
-    """Every operand is evaluated each time, so one trial run finds the type errors of them all."""
+    """Return a function of a case. It evaluates every operand, so one trial finds all type errors."""
 
     def apply(function: Callable[..., Any], nodes: list[ast.expr]) -> Term:
         terms = [_compile(each, names) for each in nodes]

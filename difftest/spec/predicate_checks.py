@@ -11,28 +11,16 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 from ..errors import UsageError, shown, suggest
-from .case import FLAGS, RANGES, WORDS, Case
+from .case import KEYS, Case
 
 # Given a condition on one name, that name and some values for it: whether it holds for each.
 Trial = Callable[[ast.expr, str, list[Any]], Iterable[bool]]
 
-_FLAGS = {*FLAGS, "masked", "cached", "has_empty_rows", "window", "true", "false"}
-_TEXTS = {*WORDS, "id", "capture"}
-_SIDES = {"window_left", "window_right"}
+_FLAGS = {"true", "false", *(name for name, field in KEYS.items() if field.type in (bool, tuple))}
+_TEXTS = {name for name, field in KEYS.items() if field.type is str}
+_WORDS = {name: field.choices for name, field in KEYS.items() if field.choices}
 # These are true for a case that leaves them at their default.
-_NEVER_OFF = {
-    *RANGES,
-    *_SIDES,
-    "dtype",
-    "layout",
-    "pattern",
-    "id",
-    "group",
-    "kv_tiles",
-    "max_seqlen_q",
-    "scale",
-}
-_NEVER_OFF -= {"seed"}
+_NEVER_OFF = {name for name, f in KEYS.items() if not (f.is_switch or f.only_with or f.default == 0)}
 _FLAG, _NUMBER, _TEXT, _LIST = "true or false", "a number", "text", "a list"
 _MOST_TRIED = 100  # constants; the trials take time for the square of their number
 
@@ -111,7 +99,7 @@ def _check_test(node: ast.expr, before: ast.expr | None = None) -> None:
     can_be_zero = any(isinstance(part, ast.Mod | ast.Sub | ast.FloorDiv) for part in ast.walk(node))
     if _kind(node) != _FLAG and names <= _NEVER_OFF and not can_be_zero:
         name = min(names)
-        example = f"{name} == {next(iter(WORDS[name]))!r}" if name in WORDS else f"{name} > 1"
+        example = f"{name} == {next(iter(_WORDS[name]))!r}" if name in _WORDS else f"{name} > 1"
         example = {"id": "'-sinks' in id", "scale": "scale != 0` or `'-scale' in id"}.get(name, example)
         _refuse(node, f"every case has that. Compare it with a value, as in `{example}`.")
 
@@ -139,19 +127,25 @@ def _check_comparison(test: ast.Compare) -> None:
             _refuse(test, "the list is empty. Add a value.")
         for item in right.elts:
             _check_alike(test, left, item)
-    elif isinstance(left, ast.Name) and left.id in ("dtype", "layout") and isinstance(right, ast.Constant):
-        _check_alike(test, left, right)  # `dtype in ('bf16')` works, as no dtype is a part of another.
+    elif isinstance(left, ast.Name) and left.id in ("dtype", "layout") and _has_one_word(right, left.id):
+        _check_alike(test, left, right)
     elif not _names(right) or (_kind(left), _kind(right)) != (_TEXT, _TEXT):
         _refuse(
             test, f"`in` needs a list. Write `{ast.unparse(ast.Compare(left, [op], [ast.List([right])]))}`."
         )
     elif isinstance(left, ast.Constant) and isinstance(right, ast.Name):
-        part, choices = str(left.value), WORDS.get(right.id, ())
+        part, choices = str(left.value), _WORDS.get(right.id, ())
         if not re.fullmatch(r"[a-z0-9_.+-]+", part) or (
             choices and not any(part in word for word in choices)
         ):
             advice = suggest(part, choices) if choices else "Write a part of one, in lower case."
             _refuse(test, f"that does not tell one {right.id} from another. {advice}")
+
+
+def _has_one_word(node: ast.expr, name: str) -> bool:
+    """Whether `name in node` works as `==`. It does in `dtype in ('bf16')`, which holds no other dtype."""
+    text = node.value if isinstance(node, ast.Constant) else None
+    return text is not None and not (text in _WORDS[name] and sum(w in str(text) for w in _WORDS[name]) > 1)
 
 
 def _check_alike(test: ast.Compare, a: ast.expr, b: ast.expr) -> None:
@@ -177,7 +171,7 @@ def _check_alike(test: ast.Compare, a: ast.expr, b: ast.expr) -> None:
 
 
 def _check_value(test: ast.Compare, name: str, value: ast.expr) -> None:
-    choices = WORDS.get(name, ())
+    choices = _WORDS.get(name, ())
     # A count that is off equals false, but one that is on does not equal true.
     if name not in _FLAGS and _truth(value) is not None and (_truth(value) or name in _TEXTS | _NEVER_OFF):
         advice = "Compare it with a value." if name in _NEVER_OFF else f"Write `{name}` or `not {name}`."
@@ -185,7 +179,7 @@ def _check_value(test: ast.Compare, name: str, value: ast.expr) -> None:
     match value:
         case ast.Name(id=word) if word in choices:
             _refuse(test, f"{word} is read as a key. Write {word!r}, in quotes.")
-        case ast.Name(id=other) if choices and other in WORDS and not set(choices) & set(WORDS[other]):
+        case ast.Name(id=other) if choices and other in _WORDS and not set(choices) & set(_WORDS[other]):
             _refuse(test, f"{name} and {other} have no value in common. Compare each with a word in quotes.")
         case ast.Constant(value=word) if choices and word not in choices:
             _refuse(test, f"{name} is never {shown(word)}. {suggest(word, choices)}")
@@ -204,13 +198,13 @@ def _check_varies(node: ast.Compare | ast.BoolOp, trial: Trial) -> None:
     for name, group in tests.items():
         joined = ast.BoolOp(node.op, group) if isinstance(node, ast.BoolOp) and group[1:] else group[0]
         constants = [part.value for part in ast.walk(joined) if isinstance(part, ast.Constant)]
-        if len(constants) > _MOST_TRIED or name in ("id", "capture"):
+        if len(constants) > _MOST_TRIED or (name in _TEXTS and name not in _WORDS):
             continue
         edges = sorted(
             {sign * x for x in (1, *constants) if isinstance(x, int | float) for sign in (-1, 0, 1)}
         )
         numbers = [-1e308, *edges, *((x + y) / 2 for x, y in pairwise(edges)), 1e308]
-        values = [False, True] if name in _FLAGS else ["", *WORDS[name]] if name in WORDS else numbers
+        values = [False, True] if name in _FLAGS else ["", *_WORDS[name]] if name in _WORDS else numbers
         if len(outcomes := set(trial(joined, name, values))) == 1:
             advice = f"Check each `and` and `or`, or write `{name} in [...]` or `{name} not in [...]`."
             if name in _FLAGS:

@@ -13,9 +13,8 @@ from typing import Any
 from ..errors import UsageError, shown, suggest
 from . import captures, sampling
 from .axes import READERS, Axis, read_axes, to_fields, with_defaults
-from .case import Case
+from .case import Case, check_details
 from .draws import Source, captures_of
-from .features import check_details
 from .files import at, check_keys, file_mode, listed, read_toml, shipped
 
 MAX_CASES = 1_000_000

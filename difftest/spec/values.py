@@ -60,3 +60,6 @@ def pair(key: str, value: Any) -> tuple[int, int]:
     if not isinstance(sides, Sequence) or isinstance(sides, str | bytes) or len(sides) != 2:
         raise invalid(key, value, "(left, right), or None")
     return whole(f"{key}[0]", sides[0]), whole(f"{key}[1]", sides[1])
+
+
+CONVERTERS: dict[type, Any] = {int: whole, float: real, bool: flag, str: text, tuple: pair}

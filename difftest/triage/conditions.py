@@ -24,7 +24,7 @@ Clause = tuple[Term, ...]
 
 @dataclass(frozen=True)
 class Condition:
-    """`text` is in the ledger's language. It is "true" if no case passes, and empty if none was found."""
+    """A `when` of known failures. `text` is "true" if no case passes, and empty if none was found."""
 
     text: str
     failing_inside: int
@@ -95,7 +95,7 @@ def _text(clauses: Sequence[Clause]) -> str:
 
 
 def _bits_to_list(failures: int, passes: int) -> float:
-    """To say how many of these cases fail, and which."""
+    """Return the bits needed to say how many of these cases fail, and which."""
     return (
         math.lgamma(failures + passes + 2) - math.lgamma(failures + 1) - math.lgamma(passes + 1)
     ) / math.log(2)

@@ -1,84 +1,27 @@
 """The terms that a condition is made of, each with the set of cases that it holds for.
 
-A set of cases is an integer with one bit for each. Every term's text is valid in a ledger's `when`.
+A set of cases is an integer with one bit for each. Every term's text is valid in a known failure's `when`.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
-from operator import attrgetter
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError
-from ..spec.case import OPTIONAL, WORDS, Case
-from ..spec.features import COUNTS, DETAILS, detail
+from ..spec.case import KEYS, TERM_ORDER, Case
 
 Column = NDArray[Any]
 
-_FLAGS = (
-    "causal",
-    "window",
-    "masked",
-    "sinks",
-    "softcap",
-    "top_left",
-    "k_is_v",
-    "has_empty_rows",
-    "batch_invariant",
-    "lse_invariant",
-    *(
-        "packed",
-        "cached",
-        "lengths",
-        "page_size",
-        "splits",
-        "mask",
-        "topk",
-        "backward",
-        "far",
-        "nan",
-        "misshape",
-    ),
-)
-_WORDS = tuple(WORDS)
+_FLAGS = [field.name for field in TERM_ORDER if field.is_switch and field.on_term and field.price]
+_WORDS = [name for name, field in KEYS.items() if field.choices and field.price]
 # With the price of a term on each. Of two terms that hold for the same cases, the cheaper is shown.
-_NUMBERS = {
-    "kv_tiles": 1.0,
-    "head_dim": 1.0,
-    "group": 1.05,
-    "batch": 1.05,
-    "heads_q": 1.1,
-    "heads_kv": 1.1,
-    "seqlen_k": 1.15,
-    "seqlen_q": 1.15,
-    "head_dim_v": 1.2,
-    "repeats": 1.3,
-    "scale": 1.4,
-    "softcap": 1.4,
-    "window_left": 1.4,
-    "window_right": 1.4,
-    "seqlen_q * group": 1.6,
-    **dict.fromkeys(COUNTS, 1.3),
-}
-_TILES = (128, 64, 256, 32, 16, 8)
-_MULTIPLES = {"seqlen_k": _TILES, "seqlen_q": _TILES, "head_dim": (64, 32, 16, 8), "kv_tiles": (2,)}
-
-
-def _or_off(name: str, case: Case) -> object:
-    return getattr(case, name) or (0 if name in COUNTS else "")
-
-
-_DERIVED: dict[str, Callable[[Case], Any]] = {
-    "scale": attrgetter("softmax_scale"),
-    "softcap": lambda case: case.softcap or 0.0,
-    "window": lambda case: case.window is not None,
-    "window_left": lambda case: case.window[0] if case.window else math.inf,
-    "window_right": lambda case: case.window[1] if case.window else math.inf,
-    **{name: partial(_or_off, name) for name in OPTIONAL},
-    **{name: partial(detail, name) for name in DETAILS},
+_NUMBERS = {name: f.price for name, f in KEYS.items() if f.is_number and f.price} | {"seqlen_q * group": 1.6}
+_GETTERS: dict[str, Callable[[Case], Any]] = {
+    **{name: field.getter() for name, field in KEYS.items()},
     "seqlen_q * group": lambda case: case.seqlen_q * case.group,
     "'-scale' in id": lambda case: case.scale is not None,
 }
@@ -113,8 +56,10 @@ class CaseTable:
         self._columns: dict[str, Column] = {}
 
     def column(self, name: str) -> Column:
+        """Return each case's value, with 0 or "" where it is off."""
         if name not in self._columns:
-            self._columns[name] = np.array(list(map(_DERIVED.get(name) or attrgetter(name), self._cases)))
+            values = map(_GETTERS[name], self._cases)
+            self._columns[name] = np.array([KEYS[name].type() if x is None else x for x in values])
         return self._columns[name]
 
     def select(self, case_ids: Iterable[str]) -> int:
@@ -133,7 +78,7 @@ class CaseTable:
         return list(np.where(self.readable, np.prod(sizes, axis=0, dtype=float), math.inf).tolist())
 
     def terms(self, failing: int, passing: int) -> list[Term]:
-        """Those that tell some of these cases from others, cheapest first and no two alike."""
+        """Return the terms that tell some of these cases from others, cheapest first and no two alike."""
         both = failing | passing
         distinct: dict[int, Term] = {}
         for term in sorted([*self._common, *self._fitted(self.flags(failing), self.flags(passing))]):
@@ -169,8 +114,8 @@ class CaseTable:
             (1.1, "scale", "<=", ">", "0", column("scale") <= 0),
         ):
             yield from self._pair(price, f"{left} {test} {right}", f"{left} {opposite} {right}", flags)
-        for name, sizes in _MULTIPLES.items():
-            for rank, size in enumerate(sizes):
+        for name, field in KEYS.items():
+            for rank, size in enumerate(field.multiples):
                 price, rest, left = 1.25 + rank / 20, column(name) % size, f"{name} % {size}"
                 yield from self._pair(price, f"{left} != 0", f"{left} == 0", rest != 0)
                 yield self._term(price + 0.2, f"{left} == 1", rest == 1)
@@ -196,7 +141,7 @@ class CaseTable:
 
     def _comparisons(self, name: str, values: Iterable[Any], discount: float = 0.0) -> Iterator[Term]:
         column, price = self.column(name), _NUMBERS[name] - discount
-        on = column != 0 if name in (*COUNTS, "softcap") else np.ones(len(column), bool)
+        on = column != 0 if name in KEYS and KEYS[name].is_switch else np.ones(len(column), bool)
         for value in filter(math.isfinite, map(float, values)):
             text = _literal(value)
             yield self._term(price, f"{name} >= {text}", on & (column >= value))

@@ -12,9 +12,8 @@ from difftest import Case
 from difftest.errors import UsageError
 from difftest.spec import sampling
 from difftest.spec.axes import READERS
-from difftest.spec.case import AFTER, DTYPES
+from difftest.spec.case import AFTER, DTYPES, FIELDS
 from difftest.spec.coverage import coverage
-from difftest.spec.features import CHOICES, COUNTS
 from difftest.spec.layouts import LAYOUTS
 from difftest.spec.patterns import PATTERNS
 from difftest.spec.suite import _expand, load_suite, shipped_suites
@@ -43,9 +42,12 @@ def seldom(values):
 
 cases = st.builds(
     valid,
-    **{key: seldom(CHOICES[key]) for key in ("lengths", "mask", "backward", "far", "nan", "misshape")},
-    **{key: st.sampled_from(CHOICES[key]) for key in ("spare", "mask_dtype", "mask_layout")},
-    **{key: seldom([1, 16, 1000]) for key in COUNTS},
+    **{
+        key: seldom(list(FIELDS[key].choices))
+        for key in ("lengths", "mask", "backward", "far", "nan", "misshape")
+    },
+    **{key: st.sampled_from(list(FIELDS[key].choices)) for key in ("spare", "mask_dtype", "mask_layout")},
+    **{key: seldom([1, 16, 1000]) for key in ("page_size", "splits", "topk")},
     packed=seldom([True]).map(bool),
     dtype=st.sampled_from(list(DTYPES)),
     batch=st.integers(1, 9),

@@ -1,11 +1,10 @@
 """What a search found, in words."""
 
 from collections.abc import Iterator
-from dataclasses import fields
 
 from ...results.records import Result, Run
 from ...results.summary import replay_command
-from ...spec.case import Case
+from ...spec.case import FIELDS, FOLLOWS
 from ...text import plural
 from .moves import changed
 from .runner import Runner, Steps
@@ -21,10 +20,10 @@ def label(steps: Steps) -> str:
 
 def differences(failing: Steps, passing: Steps) -> str:
     old, new = failing[-1].case, passing[-1].case
-    keys = [field.name for field in fields(Case) if getattr(old, field.name) != getattr(new, field.name)]
+    keys = [key for key in FIELDS if getattr(old, key) != getattr(new, key)]
     # A field that has lost its effect goes back to its default by itself.
     keys = [key for key in keys if changed(old, {k: getattr(new, k) for k in keys if k != key}) != new]
-    for key, leader in (("heads_kv", "heads_q"), ("head_dim_v", "head_dim")):
+    for key, leader in FOLLOWS.items():
         if key in keys and all(getattr(case, key) == getattr(case, leader) for case in (old, new)):
             keys.remove(key)
     words = [f"{key} {_value(getattr(old, key))} -> {_value(getattr(new, key))}" for key in keys]

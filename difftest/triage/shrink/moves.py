@@ -5,57 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import UsageError
-from ...spec.case import Case
-from ...spec.features import COUNTS, MASKS
+from ...spec.case import FIELDS, SHRINK_ORDER, Case, is_8_bit
 from ...spec.layouts import ALIGN
 
 Changes = dict[str, Any]
-# Each option, and its values from the simplest on. Each `far`, `nan` and `misshape` tests other code in a
-# kernel, so none of them is simpler than another.
-_OPTIONS: dict[str, tuple[object, ...]] = {
-    "far": (None,),
-    "after": (None,),
-    "backward": (None, "q", "k", "v", "kv", "qk", "qv"),
-    "nan": (None,),
-    "misshape": (None,),
-    "batch_invariant": (False,),
-    "lse_invariant": (False,),
-    "splits": (None,),
-    "topk": (None,),
-    "mask": (None, *MASKS),
-    "mask_layout": ("dense",),
-    "mask_dtype": ("bool", "same"),
-    "page_size": (None,),
-    "lengths": (None, "ragged"),
-    "packed": (False,),
-    "spare": ("junk", "nan_k", "nan_v"),
-    "layout": ("bhsd", "bshd"),
-    "sinks": (False,),
-    "softcap": (None,),
-    "window": (None,),
-    "causal": (False,),
-    "top_left": (False,),
-    "k_is_v": (False,),
-    "scale": (None,),
-    "pattern": ("randn",),
-    "capture": (None,),
-    "dtype": ("bf16", "fp16"),
-    "seed": (0,),
+_SIZES = ("batch", "heads_q", "heads_kv", "seqlen_q", "seqlen_k", "head_dim", "head_dim_v", "repeats")
+# Sizes have moves of their own. Each other field has these values, from the simplest on.
+_OPTIONS = {
+    field.name: field.simpler or (field.default,) for field in SHRINK_ORDER if field.name not in _SIZES
 }
-# What goes along when an option is switched off, if there is no such case otherwise. The first to fit counts.
-_COMPANIONS: dict[str, tuple[Changes, ...]] = {
-    "mask": ({"after": None}, {"far": None}, {"after": None, "far": None}),
-    "page_size": ({"batch": 2}, {"far": None}),
-    "packed": ({"lengths": None},),
-    "capture": ({"mask": "random"},),
-}
+_COUNTS = [name for name, field in FIELDS.items() if field.type is int and field.optional]
 _FP8_ALIGN = 16
 _HEAD_DIMS = (8, 16, 32, 64, 96, 128, 192, 256, 512)
 _OTHER_SEEDS = range(1, 9)
 
 
 def changed(case: Case, changes: Changes) -> Case | None:
-    """None if there is no such case."""
+    """Return the case with these changes, or None if that is no valid case."""
     try:
         return replace(case, **changes)
     except UsageError:
@@ -78,7 +44,8 @@ class Moves:
         self._heads()
         for key in _OPTIONS:
             self._option(key)
-        self._counts()
+        for key in _COUNTS:
+            self._count(key)
         self._lengths()
         self._window()
         self._head_dims()
@@ -87,7 +54,7 @@ class Moves:
         self._least(self.current().repeats, lambda n: {"repeats": n}, (2, 4, 16), floor=2)
 
     def reseed(self) -> bool:
-        """In few rows a fault shows by luck, so other values may show it in fewer heads or tiles."""
+        """Try smaller shapes with other seeds, since in few rows a fault shows by luck."""
         case, tile = self.current(), self.tile_n
         if case.far:  # An address does not overflow by luck, and each try fills gigabytes.
             return False
@@ -96,14 +63,14 @@ class Moves:
         return any(self.offer(changes | {"seed": seed}) for changes in smaller for seed in _OTHER_SEEDS)
 
     def _least(
-        self, high: int, write: Callable[[int], Changes], rungs: Iterable[int], floor: int = 1
+        self, high: int, write: Callable[[int], Changes], steps: Iterable[int], floor: int = 1
     ) -> None:
-        """Climb the rungs to the first that fails, and then bisect below it.
+        """Find the least failing value: try `steps` upward to the first that fails, then bisect below it.
 
         From below, since small cases are quick, and a pass is cheaper than a crash or a hang.
         """
         low = floor - 1
-        for n in sorted({n for n in rungs if floor <= n < high}):
+        for n in sorted({n for n in steps if floor <= n < high}):
             if self.offer(write(n)):
                 high = n
                 break
@@ -114,10 +81,6 @@ class Moves:
 
     def _option(self, key: str) -> bool:
         return any(map(self.offer, _simpler_values(self.current(), key)))
-
-    def _counts(self) -> None:
-        for key in COUNTS:
-            self._count(key)
 
     def _count(self, key: str) -> None:
         if count := getattr(self.current(), key):
@@ -160,8 +123,8 @@ class Moves:
         return 0, 1, max(self.current().seqlen_q, self.current().seqlen_k)
 
     def _head_dims(self) -> None:
-        """In multiples of 8, or 16 in FP8, which keeps rows aligned."""
-        step = _FP8_ALIGN if self.current().dtype == "fp8" else ALIGN
+        """Narrow the head dims in multiples of 8, or 16 in FP8, which keeps rows aligned."""
+        step = _FP8_ALIGN if is_8_bit(self.current()) else ALIGN
 
         def narrow(*keys: str) -> None:
             units = -(-min(getattr(self.current(), key) for key in keys) // step)
@@ -181,7 +144,7 @@ def _edges(length: int, tile: int) -> list[int]:
 
 
 def _least_shape(case: Case) -> Changes:
-    """All the sizes in one step, as far as the case allows. With one key, q and k would not matter."""
+    """Return the least sizes that the case allows, but two keys: with one, q and k would not matter."""
     changes: Changes = {}
     for choices in (
         [{"batch": 1}, {"batch": 2}],
@@ -194,14 +157,10 @@ def _least_shape(case: Case) -> Changes:
 
 
 def _simpler_values(case: Case, key: str) -> Iterator[Changes]:
-    values, now = _OPTIONS[key], getattr(case, key)
+    field, values, now = FIELDS[key], _OPTIONS[key], getattr(case, key)
     for value in values[: values.index(now) if now in values else None]:
-        if key == "backward" and not set(str(value or "")) < set(now):
-            continue
-        if key == "spare" and value != "junk" and now != "nan":
-            continue
-        choices = ({key: value} | more for more in ({}, *_COMPANIONS.get(key, ())))
-        if changes := next((each for each in choices if changed(case, each)), None):
+        choices = ({key: value} | more for more in ({}, *field.along))
+        if field.simpler_if(value, now) and (changes := next((c for c in choices if changed(case, c)), None)):
             yield changes
 
 
@@ -224,7 +183,7 @@ def simpler(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
         if d <= min(case.head_dim, case.head_dim_v) and d < largest
     ]
     yield [{"repeats": n} for n in (case.repeats - 1, 2) if 2 <= n < case.repeats]
-    for key in COUNTS:
+    for key in _COUNTS:
         count = getattr(case, key) or 0
         yield [{key: n} for n in (count - 1, count // 2, 1) if 0 < n < count]
     yield from (list(_simpler_values(case, key)) for key in _OPTIONS)
@@ -237,7 +196,7 @@ def controls(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
 
 
 def larger(case: Case, tile_m: int, tile_n: int) -> Iterator[list[Changes]]:
-    """For a fault that the smallest cases have too."""
+    """Yield larger neighbours, for a fault that the smallest cases have too."""
     for key, tile in (("seqlen_k", tile_n), ("seqlen_q", tile_m)):
         length = getattr(case, key)
         yield [{key: n} for n in (length + 1, (length // tile + 1) * tile)]
