@@ -1,4 +1,4 @@
-"""Reading the TOML files that people write, suites and known failures, and checking the paths that they name."""
+"""Reading the TOML files of suites and known failures, and checking the paths that they name."""
 
 import codecs
 import os
