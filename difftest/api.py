@@ -7,7 +7,7 @@ from contextlib import closing
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from .spec.case import Case
+from .spec.case import KEYWORDS, Case
 
 if TYPE_CHECKING:
     import torch
@@ -28,14 +28,13 @@ def make_inputs(case: Case | str, *, device: torch.device | str | None = None) -
     """
     from .adapter.arguments import Arguments
     from .adapter.declaration import Declaration
-    from .adapter.support import FEATURES
     from .inputs.problem import generate
 
     case = _case(case)
     given = Arguments(case, generate(case, _device(device)), Declaration())
-    values = {name: given.keywords.get(name) for name in FEATURES}
+    values = {name: given.keywords.get(name) for name in KEYWORDS}
     always = ("scale", "causal", *("max_seqlen_q", "max_seqlen_k") * case.packed)
-    used = [name for name, needed in FEATURES.items() if needed(case) or name in always]
+    used = [name for name, needed in KEYWORDS.items() if needed(case) or name in always]
     keywords = {name: values[name] for name in used if values[name] is not None}
     return Inputs(case=case, q=given.q, k=given.k, v=given.v, dout=given.dout, keywords=keywords, **values)
 

@@ -240,20 +240,19 @@ class Case:
         if self.top_left is None:
             state["top_left"] = False
         # A run builds 100,000 cases, so fields at their default are not looked at.
-        given = list(compress(FIELDS.values(), map(is_not, state.values(), _DEFAULTS)))
-        for field in given:
+        for field in compress(FIELDS.values(), map(is_not, state.values(), _DEFAULTS)):
             state[field.name] = field.checked(state[field.name])
         for name, leader in FOLLOWS.items():
             state[name] = state[name] or state[leader]
         # A field that has no effect goes back to its default, so that one call has one id.
-        for field in given:
-            if field.only_with and not getattr(self, field.only_with[0]):
-                state[field.name] = field.default
+        for name, (needed, _) in _DETAILS.items():
+            if state[name] != (default := FIELDS[name].default) and not getattr(self, needed):
+                state[name] = default
         state["top_left"] = self.top_left and self.masked
         additive_only = self.mask_dtype == "bool" and self.mask in ("bias", "lowest")
         if additive_only or self.mask_dtype == self.dtype == "fp32":
             state["mask_dtype"] = "same"
-        for conflict in _conflicts(self, given):
+        for conflict in _conflicts(self):
             raise UsageError(conflict)
 
     @classmethod
@@ -336,7 +335,7 @@ class Case:
         return other
 
 
-def _conflicts(case: Case, given: list[Field]) -> Iterator[str]:
+def _conflicts(case: Case) -> Iterator[str]:
     """Yield each reason why a case's fields do not go together. A rule on their values belongs here."""
     if case.heads_q % case.heads_kv:
         yield (
@@ -348,8 +347,8 @@ def _conflicts(case: Case, given: list[Field]) -> Iterator[str]:
             f"k_is_v needs head_dim_v = head_dim, but they are {case.head_dim_v} and {case.head_dim}. "
             "Leave head_dim_v out."
         )
-    for field in given:
-        if field.excludes and getattr(case, field.name) and any(getattr(case, x) for x in field.excludes):
+    for field in _EXCLUDING:
+        if getattr(case, field.name) and any(getattr(case, x) for x in field.excludes):
             yield f"a {field.name} case takes no {' or '.join(field.excludes)}. Leave one out."
     if case.backward and (case.cached or is_8_bit(case)):
         yield "backward needs bf16, fp16 or fp32, no page_size, and packed if it has lengths."
@@ -408,6 +407,8 @@ def _far_conflicts(case: Case, name: str, axis: str) -> Iterator[str]:
 FIELDS = read_table(Case)
 FOLLOWS = {name: field.follows for name, field in FIELDS.items() if field.follows}
 _DEFAULTS = [field.default for field in FIELDS.values()]
+_DETAILS = {name: field.only_with for name, field in FIELDS.items() if field.only_with}
+_EXCLUDING = [field for field in FIELDS.values() if field.excludes]
 _IDS = ids.Codec(FIELDS)
 
 _DERIVED = (
@@ -455,6 +456,5 @@ KEYWORDS = {name: test for f in _ordered(FIELDS, _BY_KEYWORD) for name, test in 
 def check_details(asked: Iterable[str], cases: Sequence[Case]) -> None:
     """Raise UsageError for a field that was asked for and has no effect in any of the cases."""
     for name in asked:
-        needs = FIELDS[name].only_with if name in FIELDS else None
-        if needs and not any(getattr(case, needs[0]) for case in cases):
-            raise UsageError(f"{name} has no effect without {needs[1]}. Add that, or leave it out.")
+        if name in _DETAILS and not any(getattr(case, _DETAILS[name][0]) for case in cases):
+            raise UsageError(f"{name} has no effect without {_DETAILS[name][1]}. Add that, or leave it out.")

@@ -53,7 +53,7 @@ class Codec:
         self._leaders = [
             (i, list(fields).index(f.follows)) for i, f in enumerate(fields.values()) if f.follows
         ]
-        self._writers = [(field.token, syntax[name].write) for name, field in fields.items()]
+        self._tokens, self._writers = [f.token for f in fields.values()], [s.write for s in syntax.values()]
         self._values = attrgetter(*fields)
         self._word = re.compile("|".join(f"{f.token}(?P<{n}>{syntax[n].regex})" for n, f in fields.items()))
         # A report reads every id of a run, and they share most of their words.
@@ -63,8 +63,8 @@ class Codec:
         values, defaults = self._values(case), list(self._defaults)
         for place, leader in self._leaders:
             defaults[place] = values[leader]
-        given = compress(zip(self._writers, values, strict=True), map(ne, values, defaults))
-        return "-".join([token + write(value) for (token, write), value in given])
+        given = compress(range(len(values)), map(ne, values, defaults))
+        return "-".join([self._tokens[i] + self._writers[i](values[i]) for i in given])
 
     def decode(self, case_id: str) -> dict[str, Any]:
         given: dict[str, Any] = {}
