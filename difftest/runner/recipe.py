@@ -9,7 +9,7 @@ import torch
 
 from ..adapter.call import Call
 from ..adapter.function import Implementation
-from ..check.refusal import misshapen
+from ..check.refusal import with_bad_shape
 from ..check.saved_tensors import describe_call, save_tensors
 from ..inputs.guarded import Guarded
 from ..inputs.problem import generate, outline
@@ -47,7 +47,7 @@ def call_bare(function: Callable[..., Any], case_id: str, device: str, delay_see
                 call()
             if each.misshape:
                 with suppress(Exception):  # It should refuse these shapes.
-                    Call(impl, each, misshapen(problem, each.misshape))()
+                    Call(impl, each, with_bad_shape(problem, each.misshape))()
         if place.type == "cuda":
             torch.cuda.synchronize()
     finally:
