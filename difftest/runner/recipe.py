@@ -19,7 +19,8 @@ from ..spec.case import Case
 
 def recipe(impl: Implementation, case: Case, device: str, folder: str | None) -> list[dict[str, Any]]:
     """Describes each call. With a folder, its tensors are saved there, as the description's `file`."""
-    declared, calls = impl.declared, []
+    declared = impl.declared
+    calls: list[dict[str, Any]] = []
     for each, repeats in _calls(impl, case):
         problem = generate(each, torch.device(device)) if folder else outline(each, "meta")
         call, file = Call(impl, each, problem), folder and f"{folder}/{len(calls)}.safetensors"

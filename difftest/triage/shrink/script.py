@@ -181,6 +181,8 @@ class _Writer:
         flaky = [f"Flaky:  it failed in {rate.hits} of {rate.runs} fresh processes"] * (
             rate.flaky and rate.hits > 0
         )
+        if len(start) + len(body.splitlines()) > MAX_LINES:
+            body = body.replace("\n\n\n", "\n\n")
         if (room := MAX_LINES - len(start) - len(body.splitlines())) < 0:
             return None
         notes = [*flaky, *(f"Passes: {line}" for line in self._passing)]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import cast
 
 import tomlkit
-from tomlkit.items import Array
+from tomlkit.items import Array, String
 
 from ...errors import UsageError
 from ...results.store import write_atomically
@@ -103,7 +103,7 @@ def with_case(text: str, case_id: str) -> str:
         start = opening.end() if (opening := _OPENING_COMMENT.match(text)) else 0
         document = tomlkit.parse(f"{text[:start]}cases = [\n]\n{text[start:]}")
     elif isinstance(document["cases"], str):
-        document["cases"] = tomlkit.array(f"[{document.item('cases').as_string()}]")
+        document["cases"] = tomlkit.array(f"[{cast(String, document['cases']).as_string()}]")
     cast(Array, document["cases"]).insert(0, case_id)
     # tomlkit ends the lines that it adds with LF.
     edited = re.sub(r"\r?\n", "\r\n", document.as_string()) if "\r\n" in text else document.as_string()
