@@ -1,6 +1,7 @@
 """Fills in a failed result's diagnosis, cause and error map."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -12,7 +13,7 @@ from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.exact import ExactOracle
 from ..results.failures import Code
-from ..results.records import Result
+from ..results.records import ErrorMap, Result
 from ..spec.case import Case
 from ..spec.features import SPARES
 from .contract import CallResult, call_and_probe
@@ -48,7 +49,7 @@ class Explainer:
             diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
             # The verdict already says where a NaN is lost.
             found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
-            result.error_map = diagnosis.error_map
+            result.error_map = cast(ErrorMap, diagnosis.error_map)
         result.status, result.cause = "fail", found[0][0] if found else "form"
         result.diagnosis = "\n".join(
             [*(text for _, text in found if text), *map(str, verdict.failures.values())]

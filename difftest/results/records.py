@@ -2,15 +2,44 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypedDict
+
+import msgspec
+from msgspec import Meta
 
 from .failures import Failure
 
 FORMAT = 1
 
 FAILING = ("fail", "error", "crash", "timeout")
-CHECKED = ("pass", "fail", "known")
 STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported", "unavailable")
+
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[float, Meta(ge=0, lt=1.7e308)]
+Time = Annotated[float, Meta(gt=0, lt=1.7e308)]
+
+
+class ErrorMap(TypedDict):
+    of: str
+    shape: Annotated[list[Count], Meta(min_length=4, max_length=4)]
+    row_step: Count
+    column_step: Count
+    head_step: Count
+    batch_step: Count
+    grid: list[str]
+    heads: str
+    batch: str
+
+
+class Timing(TypedDict):
+    median_ms: Time
+    low_ms: Size
+    high_ms: Size
+    tflops: Size
+    gbps: Size
+    gpu: str
+    rounds: Annotated[list[Time], Meta(min_length=1)]
 
 
 def _plain(value: Any) -> Any:
@@ -36,19 +65,18 @@ class Record:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         """Unknown keys are ignored: a later release may add some without a new format version."""
-        known = cls.__dataclass_fields__.keys()
-        return cls(**data if data.keys() <= known else {key: data[key] for key in data.keys() & known})
+        return msgspec.convert(data, cls)
 
 
 @dataclass
 class Result(Record):
     case: str
     impl: str
-    status: str
+    status: Annotated[str, Meta(pattern=f"^({'|'.join(STATUSES)})$")]
     diagnosis: str = ""  # what went wrong
     reason: str = ""  # why nothing was checked, or why the failure is known
     failed_checks: list[str] = field(default_factory=list)
-    ratios: dict[str, float | None] = field(default_factory=dict)  # worst error over limit, by check
+    ratios: dict[str, Size | None] = field(default_factory=dict)  # worst error over limit, by check
     metrics: dict[str, float | None] = field(default_factory=dict)  # distance from the reference
     differences: dict[str, dict[str, float | None]] = field(default_factory=dict)  # from other impls
     blind_spots: list[str] = field(default_factory=list)
@@ -59,10 +87,10 @@ class Result(Record):
     seconds: float | None = None
     mode: str = ""  # "emulated" or "compiled"; empty for a native run
     cause: str = ""  # of a `fail`: one of the names in docs/triage.md, or "unexplained"
-    error_map: dict[str, Any] = field(default_factory=dict)  # of a `fail`; see diagnosis/maps.py
+    error_map: ErrorMap | None = None  # of a `fail`; see diagnosis/maps.py
     process: str = ""  # names the worker process; its results are stored in the order of its calls
     digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel
-    timing: dict[str, Any] = field(default_factory=dict)  # from `difftest bench`; see timing/session.py
+    timing: Timing | None = None  # from `difftest bench`
     failures: list[Failure] = field(default_factory=list)  # the most basic first; none from the first release
     tensors: str = ""  # of a `fail` under --save-tensors: the file that holds them
     known_as: str = ""  # of a `known`: the status that it had before the ledger excused it
@@ -74,16 +102,6 @@ class Result(Record):
     def of(cls, case: str, impl: str, status: str, failure: Failure, **more: Any) -> Self:
         """The result of a call that gave no output to check."""
         return cls(case, impl, status, str(failure), failures=[failure], **more)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        result = super().from_json(data)
-        if result.failures:
-            known = Failure.__dataclass_fields__.keys()
-            result.failures = [
-                Failure(**{key: row[key] for key in row.keys() & known}) for row in data["failures"]
-            ]
-        return result
 
     @property
     def code(self) -> str:
@@ -106,8 +124,8 @@ class ImplInfo(Record):
     fingerprint: str = ""  # of its source files
     features: list[str] = field(default_factory=list)
     dtypes: list[str] = field(default_factory=list)
-    tile_m: int | None = None
-    tile_n: int | None = None
+    tile_m: Count | None = None
+    tile_n: Count | None = None
     mode: str = ""  # as in its results
     sources: list[str] = field(default_factory=list)  # in a gate: the revision's files that it loaded
     invariances: list[str] = field(default_factory=list)  # that it declares: "batch" and "lse"
@@ -131,13 +149,13 @@ class Run(Record):
     shard: str | None = None
     timeout: float | None = None
     compile_only: bool = False
-    delay_seed: int = 0
+    delay_seed: Count = 0
     format: int = FORMAT
     parts: list["Run"] = field(default_factory=list)  # of a merge: the runs that went into it
     revision: str = ""  # in a gate: the commit that ran
     doubts: list[str] = field(default_factory=list)  # why it may have tested something else; gates refuse it
     duration: float | None = None  # --for, in seconds
-    seed: int | None = None  # of the sequence of --for
+    seed: Count | None = None  # of the sequence of --for
     suite_cases: list[str] = field(default_factory=list)  # under --for: the suites' own, reached or not
     cut_short: bool | None = None  # under --for: true until the run has reached its time limit
     shard_of: str = ""  # a hash of the cases that were split, in their order
@@ -155,9 +173,3 @@ class Run(Record):
 
     def impl(self, name: str) -> ImplInfo:
         return next(info for info in self.impls if info.name == name)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        impls = [ImplInfo.from_json(info) for info in data["impls"]]
-        parts = [Run.from_json(part) for part in data.get("parts", [])]
-        return super().from_json(data | {"impls": impls, "parts": parts})

@@ -3,22 +3,23 @@
 import fcntl
 import json
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ..errors import UsageError, WriteError, explain
 from ..spec.files import file_mode
 from .records import FORMAT, Result, Run
-from .schema import Damaged, check_results, check_run
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
-_BATCH = 2**18  # bytes
 _WRITABLE = "Name a folder that you can write to."
-_DAMAGE = (ValueError, RecursionError)
+_DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
+_decode = msgspec.json.Decoder(Result).decode
 _encode = json.JSONEncoder(
     allow_nan=False, separators=(",", ":"), default=lambda x: {k: v for k, v in vars(x).items() if v}
 ).encode
@@ -51,14 +52,13 @@ def _regular(path: Path) -> Path:
 def read_run(folder: Path) -> Run:
     path = _regular(folder / RUN)
     try:
-        data = json.loads(path.read_bytes())
+        data = msgspec.json.decode(path.read_bytes())
         version = data.get("format") if isinstance(data, dict) else None
         if type(version) is not int or version < 1:
-            raise Damaged("format must be a whole number from 1")
+            raise ValueError("format must be a whole number from 1")
         # A newer format may have any shape.
         if version <= FORMAT:
-            check_run(data)
-            return Run.from_json(data)
+            return _checked(Run.from_json(data))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Name the folder of a run.") from None
     except _DAMAGE as error:
@@ -69,46 +69,42 @@ def read_run(folder: Path) -> Run:
     )
 
 
+def _checked(run: Run) -> Run:
+    """The run, if its fields agree with each other."""
+    names = [info.name for info in run.impls]
+    if len(set(names)) < len(names):
+        raise ValueError("impls must have different names")
+    shard = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", run.shard or "")
+    if run.shard is not None and not (shard and 1 <= int(shard[1]) <= int(shard[2])):
+        raise ValueError("shard must be I/N, with I from 1 to N")
+    if run.parts and {info.name for part in map(_checked, run.parts) for info in part.impls} != set(names):
+        raise ValueError("parts must list the same implementations as impls")
+    return run
+
+
 def read_results(folder: Path) -> list[Result]:
     """Every whole line. A last line that a kill cut short is left out."""
     path = _regular(folder / RESULTS)
-    results: list[Result] = []
     try:
         with path.open("rb") as file:
-            first = 1
-            while lines := file.readlines(_BATCH):
-                results += _read_batch(lines) or _read_singly(lines, first, path)
-                first += len(lines)
+            return [
+                result for number, line in enumerate(file, 1) if (result := _read_line(line, number, path))
+            ]
     except FileNotFoundError:
-        pass
+        return []
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    return results
 
 
-def _read_batch(lines: list[bytes]) -> list[Result]:
-    """Empty unless every line is sound. Lines that are parsed together share their keys' memory."""
+def _read_line(line: bytes, number: int, path: Path) -> Result | None:
     try:
-        results = _results(json.loads(b"[%b]" % b",".join(lines)))
+        return _decode(line)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}, line {number}, is not a result: {error}. Delete that line.") from None
     except _DAMAGE:
-        return []
-    return results if len(results) == len(lines) else []
-
-
-def _read_singly(lines: list[bytes], first: int, path: Path) -> Iterator[Result]:
-    for number, line in enumerate(lines, first):
-        try:
-            yield from _results([json.loads(line)])
-        except Damaged as error:
-            raise UsageError(f"{path}, line {number}, is not a result: {error}. Delete that line.") from None
-        except _DAMAGE:
-            if line.endswith(b"\n") and line.strip():
-                raise UsageError(f"{path}, line {number}, is not valid JSON. Delete that line.") from None
-
-
-def _results(rows: list[Any]) -> list[Result]:
-    check_results(rows)
-    return list(map(Result.from_json, rows))
+        if line.endswith(b"\n") and line.strip():
+            raise UsageError(f"{path}, line {number}, is not valid JSON. Delete that line.") from None
+    return None
 
 
 def read_folder(folder: Path) -> tuple[Run, list[Result]]:

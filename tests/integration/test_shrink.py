@@ -14,6 +14,7 @@ from support import KERNELS, difftest, environment, impl, python, results, run
 from difftest import Case
 from difftest.adapter.registry import resolve
 from difftest.cli import main
+from difftest.results import failures
 from difftest.results.records import Result
 from difftest.runner.process import Limits
 from difftest.spec.suite import load_suite
@@ -163,7 +164,15 @@ def test_with_no_time_the_answer_is_the_case_itself(runner):
 def test_a_wrong_number_keeps_its_cause_and_its_checks(cause, ratio, checks, alike):
     def way(cause, ratio, checks):
         return Way.of(
-            Result(SMALL, "k", "fail", "", failed_checks=checks, ratios={"element": ratio}, cause=cause)
+            Result(
+                SMALL,
+                "k",
+                "fail",
+                failures=[failures.Failure("beyond_bound")],
+                failed_checks=checks,
+                ratios={"element": ratio},
+                cause=cause,
+            )
         )
 
     assert way("o_not_rescaled", 100, ["element", "bias"]).covers(way(cause, ratio, checks)) == alike

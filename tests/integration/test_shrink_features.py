@@ -8,6 +8,7 @@ from difftest.impls.eager import fp32
 from support import check
 
 from difftest import Case, implementation
+from difftest.results import failures
 from difftest.results.records import ImplInfo, Result
 from difftest.runner.process import Limits
 from difftest.triage.shrink.messages import passing_lines
@@ -158,9 +159,19 @@ def test_an_earlier_call_that_no_after_stands_for_is_kept():
     assert search(failing_when(lambda *cases: len(cases) > 1), "bf16-sq2-sk2-d8", LEAST)[0].id == LEAST
 
 
-def way(checks, cause="unexplained", text="", **ratios):
+def way(checks, cause="unexplained", code="beyond_bound", tensor="out", **ratios):
     ratios = dict.fromkeys(checks, 50) | ratios
-    return Way.of(Result(LEAST, "k", "fail", text, failed_checks=checks, ratios=ratios, cause=cause))
+    return Way.of(
+        Result(
+            LEAST,
+            "k",
+            "fail",
+            failures=[failures.Failure(code, tensor)],
+            failed_checks=checks,
+            ratios=ratios,
+            cause=cause,
+        )
+    )
 
 
 def test_each_way_of_failing_is_told_from_the_others():
@@ -170,12 +181,12 @@ def test_each_way_of_failing_is_told_from_the_others():
         way(["dq"]),
         way(["dk"]),
         way(["dk"], dk=None),
-        way(["form"], text="NaN or infinity in the output"),
-        way(["form"], "nan_lost", "the NaN in V is lost\nNaN or infinity in the output"),
-        way(["form"], "spare_rows", "unused memory leaks in\nNaN or infinity in the output"),
-        way(["contract"], "not_refused", "shapes that do not fit together were not refused"),
-        way(["contract"], "race", "the output changed between 2 identical calls"),
-        way(["contract"], "race", "dQ changed between 2 identical calls"),
+        way(["form"], code="not_finite"),
+        way(["form"], "nan_lost", "nan_lost"),
+        way(["form"], "spare_rows", "not_finite"),
+        way(["contract"], "not_refused", "not_refused"),
+        way(["contract"], "race", "nondeterministic"),
+        way(["contract"], "race", "nondeterministic", "dq"),
     ]
     assert all(a.resembles(b) == (a is b) for a in ways for b in ways)
 

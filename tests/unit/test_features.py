@@ -146,7 +146,7 @@ def test_a_far_stride_passes_2_to_the_32_and_is_declined_where_it_does_not_fit(f
     x = Call(Implementation(eager.fp32), case, outline(case, "meta")).buffers[far.partition("_")[0]].tensor
     assert 2**32 < sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) < 1.2 * 2**32
     monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "1000")
-    assert "needs about 18 GiB" in too_big(case, CPU)
+    assert "needs about 18 GiB" in str(too_big(case, CPU))
 
 
 def test_a_buffer_that_is_mostly_padding_is_watched_without_a_copy(monkeypatch):
@@ -154,9 +154,9 @@ def test_a_buffer_that_is_mostly_padding_is_watched_without_a_copy(monkeypatch):
     buffer = guarded.Guarded("k", torch.ones(1, 1, 3, 8), layouts.Placement((0, 0, 1024, 1)))
     assert buffer.damage() is None
     buffer.tensor.as_strided((1,), (1,), buffer.tensor.storage_offset() + 500).zero_()
-    assert "wrote outside" in buffer.damage()
+    assert buffer.damage().code == "guard_written"
     buffer.tensor.mul_(2)
-    assert "changed its input" in buffer.damage()
+    assert buffer.damage().code == "input_changed"
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,14 @@ import json
 import random
 import re
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from support import ROOT
 
 from difftest.cli import main
-from difftest.results.records import FORMAT, ImplInfo, Result, Run
-from difftest.results.schema import ErrorMap, Timing
+from difftest.results.failures import Failure
+from difftest.results.records import FORMAT, ErrorMap, ImplInfo, Result, Run, Timing
 from difftest.results.store import encode_result, read_folder
 
 STORED = ROOT / "tests/stored"
@@ -106,12 +105,13 @@ def test_a_sample_passes_the_gate_against_itself(name, capsys):
         ("results.jsonl", Result),
         ("error_map", ErrorMap),
         ("timing", Timing),
+        ("failures", Failure),
     ],
 )
 def test_the_manual_has_exactly_the_stored_fields(heading, record):
     section = (ROOT / "docs/formats.md").read_text().split(f"# {heading}\n")[1].split("\n#")[0]
     documented = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)))
-    assert sorted(documented) == sorted(field.name for field in fields(record))
+    assert sorted(documented) == sorted(record.__annotations__)
 
 
 def test_the_writers_give_exactly_the_documented_maps_and_timings():
@@ -119,9 +119,9 @@ def test_the_writers_give_exactly_the_documented_maps_and_timings():
 
     from difftest.diagnosis.maps import error_map
 
-    assert error_map(torch.ones(1, 1, 2, 2), "output").keys() == {field.name for field in fields(ErrorMap)}
+    assert error_map(torch.ones(1, 1, 2, 2), "output").keys() == ErrorMap.__annotations__.keys()
     assert main(["bench", "--case=bf16-sq8-sk12-d16", "--impl=fp32", "--device=cpu", "--out=out"]) == 0
-    assert raw("out")["results"][0]["timing"].keys() == {field.name for field in fields(Timing)}
+    assert raw("out")["results"][0]["timing"].keys() == Timing.__annotations__.keys()
 
 
 def test_unknown_fields_are_ignored():
@@ -159,13 +159,13 @@ def test_a_newer_format_is_named_whatever_its_shape(command, capfd):
     ("path", "value", "message"),
     [
         (("run", "format"), "1", "run.json is damaged: format must be a whole number"),
-        (("run", "impls", 0, "tile_n"), True, "impls[].tile_n must be a whole number"),
+        (("run", "impls", 0, "tile_n"), True, "Expected `int | null`, got `bool` - at `$.impls[0].tile_n`"),
         (("run", "impls", 1, "name"), "right", "impls must have different names"),
         (("run", "shard"), "3/2", "shard must be I/N"),
-        (("results", 0, "status"), "good", "line 1, is not a result: status must be one of"),
-        (("results", 2, "metrics", "rms_error"), "0", "line 3, is not a result: metrics[] must be a number"),
-        (("results", 2, "seconds"), float("inf"), "seconds is out of range"),
-        (("results", 2, "timing"), {"median_ms": 1}, "timing.low_ms is missing"),
+        (("results", 0, "status"), "good", "line 1, is not a result: Expected `str` matching"),
+        (("results", 2, "metrics", "rms_error"), "0", "got `str` - at `$.metrics[...]`"),
+        (("results", 2, "seconds"), float("inf"), "line 3, is not valid JSON"),
+        (("results", 2, "timing"), {"median_ms": 1}, "missing required field `low_ms` - at `$.timing`"),
     ],
 )
 def test_damage_is_named(path, value, message, capsys):

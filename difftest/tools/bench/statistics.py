@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, median
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from ...results.records import Timing
 
 LEAST_SLOWDOWN = 0.03
 # CUDA events resolve about this much, in milliseconds.
@@ -37,7 +39,7 @@ def ratio(base: Sequence[float], head: Sequence[float]) -> Estimate:
 
 
 def compare(
-    base: dict[str, Any], head: dict[str, Any], least: float = LEAST_SLOWDOWN
+    base: Timing, head: Timing, least: float = LEAST_SLOWDOWN
 ) -> tuple[Literal["slower", "faster", "same", "noisy"], Estimate]:
     """Of two results' `timing`. "noisy" means that three times the least slowdown could hide in them."""
     found = ratio(base["rounds"], head["rounds"])

@@ -102,7 +102,7 @@ class _Comparer:
         self._found.passed += [(after.name, case) for case, r in new.items() if r.status == "pass"]
         if self._policy.same_bits:
             self._bits(after.name, pairs)
-        self._speed(after.name, [pair for pair in pairs if pair.base.timing and pair.head.timing])
+        self._speed(after.name, pairs)
 
     def _gone(self, before: ImplInfo) -> None:
         if cases := [case for case, result in self._old[before.name].items() if any(changes(result, None))]:
@@ -192,17 +192,17 @@ class _Comparer:
             )
 
     def _speed(self, impl: str, pairs: Sequence[Pair]) -> None:
-        if any(base.timing.get("gpu") != head.timing.get("gpu") for base, head in pairs):
+        timed = [(head.case, base.timing, head.timing) for base, head in pairs if base.timing and head.timing]
+        if any(base["gpu"] != head["gpu"] for _, base, head in timed):
             self._found.refusals.append(
                 f"{impl} was timed on two different cards, and cards of one model differ in speed. "
                 "Time both sides on one, as `difftest gate --bench` does."
             )
             return
         timings = []
-        for base, head in pairs:
-            verdict, ratio = statistics.compare(base.timing, head.timing, self._policy.max_slowdown)
-            times = base.timing["median_ms"], head.timing["median_ms"]
-            timings.append(Timing(impl, head.case, *times, ratio, verdict))
+        for case, base, head in timed:
+            verdict, ratio = statistics.compare(base, head, self._policy.max_slowdown)
+            timings.append(Timing(impl, case, base["median_ms"], head["median_ms"], ratio, verdict))
         timings.sort(key=lambda timing: -timing.ratio.value)
         self._found.timings += timings
         for kind, ordered in ((kinds.SLOWER, timings), (kinds.FASTER, timings[::-1])):
