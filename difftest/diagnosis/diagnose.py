@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,25 +29,17 @@ from . import (
 )
 from .context import Context
 from .evidence import Evidence, Finding, Hypothesis
-from .gradient_model import GradientEvidence, Suspect
+from .gradient_model import GradientEvidence
 from .maps import error_map
 
 Family = Callable[[Evidence], Iterator[Hypothesis]]
 Finder = Callable[[Evidence], Iterator[Finding]]
-H = TypeVar("H", Hypothesis, Suspect)
 UNEXPLAINED = "unexplained"
 _HYPOTHESES = (
-    *(storage.lengths, storage.addresses, splits.splits, mask_tensor.mask_tensor, topk.topk, fp8.scales),
-    *(softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch, softmax.sinks_and_softcap),
-    *(
-        keys.ranges,
-        keys.edges,
-        softmax.scale,
-        softmax.division,
-        sources.contents,
-        sources.strides,
-        precision.inputs,
-    ),
+    *(storage.lengths, storage.addresses, splits.splits, mask_tensor.mask_tensor, mask_tensor.biases),
+    *(topk.topk, fp8.scales, softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch),
+    *(softmax.sinks_and_softcap, keys.ranges, keys.edges, softmax.scale, softmax.division),
+    *(sources.contents, sources.strides, precision.inputs),
 )
 _BY_TILE = (splits.splits, softmax.rescale, keys.ranges, keys.edges)
 _GROSS = 32
@@ -154,14 +146,16 @@ def _of_gradients(
     if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
-        suspects = [] if name == "dsinks" else [s for family in gradients.SUSPECTS for s in family(evidence)]
-        found = _fitting(suspects, evidence.test)
+        hypotheses = (
+            [] if name == "dsinks" else [s for family in gradients.FAMILIES for s in family(evidence)]
+        )
+        found = _fitting(hypotheses, evidence.test)
         for finding in sink_gradient.findings(evidence) if name == "dsinks" else ():
             found.setdefault(finding.cause, finding)
         found |= {finding.cause: finding for finding in gradients.special_values(evidence)}
         findings, named = _best(found), [name]
         if len(findings) == 1:
-            same = [suspect for suspect in suspects if suspect.text == findings[0].text]
+            same = [hypothesis for hypothesis in hypotheses if hypothesis.text == findings[0].text]
             named += [x for x in others if x != "dsinks" and any(map(evidence_of(x).test, same))]
     except (MemoryError, torch.OutOfMemoryError):
         return Diagnosis(UNEXPLAINED, [_NO_MEMORY, where], picture)
@@ -171,7 +165,9 @@ def _of_gradients(
     return Diagnosis(cause, [*lines, where], picture)
 
 
-def _fitting(hypotheses: Iterable[H], test: Callable[[H], Finding | None]) -> dict[str, Finding]:
+def _fitting(
+    hypotheses: Iterable[Hypothesis], test: Callable[[Hypothesis], Finding | None]
+) -> dict[str, Finding]:
     """The first of each cause that fits, unless a later one fits everywhere."""
     found: dict[str, Finding] = {}
     for hypothesis in hypotheses:

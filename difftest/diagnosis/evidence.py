@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,18 +12,23 @@ from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
 from ..spec.case import TILE
 from .context import Context
-from .model import Rows, rows_of
+from .model import Model, Rows, rows_of
 
 _PROBE_ROWS, _MOST_HEADS, _MOST_LOGITS = 8, 16, 2**21
 # A guess that lands within rounding of a value n roundings away has a chance of 1/n. In nats, the wrong
 # values must together be this unlikely to fit by luck, and one of them can give this much.
 NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0}, 9.0
+M = TypeVar("M", bound=Model)
 
 
-class Hypothesis(NamedTuple):
-    cause: str
-    text: str
-    apply: Callable[[Rows], Rows]
+class Hypothesis:
+    """A fault that a kernel may have: `change(model, **arguments)`, or else new values of the model's fields."""
+
+    def __init__(self, cause: str, text: str, change: Callable[..., Any] | None = None, /, **arguments: Any):
+        self.cause, self.text, self._change, self._arguments = cause, text, change, arguments
+
+    def apply(self, model: M) -> M:
+        return self._change(model, **self._arguments) if self._change else model.but(**self._arguments)
 
 
 class Finding(NamedTuple):

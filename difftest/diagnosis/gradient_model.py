@@ -1,10 +1,8 @@
 """The backward pass for some rows and keys of one KV head, and the test of a hypothesis about it."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,24 +10,19 @@ from torch import Tensor
 from ..adapter.declaration import Declaration
 from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
-from ..oracle.logits import masked_logits, precision_of
-from ..oracle.visibility import added_bias
+from ..oracle.logits import compute_logits, modifiers_of, precision_of, softcap_slope
 from .context import Context
-from .evidence import NEEDED, Finding, both_kinds, luck
-from .visibility import Sight, hidden_by, sight_of
+from .evidence import NEEDED, Finding, Hypothesis, both_kinds, luck
+from .model import Model
 
-_PROBE, _MOST_HEADS, _MOST_LOGITS, _MOST_FLAGS = 8, 4, 2**17, 2**24
+_PROBE, _MOST_HEADS, _MOST_LOGITS = 8, 4, 2**17
 
 
 @dataclass(frozen=True)
-class Patch:
-    """dQ needs all the keys of its rows. dK and dV need all the rows, of every head in the group."""
+class Patch(Model):
+    """The rows and keys behind part of a gradient: all keys for dQ, and all rows of a group for dK and dV."""
 
-    problem: Problem
-    batch: int
     heads: Tensor  # of each row
-    positions: Tensor
-    keys: Tensor
     q: Tensor  # in float64, as is all below
     k: Tensor
     v: Tensor
@@ -39,29 +32,12 @@ class Patch:
     delta: Tensor
     logits: Tensor  # after the softcap
     slope: Tensor | float  # the softcap's derivative
-    added: Tensor  # a mask's values, and -inf where a key is hidden
     times: Tensor | float = 1.0  # how often each pair of a row and a key counts
     gain: float = 1.0
 
-    @property
-    def sight(self) -> Sight:
-        return sight_of(self.problem, self.batch)
-
-    def but(self, **changes: Any) -> "Patch":
-        return replace(self, **changes)
-
-    def seeing(self, problem: Problem, sight: Sight | None = None) -> "Patch":
-        """With the masks of another problem, or with other edges."""
-        sight, width, parts = sight or sight_of(problem, self.batch), problem.k.shape[2], []
-        for part in torch.stack([self.positions, self.heads]).split(max(1, _MOST_FLAGS // width), 1):
-            place = part[0], self.batch, part[1]
-            hidden, bias = hidden_by(sight, problem, *place, width)[:, self.keys], added_bias(problem, *place)
-            parts.append(torch.where(hidden, -math.inf, 0.0 if bias is None else bias[:, self.keys]))
-        return self.but(added=torch.cat(parts))
-
     def predict(self, name: str) -> tuple[Tensor, Tensor]:
         """The gradient, and the 2-norm of the terms that make it up."""
-        p = (self.logits + self.added - self.lse).exp() * self.times
+        p = (self.modifiers.apply(self.logits) - self.lse).exp() * self.times
         products = []
         if name != "dv":
             ds = p * self.slope * (self.dout @ self.v.T - self.delta) * self.problem.scale
@@ -70,12 +46,6 @@ class Patch:
             products.append((p.T, self.dout))
         sums = torch.stack([torch.stack([a @ b, a.square() @ b.square()]) for a, b in products]).sum(0)
         return sums[0] * self.gain, sums[1].sqrt() * abs(self.gain)
-
-
-class Suspect(NamedTuple):
-    cause: str
-    text: str
-    apply: Callable[[Patch], Patch]
 
 
 @dataclass
@@ -124,13 +94,17 @@ class GradientEvidence:
             x[batch, heads, positions] for x in (problem.q, self.dout, self.out, self.lse, self.delta)
         )
         k, v = (x[batch, kv_head, keys].double() for x in (problem.k, problem.v))
-        cap, numerics = problem.softcap, self.declared.numerics
-        s = masked_logits(q, k, None, problem.scale, cap, numerics, precision_of(problem)).values
-        patch = Patch(
-            *(problem, batch, heads, positions, keys, q.double(), k, v, dout.double(), out),
-            *(lse.nan_to_num(neginf=math.inf), delta, s, 1 - (s / cap).square() if cap else 1.0, s),
+        options = (problem.scale, problem.softcap, self.declared.numerics, precision_of(problem))
+        s, at = (
+            compute_logits(q, k, *options, None, {}).values,
+            modifiers_of(problem, batch, heads, positions, keys),
         )
-        return patch.seeing(problem), (batch, head, lines)
+        saved = (out, lse.nan_to_num(neginf=math.inf), delta, s, softcap_slope(s, problem.softcap))
+        return Patch(problem, batch, positions, at, heads, q.double(), k, v, dout.double(), *saved), (
+            batch,
+            head,
+            lines,
+        )
 
     @cached_property
     def probe(self) -> tuple[Patch, tuple[int, int, Tensor]]:
@@ -138,7 +112,7 @@ class GradientEvidence:
         badness = self.wrong.double().mean(-1).flatten(0, 1)
         head = int(badness.amax(-1).argmax())
         worst = badness[head].topk(min(_PROBE, badness.shape[1]))
-        return self._patch(head, worst.indices[worst.values > 0])
+        return self._patch(head, worst.indices[worst.values > 0].sort().values)
 
     @cached_property
     def _sample(self) -> list[tuple[Patch, tuple[int, int, Tensor]]]:
@@ -148,20 +122,20 @@ class GradientEvidence:
         heads = both_kinds(wrong.any(-1), _MOST_HEADS).tolist()
         return [self._patch(head, both_kinds(wrong[head], count)) for head in heads]
 
-    def test(self, suspect: Suspect) -> Finding | None:
+    def test(self, hypothesis: Hypothesis) -> Finding | None:
         """As `Evidence.test`. The terms of a faulty gradient round as those of the right one do."""
         if not self.got[self.wrong].isfinite().all():
             return None
         patch, place = self.probe
         left, before = (
             excess_error(self.got[place], x).norm()
-            for x in (suspect.apply(patch).predict(self.name)[0], self.right[place])
+            for x in (hypothesis.apply(patch).predict(self.name)[0], self.right[place])
         )
         if not left < 0.5 * before:
             return None
         support, everywhere, u = 0.0, True, precision_of(self.problem).rounding
         for patch, place in (self.probe, *self._sample):
-            faulty, got, wrong = suspect.apply(patch), self.got[place], self.wrong[place]
+            faulty, got, wrong = hypothesis.apply(patch), self.got[place], self.wrong[place]
             predicted, terms = faulty.predict(self.name)
             limit = torch.maximum(self.limit[place] * abs(faulty.gain), 8 * u * terms + u * predicted.abs())
             fits = excess_error(got, predicted) <= limit
@@ -170,4 +144,8 @@ class GradientEvidence:
             everywhere &= bool(fits.all())
             if patch is not self.probe[0]:
                 support += luck(got, self.right[place], limit, wrong)
-        return Finding(suspect.cause, suspect.text, not everywhere) if support >= NEEDED["output"] else None
+        return (
+            Finding(hypothesis.cause, hypothesis.text, not everywhere)
+            if support >= NEEDED["output"]
+            else None
+        )

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..oracle.logits import LOG2E
 from .context import dense_strides, restrided
-from .evidence import Finding
-from .gradient_model import GradientEvidence, Patch, Suspect
-from .visibility import sight_of
+from .evidence import Finding, Hypothesis
+from .gradient_model import GradientEvidence, Patch
+from .mask_tensor import biases_ignored
 
 _FIT_ABOVE, _OVERFLOW, _MOST_TILES = 8.0, 88.7, 8
 
@@ -37,7 +37,7 @@ def known_factors(evidence: GradientEvidence) -> dict[float, str]:
     }
 
 
-def factors(evidence: GradientEvidence) -> Iterator[Suspect]:
+def factors(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     texts, place = known_factors(evidence), evidence.probe[1]
     got, right = evidence.got[place].double(), evidence.right[place]
     best = float((got * right).sum() / right.square().sum())
@@ -45,10 +45,10 @@ def factors(evidence: GradientEvidence) -> Iterator[Suspect]:
         for gain in (float(f"{best:.{digits}g}") for digits in (2, 3)):
             texts.setdefault(gain, f"the values are {gain:g} times the right ones")
     for gain, text in texts.items():
-        yield Suspect("gradient_factor", text, partial(Patch.but, gain=gain))
+        yield Hypothesis("gradient_factor", text, gain=gain)
 
 
-def deltas(evidence: GradientEvidence) -> Iterator[Suspect]:
+def deltas(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     delta, group, width = evidence.delta, evidence.group, evidence.out.shape[3]
     mistakes: dict[str, Callable[[Patch], Tensor]] = {
         "is left out": lambda x: 0 * x.delta,
@@ -63,76 +63,69 @@ def deltas(evidence: GradientEvidence) -> Iterator[Suspect]:
             lambda x, n: (x.dout * x.out)[:, :n].sum(-1, keepdim=True), n=count
         )
     for words, pick in mistakes.items() if evidence.name != "dv" else ():
-        yield Suspect("gradient_delta", f"delta, the sum of dO O, {words}", _setting("delta", pick))
+        yield Hypothesis("gradient_delta", f"delta, the sum of dO O, {words}", _setting("delta", pick))
 
 
 def _setting(field: str, pick: Callable[[Patch], Any]) -> Callable[[Patch], Patch]:
     return lambda patch: patch.but(**{field: pick(patch)})
 
 
-def weights(evidence: GradientEvidence) -> Iterator[Suspect]:
+def weights(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     """About P, which the backward pass computes again from the LSE."""
     problem, again = evidence.problem, "the backward pass"
     for factor, words in ((LOG2E, "has log2(e) once too often"), (1 / LOG2E, "enters exp2 without log2(e)")):
         pick = partial(lambda x, by: x.lse * by, by=factor)
-        yield Suspect("lse_base", f"in {again}, the LSE {words}", _setting("lse", pick))
+        yield Hypothesis("lse_base", f"in {again}, the LSE {words}", _setting("lse", pick))
     text = f"precision is lost: {again} reads an LSE that is rounded to the input dtype"
-    yield Suspect("precision", text, _setting("lse", lambda x: x.lse.to(problem.q.dtype).double()))
+    yield Hypothesis("precision", text, _setting("lse", lambda x: x.lse.to(problem.q.dtype).double()))
     if (sinks := problem.sinks) is not None:
 
         def without_sink(x: Patch) -> Tensor:
             lse = x.lse + (-(sinks[x.heads, None] - x.lse).exp()).log1p()
             return lse.nan_to_num(math.inf, neginf=math.inf)
 
-        yield Suspect("sink", f"{again} leaves the sink out of P", _setting("lse", without_sink))
+        yield Hypothesis("sink", f"{again} leaves the sink out of P", _setting("lse", without_sink))
     if problem.softcap:
-        yield Suspect("softcap", "the softcap's derivative is left out", partial(Patch.but, slope=1.0))
+        yield Hypothesis("softcap", "the softcap's derivative is left out", slope=1.0)
         text = "the softcap's derivative takes the capped logit for the tanh"
-        yield Suspect("softcap", text, _setting("slope", lambda x: 1 - x.logits.square()))
+        yield Hypothesis("softcap", text, _setting("slope", lambda x: 1 - x.logits.square()))
         text = f"{again} ignores the softcap"
-        yield Suspect("softcap", text, lambda x: x.but(logits=x.q @ x.k.T * problem.scale, slope=1.0))
+        yield Hypothesis("softcap", text, lambda x: x.but(logits=x.q @ x.k.T * problem.scale, slope=1.0))
 
 
-def _edge_moved(patch: Patch, edge: str, step: int) -> Patch:
-    sight = patch.sight
-    return patch.seeing(patch.problem, sight._replace(**{edge: getattr(sight, edge) + step}))
-
-
-def masks(evidence: GradientEvidence) -> Iterator[Suspect]:
+def masks(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
-    for given, words, other in (
-        (problem.causal, "the causal mask", replace(problem, causal=False)),
-        (problem.window, "the window", replace(problem, window=None)),
-        (problem.mask is not None, "the mask tensor", replace(problem, mask=None)),
-        (problem.indices is not None, "the indices", replace(problem, indices=None)),
-        (problem.causal and problem.window, "both masks", replace(problem, causal=False, window=None)),
+    for given, words, changes in (
+        (problem.causal, "the causal mask", {"causal": False}),
+        (problem.window, "the window", {"window": None}),
+        (problem.mask is not None, "the mask tensor", {"mask": None}),
+        (problem.indices is not None, "the indices", {"indices": None}),
+        (problem.causal and problem.window, "both masks", {"causal": False, "window": None}),
     ):
         if given:
-            text = f"the backward pass ignores {words}"
-            yield Suspect("mask_ignored", text, partial(Patch.seeing, problem=other))
+            yield Hypothesis("mask_ignored", f"the backward pass ignores {words}", Patch.as_if, **changes)
+    yield from biases_ignored(evidence.probe[0], "the backward pass ignores {}")
     if not (problem.causal or problem.window):
         return
     text = f"the backward pass aligns the mask {'bottom-right' if problem.top_left else 'top-left'}"
-    other = replace(problem, top_left=not problem.top_left)
-    yield Suspect("mask_alignment", text, partial(Patch.seeing, problem=other))
+    yield Hypothesis("mask_alignment", text, Patch.as_if, top_left=not problem.top_left)
     edges = {"right": "the mask's right edge"}
     if problem.window:
         edges |= {"left": "the window's left edge", "shift": "the whole mask"}
     for edge, words in edges.items():
         for step in (1, -1):
             text = f"in the backward pass, {words} is off by one"
-            yield Suspect("mask_off_by_one", text, partial(_edge_moved, edge=edge, step=step))
+            yield Hypothesis("mask_off_by_one", text, Patch.band_moved, **{edge: step})
 
 
 def _tile_dropped(patch: Patch, of_keys: bool, tile: int, index: int) -> Patch:
     """An index of -1 is the last tile, if there are several."""
-    places, length = (
-        (patch.keys, patch.sight.length) if of_keys else (patch.positions[:, None], patch.sight.queries)
-    )
+    places = patch.modifiers.keys if of_keys else patch.positions[:, None]
+    length = patch.band.seqlen_k if of_keys else patch.band.seqlen_q
     return patch.but(times=places // tile != (index if index >= 0 else (length - 1) // tile or -1))
 
 
-def terms(evidence: GradientEvidence) -> Iterator[Suspect]:
+def terms(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     """About what is summed: tiles, and the query heads of a group."""
     of_keys, group, declared = evidence.name == "dq", evidence.group, evidence.declared
     noun, length = ("keys", evidence.problem.k.shape[2]) if of_keys else ("queries", evidence.out.shape[2])
@@ -140,13 +133,11 @@ def terms(evidence: GradientEvidence) -> Iterator[Suspect]:
         for index in (-1, *range(min(_MOST_TILES, (length - 1) // tile))) if tile < length else ():
             which = "the last tile" if index < 0 else f"tile {index}"
             text = f"the backward pass drops {which} (assuming tiles of {tile} {noun})"
-            yield Suspect(
-                "tile_dropped", text, partial(_tile_dropped, of_keys=of_keys, tile=tile, index=index)
-            )
+            yield Hypothesis("tile_dropped", text, _tile_dropped, of_keys=of_keys, tile=tile, index=index)
     for member, words in ((0, "first"), (group - 1, "last")) if group > 1 and not of_keys else ():
         pick = partial(lambda x, member: x.heads[:, None] % group == member, member=member)
         text = f"only the {words} query head of each group counts, and not their sum"
-        yield Suspect("gradient_group", text, _setting("times", pick))
+        yield Hypothesis("gradient_group", text, _setting("times", pick))
 
 
 def _with_dout(patch: Patch, dout: Tensor) -> Patch:
@@ -154,17 +145,17 @@ def _with_dout(patch: Patch, dout: Tensor) -> Patch:
     return patch.but(dout=read, delta=(read * patch.out).sum(-1, keepdim=True))
 
 
-def strides(evidence: GradientEvidence) -> Iterator[Suspect]:
+def strides(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     given = evidence.context.buffers.get("dout")
     for words, order in (("BHSD", (0, 1, 2, 3)), ("BSHD", (0, 2, 1, 3))):
         if given is None or "cu_seqlens_q" in evidence.context.buffers:
             return
         if (dout := restrided(given, dense_strides(given, order))) is not None:
             text = f"the strides of dO are ignored: it is read as if dense, in the order {words}"
-            yield Suspect("wrong_strides", text, partial(_with_dout, dout=dout))
+            yield Hypothesis("wrong_strides", text, _with_dout, dout=dout)
 
 
-SUSPECTS = (factors, deltas, weights, masks, terms, strides)
+FAMILIES = (factors, deltas, weights, masks, terms, strides)
 
 
 def special_values(evidence: GradientEvidence) -> Iterator[Finding]:
@@ -174,8 +165,8 @@ def special_values(evidence: GradientEvidence) -> Iterator[Finding]:
         yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")
     if evidence.name != "dq" or got[wrong].isfinite().any():
         return
-    sights = torch.tensor([sight_of(problem, batch)[:2] for batch in range(len(got))], device=got.device)
-    queries, keys = sights.T[..., None, None]
+    lengths = problem.sequences or [(problem.q.shape[2], problem.k.shape[2])]
+    queries, keys = torch.tensor(lengths, device=got.device).T[..., None, None]
     real = (torch.arange(got.shape[2], device=got.device) < queries).expand(got.shape[:3])
     broken, lse = wrong.any(-1), evidence.lse[..., 0]
     spared = bool((real & ~broken).any())

@@ -3,87 +3,67 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..oracle.visibility import hidden_keys
+from ..oracle.logits import OPEN
 from .evidence import Evidence, Hypothesis
 from .model import Rows
-from .visibility import OPEN
 
 _DIRECTIONS = 8
 
 
-def _masked(rows: Rows, diagonal: int, step: int, left: int, right: int) -> Rows:
-    """`diagonal` is 1 for bottom-right, 0 for top-left, and -1 for an offset with the wrong sign."""
-    sight = rows.sight
-    shift = diagonal * (sight.length - sight.queries) + step
-    return rows.seeing(sight._replace(shift=shift, left=left, right=right))
+def _shift_negated(rows: Rows) -> Rows:
+    return rows.with_band(shift=-rows.band.shift)
 
 
 def masks(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
-    diagonal = int(not problem.top_left)
-    left, window_right = problem.window or (OPEN, OPEN)
-    right = 0 if problem.causal else window_right
-
-    def mask(cause: str, text: str, **changes: int) -> Hypothesis:
-        edges = {"diagonal": diagonal, "step": 0, "left": left, "right": right} | changes
-        return Hypothesis(cause, text, lambda rows: _masked(rows, **edges))
-
-    if not problem.causal:
-        for other in (0, 1):
-            yield mask(
-                "mask_unasked", "a causal mask is applied, though none was asked for", diagonal=other, right=0
-            )
+    for top_left in () if problem.causal else (True, False):
+        text = "a causal mask is applied, though none was asked for"
+        yield Hypothesis("mask_unasked", text, Rows.as_if, causal=True, top_left=top_left)
     if problem.causal or problem.window or problem.mask is not None:
         yield from _finite_masks()
     if not (problem.causal or problem.window):
         return
     edge = "the causal mask" if problem.causal else "the window's right edge"
+    edges = {"right": edge} | ({"left": "the window's left edge"} if problem.window else {})
     for step, words in ((1, "one key too many"), (-1, "one key too few")):
-        yield mask("mask_off_by_one", f"{edge} is off by one: a row sees {words}", right=right + step)
-        if problem.window:
-            yield mask(
-                "mask_off_by_one",
-                f"the window's left edge is off by one: a row sees {words}",
-                left=left + step,
-            )
+        for side, name in edges.items():
+            text = f"{name} is off by one: a row sees {words}"
+            yield Hypothesis("mask_off_by_one", text, Rows.band_moved, **{side: step})
     for step in (1, -1) if problem.window else ():
-        yield mask("mask_off_by_one", f"the whole mask is off by one, by {step:+} keys", step=step)
-        yield mask(
-            "mask_off_by_one",
-            "both edges of the window are off by one",
-            left=left + step,
-            right=right + step,
-        )
+        text = f"the whole mask is off by one, by {step:+} keys"
+        yield Hypothesis("mask_off_by_one", text, Rows.band_moved, shift=step)
+        text = "both edges of the window are off by one"
+        yield Hypothesis("mask_off_by_one", text, Rows.band_moved, left=step, right=step)
     names = ("top-left", "bottom-right")[:: -1 if problem.top_left else 1]
-    yield mask(
-        "mask_alignment",
-        "the mask is aligned {}, and should be {}".format(*names),
-        diagonal=1 - diagonal,
-    )
+    text = "the mask is aligned {}, and should be {}".format(*names)
+    yield Hypothesis("mask_alignment", text, Rows.as_if, top_left=not problem.top_left)
     if problem.indices is None:  # Beside listed keys, this would be no more than a lost window.
         text = "the mask's diagonal is offset by Sq - Sk, not by Sk - Sq"
-        yield mask("mask_alignment", text, diagonal=-diagonal)
+        yield Hypothesis("mask_alignment", text, _shift_negated)
     name = "the mask" if problem.mask is None else "the causal mask" if problem.causal else "the window"
-    yield mask("mask_ignored", f"{name} is ignored", left=OPEN, right=OPEN)
+    yield Hypothesis("mask_ignored", f"{name} is ignored", Rows.with_band, left=OPEN, right=OPEN)
     if problem.window:
-        yield mask("mask_ignored", "the window's left edge is ignored", left=OPEN)
-        yield mask("mask_ignored", f"{edge} is ignored", right=window_right if problem.causal else OPEN)
-        yield mask("mask_alignment", "the window's two sides are swapped", left=window_right, right=left)
+        left, right = problem.window
+        yield Hypothesis("mask_ignored", "the window's left edge is ignored", Rows.with_band, left=OPEN)
+        yield Hypothesis(
+            "mask_ignored", f"{edge} is ignored", Rows.with_band, right=right if problem.causal else OPEN
+        )
+        text = "the window's two sides are swapped"
+        yield Hypothesis("mask_alignment", text, Rows.with_band, left=right, right=left)
 
 
 def _finite_masks() -> Iterator[Hypothesis]:
     text = "the mask adds a finite value, and not -inf, so a hidden key can still win"
     for value in (-1e3, -1e4, -5e4, -65504.0):
-        yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=1, value=value))
+        yield Hypothesis("mask_finite", text, _softly_masked, factor=1, value=value)
     text = "hidden keys get a logit of 0, and not -inf"
-    yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=0, value=0))
+    yield Hypothesis("mask_finite", text, _softly_masked, factor=0, value=0)
     text = "hidden keys get one very low logit, and not -inf, so a row with no key gives the mean of V"
-    yield Hypothesis("mask_finite", text, partial(_softly_masked, factor=0, value=-1e9))
+    yield Hypothesis("mask_finite", text, _softly_masked, factor=0, value=-1e9)
 
 
 def _softly_masked(rows: Rows, factor: int, value: float) -> Rows:
@@ -105,10 +85,9 @@ def _edge_dropped(rows: Rows, tile: int, last: bool) -> Rows:
 
 def _unmasked(rows: Rows, where: Tensor) -> Rows:
     """Without the causal mask and the window there. Lengths and a mask tensor still apply."""
-    problem = rows.problem
-    if problem.sequences or problem.mask is not None:
-        where = where & ~rows.as_if(causal=False, window=None, indices=None).hidden
-    return rows.but(hidden=rows.hidden & ~where)
+    return rows.but(
+        hidden=rows.hidden & (~where | rows.as_if(causal=False, window=None, indices=None).hidden)
+    )
 
 
 def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
@@ -117,17 +96,13 @@ def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
 
 def _visited_unmasked(rows: Rows, tile_m: int, tile: int) -> Rows:
     top = rows.positions // tile_m * tile_m
-    bottom = (top + tile_m).clamp(max=max(1, rows.sight.queries)) - 1
-    start, stop = (_seen(rows, positions) for positions in (top, bottom))
+    bottom = (top + tile_m).clamp(max=max(1, rows.band.seqlen_q)) - 1
+    start, stop = (
+        ~rows.but(modifiers=replace(rows.modifiers.as_if(mask=None), rows=i)).hidden for i in (top, bottom)
+    )
     first = start.int().argmax(-1, keepdim=True) // tile
     last = torch.where(stop.any(-1), len(rows.k) - 1 - stop.flip(-1).int().argmax(-1), -1)[:, None] // tile
     return _unmasked(rows, (rows.keys // tile >= first) & (rows.keys // tile <= last))
-
-
-def _seen(rows: Rows, positions: Tensor) -> Tensor:
-    hidden = hidden_keys(replace(rows.problem, mask=None), positions, rows.batch, rows.head)
-    assert hidden is not None
-    return ~hidden
 
 
 def _tile_unmasked(rows: Rows, tile: int, index: int) -> Rows:
@@ -135,16 +110,19 @@ def _tile_unmasked(rows: Rows, tile: int, index: int) -> Rows:
 
 
 def _padded(rows: Rows, tile: int, repeat_last: bool) -> Rows:
-    if not (length := rows.sight.length):
+    if not (length := rows.band.seqlen_k):
         return rows
     gap = -length % tile
     k, v = (torch.cat([x[:length], x[length - 1].expand(gap, -1) * repeat_last]) for x in (rows.k, rows.v))
-    bias = None if rows.bias is None else rows.bias[:, :length]
-    return rows.but(k=k, v=v, bias=bias, hidden=torch.nn.functional.pad(rows.hidden[:, :length], (0, gap)))
+    mask = None if rows.problem.mask is None else rows.problem.mask[..., :length]
+    at = replace(rows.modifiers.as_if(mask=mask), keys=torch.arange(len(k), device=k.device))
+    return rows.but(
+        k=k, v=v, biases=at.biases, hidden=torch.nn.functional.pad(rows.hidden[:, :length], (0, gap))
+    )
 
 
 def _last_dropped(rows: Rows, tile: int) -> Rows:
-    return rows.but(hidden=rows.hidden | (rows.keys >= max(1, rows.sight.length // tile) * tile))
+    return rows.but(hidden=rows.hidden | (rows.keys >= max(1, rows.band.seqlen_k // tile) * tile))
 
 
 def edges(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -156,26 +134,26 @@ def edges(evidence: Evidence) -> Iterator[Hypothesis]:
                 f"the last tile is unmasked: its padded keys count, as "
                 f"{'copies of the last key' if repeat_last else 'zeros'} (assuming tiles of {tile} keys)"
             )
-            yield Hypothesis("tile_unmasked", text, partial(_padded, tile=tile, repeat_last=repeat_last))
+            yield Hypothesis("tile_unmasked", text, _padded, tile=tile, repeat_last=repeat_last)
         if problem.sequences and tile < keys:
             text = f"each sequence's last, partial tile is dropped (assuming tiles of {tile} keys)"
-            yield Hypothesis("tile_dropped", text, partial(_last_dropped, tile=tile))
+            yield Hypothesis("tile_dropped", text, _last_dropped, tile=tile)
     if not (problem.causal or problem.window):
         return
     for tile in (tile for tile in evidence.tiles if tile <= evidence.tile_n):
         for tile_m in dict.fromkeys((evidence.tile_m, 64, tile)):
             text = f"every tile that an M tile visits is unmasked (assuming tiles of {tile_m} x {tile})"
-            yield Hypothesis("tile_unmasked", text, partial(_visited_unmasked, tile_m=tile_m, tile=tile))
+            yield Hypothesis("tile_unmasked", text, _visited_unmasked, tile_m=tile_m, tile=tile)
         for words, sides in (("last", (True,)), ("first", (False,)), ("first and last", (False, True))):
             text = f"the {words} tile that a row sees is unmasked (assuming tiles of {tile} keys)"
-            yield Hypothesis("tile_unmasked", text, partial(_edges_unmasked, tile=tile, sides=sides))
+            yield Hypothesis("tile_unmasked", text, _edges_unmasked, tile=tile, sides=sides)
             if len(sides) == 1 and tile < keys:
                 text = f"the {words} tile that a row sees is dropped (assuming tiles of {tile} keys)"
-                yield Hypothesis("tile_dropped", text, partial(_edge_dropped, tile=tile, last=sides[0]))
+                yield Hypothesis("tile_dropped", text, _edge_dropped, tile=tile, last=sides[0])
     tile, count = evidence.tile_n, -(-keys // evidence.tile_n)
     for index in sorted({*range(min(count, 4)), count - 1}):
         text = f"{_name(index * tile, min(keys, (index + 1) * tile), keys, tile)} is unmasked"
-        yield Hypothesis("tile_unmasked", text, partial(_tile_unmasked, tile=tile, index=index))
+        yield Hypothesis("tile_unmasked", text, _tile_unmasked, tile=tile, index=index)
 
 
 def _name(start: int, stop: int, keys: int, tile: int) -> str:
@@ -254,5 +232,5 @@ def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
                 )
                 text = f"{_name(start, stop, keys, evidence.tile_n)} is {words}{place}"
                 yield Hypothesis(
-                    cause, text, partial(_counted, start=start, stop=stop, times=times, in_o=o, in_sum=total)
+                    cause, text, _counted, start=start, stop=stop, times=times, in_o=o, in_sum=total
                 )

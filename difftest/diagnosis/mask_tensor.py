@@ -1,16 +1,15 @@
-"""Hypotheses about a mask tensor: which of its elements are read, and how they enter the logits."""
+"""Hypotheses about a mask tensor and other biases: what is read, and how it enters the logits."""
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..oracle.logits import LOG2E
+from ..oracle.logits import LOG2E, capped
 from .context import dense_strides, restrided
 from .evidence import Evidence, Hypothesis
-from .model import Rows
+from .model import Model, Rows
 
 
 def _misread(evidence: Evidence, mask: Tensor) -> Iterator[tuple[str, Tensor | None]]:
@@ -39,43 +38,59 @@ def _reading(rows: Rows, mask: Tensor) -> Rows:
 
 
 def _added_as_numbers(rows: Rows) -> Rows:
-    return rows.as_if(mask=None).but(bias=(~rows.hidden).double())
+    return rows.as_if(mask=None).but(biases=rows.biases | {"mask": (~rows.hidden).double()})
 
 
-def _times(rows: Rows, factor: float) -> Rows:
-    return rows.but(bias=None if rows.bias is None else rows.bias * factor)
+def _times(rows: Rows, name: str, factor: float) -> Rows:
+    return rows.but(biases=rows.biases | {name: rows.biases[name] * factor})
 
 
-def _before_softcap(rows: Rows, cap: float, hides: bool) -> Rows:
-    hidden = rows.hidden if hides else rows.as_if(mask=None).hidden
-    s = ((rows.but(softcap=None).logits.values / cap).tanh() * cap).masked_fill(hidden, -math.inf)
+def _before_softcap(rows: Rows, hides: bool) -> Rows:
+    others = rows.as_if(mask=None)
+    early = rows.but(softcap=None, biases={name: x for name, x in rows.biases.items() if name == "mask"})
+    s = others.modifiers.apply(capped(early.logits.values, rows.softcap))
+    s = s.masked_fill(rows.hidden, -math.inf) if hides else s
     return rows.but(reweigh=lambda _: (s, s))
+
+
+def biases_ignored(probe: Model, text: str) -> Iterator[Hypothesis]:
+    """One for each bias of oracle/logits.py but the mask tensor, which has causes of its own."""
+    for name in (name for name in probe.modifiers.biases if name != "mask"):
+        yield Hypothesis("bias_ignored", text.format(name), Model.as_if, **{name: None})
+
+
+def biases(evidence: Evidence) -> Iterator[Hypothesis]:
+    if (probe := evidence.probe) is None:
+        return
+    yield from biases_ignored(probe, "{} is ignored")
+    for name in probe.biases:
+        cause, noun = ("mask_formula", "the additive mask") if name == "mask" else ("bias_formula", name)
+        for words, factor in (
+            ("is added before the scale", abs(evidence.problem.scale)),
+            ("enters exp2 without log2(e)", 1 / LOG2E),
+            ("has log2(e) once too often", LOG2E),
+            ("is added twice", 2.0),
+            ("only hides keys: its finite values are lost", 0.0),
+        ):
+            if factor or name == "mask":
+                yield Hypothesis(cause, f"{noun} {words}", _times, name=name, factor=factor)
 
 
 def mask_tensor(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
     if (mask := problem.mask) is None:
         return
-    yield Hypothesis("mask_ignored", "the mask tensor is ignored", lambda rows: rows.as_if(mask=None))
+    yield Hypothesis("mask_ignored", "the mask tensor is ignored", Rows.as_if, mask=None)
     for words, other in _misread(evidence, mask):
         if other is not None:
             text = f"the mask tensor is misread: {words}"
-            yield Hypothesis("mask_misread", text, partial(_reading, mask=other))
+            yield Hypothesis("mask_misread", text, _reading, mask=other)
     if mask.dtype == torch.bool:
         text = "the boolean mask is inverted: True should mean visible"
-        yield Hypothesis("mask_formula", text, partial(_reading, mask=~mask))
+        yield Hypothesis("mask_formula", text, _reading, mask=~mask)
         yield Hypothesis(
             "mask_formula", "the boolean mask is added to the logits, as 0 and 1", _added_as_numbers
         )
-    for words, factor in (
-        ("is added before the scale", abs(problem.scale)),
-        ("enters exp2 without log2(e)", 1 / LOG2E),
-        ("has log2(e) once too often", LOG2E),
-        ("is added twice", 2.0),
-        ("only hides keys: its finite values are lost", 0.0),
-    ):
-        if mask.dtype != torch.bool:
-            yield Hypothesis("mask_formula", f"the additive mask {words}", partial(_times, factor=factor))
     for hides in (True, False) if problem.softcap else ():
         text = "the softcap is applied after the mask tensor is added"
-        yield Hypothesis("softcap", text, partial(_before_softcap, cap=problem.softcap or 0.0, hides=hides))
+        yield Hypothesis("softcap", text, _before_softcap, hides=hides)

@@ -1,19 +1,20 @@
-"""Attention for some rows of one head, with a handle on each thing that a kernel can get wrong."""
+"""Attention for some rows of one head, with a field for each thing that a kernel can get wrong."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..inputs.problem import Problem
-from ..oracle.logits import Logits, masked_logits, precision_of
+from ..oracle.logits import Band, Logits, Modifiers, compute_logits, modifiers_of, precision_of
 from ..oracle.reference import reference_block
-from ..oracle.visibility import added_bias, hidden_keys
-from .visibility import Sight, hidden_by, sight_of
+
+_LOGIT_FIELDS = {"q", "k", "hidden", "scale", "softcap", "biases", "numerics"}
 
 
 class Softmax(NamedTuple):
@@ -26,22 +27,45 @@ class Softmax(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class Model:
+    """A part of one sequence's attention. A hypothesis is a change to one of these."""
+
     problem: Problem
     batch: int
-    head: int
     positions: Tensor
+    modifiers: Modifiers
+
+    @property
+    def band(self) -> Band:
+        return self.modifiers.band
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def as_if(self, **changes: Any) -> Self:
+        """With the masks and biases of a problem that differs in these fields."""
+        return self.but(modifiers=self.modifiers.as_if(**changes))
+
+    def with_band(self, **changes: int) -> Self:
+        return self.but(modifiers=replace(self.modifiers, band=self.band._replace(**changes)))
+
+    def band_moved(self, **steps: int) -> Self:
+        return self.with_band(**{name: getattr(self.band, name) + step for name, step in steps.items()})
+
+
+@dataclass(frozen=True)
+class Rows(Model):
+    head: int
     numerics: frozenset[str]
     normalized: bool
     q: Tensor  # in the input dtype
     k: Tensor  # in float64, as is v
     v: Tensor
-    hidden: Tensor
     scale: float
     softcap: float | None
     sink: Tensor | None
-    bias: Tensor | None
-    logits: Logits
+    hidden: Tensor  # These two follow `modifiers`, unless a hypothesis sets them.
+    biases: dict[str, Tensor]
     # From the logits to those that weigh V, and those that enter the row sum.
     reweigh: Callable[[Tensor], tuple[Tensor, Tensor]] = lambda s: (s, s)
     # The logarithm of what O is divided by, and the LSE that is stored.
@@ -57,39 +81,25 @@ class Rows:
         return torch.arange(len(self.k), device=self.k.device)
 
     @property
-    def sight(self) -> Sight:
-        return sight_of(self.problem, self.batch)
-
-    @property
     def absent(self) -> Tensor:
-        """(rows, keys) flags of what lies beyond the lengths of this batch entry."""
-        return (self.keys >= self.sight.length) | (self.positions[:, None] >= self.sight.queries)
+        """(rows, keys) flags of what lies beyond the lengths of this sequence."""
+        return (self.keys >= self.band.seqlen_k) | (self.positions[:, None] >= self.band.seqlen_q)
 
-    def seeing(self, sight: Sight) -> "Rows":
-        return self.but(
-            hidden=hidden_by(sight, self.problem, self.positions, self.batch, self.head, len(self.k))
-        )
-
-    def as_if(self, **changes: Any) -> "Rows":
-        """With the masks of a problem that differs in these fields."""
-        problem, place = replace(self.problem, **changes), (self.positions, self.batch, self.head)
-        hidden = hidden_keys(problem, *place)
-        return self.but(
-            hidden=self.hidden & False if hidden is None else hidden, bias=added_bias(problem, *place)
-        )
+    @cached_property
+    def logits(self) -> Logits:
+        options = (self.scale, self.softcap, self.numerics, precision_of(self.problem))
+        return compute_logits(self.q, self.k, *options, self.hidden, self.biases)
 
     def with_zero_keys(self, count: Tensor) -> "Rows":
         """With this many more keys whose logits and values are 0. They act as a sink does."""
         return self.but(sink=count.log() if self.sink is None else torch.logaddexp(self.sink, count.log()))
 
-    def but(self, **changes: Any) -> "Rows":
+    def but(self, **changes: Any) -> Self:
+        if "modifiers" in changes:
+            changes = _effects(changes["modifiers"]) | changes
         new = replace(self, **changes)
-        if changes.keys() & {"q", "k", "hidden", "scale", "softcap", "bias"}:
-            # A hypothesis may add padded keys.
-            bias = new.bias if new.bias is None else pad(new.bias, (0, len(new.k) - new.bias.shape[1]))
-            options = (new.scale, new.softcap, new.numerics, precision_of(new.problem))
-            logits = masked_logits(new.q, new.k, new.hidden, *options, bias)
-            return replace(new, logits=logits)
+        if _LOGIT_FIELDS.isdisjoint(changes):
+            vars(new)["logits"] = self.logits
         return new
 
     def _weights(self) -> tuple[Tensor, Softmax, Tensor]:
@@ -108,10 +118,10 @@ class Rows:
         found = self.lse(softmax) if of == "lse" else (for_o - divisor).exp() @ self.v
         if self.problem.sequences is None:
             return found
-        # No kernel computes the rows that packing leaves out.
+        # No kernel computes the rows beyond a sequence's length.
         sinks = self.problem.sinks
         filler = 0.0 if of != "lse" else -math.inf if sinks is None else float(sinks[self.head])
-        return found.masked_fill(self.positions[:, None] >= self.sight.queries, filler)
+        return found.masked_fill(self.positions[:, None] >= self.band.seqlen_q, filler)
 
     def limit(self, of: str) -> Tensor:
         """How far rounding can take a kernel with these faults from `predict`."""
@@ -125,20 +135,20 @@ class Rows:
         return gain * (plain.limit + (2 * logits.error).clamp(max=20).expm1() * plain.out.abs()) + 2.0**-120
 
 
+def _effects(at: Modifiers) -> dict[str, Any]:
+    hidden = (
+        at.keys.new_zeros(len(at.rows), len(at.keys), dtype=torch.bool) if at.hidden is None else at.hidden
+    )
+    return {"hidden": hidden, "biases": at.biases}
+
+
 def rows_of(
     problem: Problem, batch: int, head: int, positions: Tensor, numerics: frozenset[str], normalized: bool
 ) -> Rows:
-    kv_head = head // (problem.q.shape[1] // problem.k.shape[1])
-    q, k, v = problem.q[batch, head, positions], problem.k[batch, kv_head].double(), problem.v[batch, kv_head]
-    hidden, bias = hidden_keys(problem, positions, batch, head), added_bias(problem, positions, batch, head)
-    if hidden is None:
-        hidden = torch.zeros(len(q), len(k), dtype=torch.bool, device=q.device)
-    sink = None if problem.sinks is None else problem.sinks[head].double()
-    logits = masked_logits(
-        q, k, hidden, problem.scale, problem.softcap, numerics, precision_of(problem), bias
-    )
-    place = (problem, batch, head, positions, numerics, normalized)
-    return Rows(*place, q, k, v.double(), hidden, problem.scale, problem.softcap, sink, bias, logits)
+    at, group = modifiers_of(problem, batch, head, positions), problem.q.shape[1] // problem.k.shape[1]
+    k, v = (x[batch, head // group].double() for x in (problem.k, problem.v))
+    inputs = (problem.q[batch, head, positions], k, v, problem.scale, problem.softcap, at.sink)
+    return Rows(problem, batch, positions, at, head, numerics, normalized, *inputs, **_effects(at))
 
 
 def running_maxima(s: Tensor, tile: int, backward: bool, threshold: float) -> Tensor:

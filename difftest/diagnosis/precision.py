@@ -1,4 +1,4 @@
-"""Lost precision. A small error proves nothing, so a suspected rounding must reproduce the kernel's bits."""
+"""Lost precision. A small error proves nothing, so an extra rounding must reproduce the kernel's bits."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -57,17 +57,11 @@ def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
             f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; "
             f"if that is intended, declare numerics={list(names)} in @difftest.implementation"
         )
-        yield Hypothesis("precision", text, partial(_declaring, numerics=frozenset(names)))
+        yield Hypothesis("precision", text, numerics=frozenset(names))
     for (words, dtype), which in itertools.product(_NARROW.items(), ("qkv", "qk", "kv", "v", "k", "q")):
         if torch.finfo(dtype).eps > torch.finfo(evidence.problem.q.dtype).eps:
             text = f"precision is lost: it rounds {', '.join(which.upper())} to {words}"
-            yield Hypothesis(
-                "precision", text, partial(_narrowed, names=which, rounding=partial(_round, dtype=dtype))
-            )
-
-
-def _declaring(rows: Rows, numerics: frozenset[str]) -> Rows:
-    return rows.but(numerics=numerics, q=rows.q)
+            yield Hypothesis("precision", text, _narrowed, names=which, rounding=partial(_round, dtype=dtype))
 
 
 def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[str, Rounding]) -> Tensor:
@@ -96,7 +90,7 @@ def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[st
     return site("output", acc).float().to(rows.q.dtype)
 
 
-def _suspects(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
+def _extra_roundings(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
     own, truncate = partial(_round, dtype=dtype), partial(_truncate, bits=_MANTISSA[dtype])
     for site, what in (
         ("accumulator", "the accumulator is, after each tile,"),
@@ -133,7 +127,7 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
                 yield Finding("precision", f"precision is lost: the LSE is rounded to {words}")
                 return
         return
-    # The replay has no P in FP8, and within FP8's bounds every suspect would agree.
+    # The replay has no P in FP8, and within FP8's bounds every rounding would agree.
     if evidence.problem.q_scale is not None or not (got - right).norm() <= _NEAR * right.norm():
         return
     heads = sorted(evidence.sample, key=lambda rows: -int(evidence.at(rows, evidence.wrong).sum()))
@@ -158,7 +152,7 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         if tile in _REPLAYED_TILES and tile != evidence.tile_n and 0 < len(probe.k) // tile <= 16
     ]
     for tile, threshold, backward in walks:
-        for words, sites in _suspects(dtype):
+        for words, sites in _extra_roundings(dtype):
             if all(
                 agrees(rows, _replay(rows, tile, backward, threshold, sites)) for rows in (probe, *heads[:2])
             ):

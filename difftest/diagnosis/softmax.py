@@ -64,19 +64,15 @@ def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
     grows = "when the row maximum grows"
     for tile, backward, threshold, words in walks(evidence):
         wrong = partial(_misrescaled, tile=tile, backward=backward, threshold=threshold)
+        yield Hypothesis("o_not_rescaled", f"O is not rescaled {grows} ({words})", wrong, o=True, total=False)
         yield Hypothesis(
-            "o_not_rescaled", f"O is not rescaled {grows} ({words})", partial(wrong, o=True, total=False)
-        )
-        yield Hypothesis(
-            "sum_not_rescaled",
-            f"the row sum is not rescaled {grows} ({words})",
-            partial(wrong, o=False, total=True),
+            "sum_not_rescaled", f"the row sum is not rescaled {grows} ({words})", wrong, o=False, total=True
         )
         if tile in (evidence.tile_n, 64) or not (backward or threshold):
             text = f"neither O nor the row sum is rescaled {grows} ({words})"
-            yield Hypothesis("nothing_rescaled", text, partial(wrong, o=True, total=True))
+            yield Hypothesis("nothing_rescaled", text, wrong, o=True, total=True)
             text = f"O is rescaled after a tile's P V is added, and not before ({words})"
-            yield Hypothesis("rescaled_late", text, partial(wrong, o=True, total=False, late=True))
+            yield Hypothesis("rescaled_late", text, wrong, o=True, total=False, late=True)
 
     for tile, backward, threshold, words in walks(evidence):
         for step, which in ((-1, "last"), (1, "second")) if tile in (evidence.tile_n, 64) else ():
@@ -88,32 +84,30 @@ def _stale(softmax: Softmax, tile: int, backward: bool) -> Tensor:
     return running_maxima(softmax.logits, tile, backward, LAZY)[:, -1:]
 
 
-def _setting(cause: str, text: str, **changes: object) -> Hypothesis:
-    return Hypothesis(cause, text, lambda rows: rows.but(**changes))
-
-
 def division(evidence: Evidence) -> Iterator[Hypothesis]:
     if evidence.of != "output" or (probe := evidence.probe) is None:
         return
     undivided = "the output is left unnormalised, not divided by the row sum"
     if evidence.normalized:
-        yield _setting(
+        yield Hypothesis(
             "unnormalized", f"{undivided}; if that is intended, declare normalized=False", normalized=False
         )
-        yield _setting(
+        yield Hypothesis(
             "unnormalized", f"{undivided}, and no maximum is subtracted", divisor=lambda x: 0 * x.peak
         )
-        yield _setting("row_sum", "O is divided by the row sum twice", divisor=lambda x: 2 * x.lse - x.peak)
+        yield Hypothesis("row_sum", "O is divided by the row sum twice", divisor=lambda x: 2 * x.lse - x.peak)
     else:
-        yield _setting(
+        yield Hypothesis(
             "normalized", "the output is divided by the row sum, though declared not to be", normalized=True
         )
     for backward in (False, True):
         stale = partial(_stale, tile=evidence.tile_n, backward=backward)
         if evidence.normalized:
-            yield _setting("unnormalized", f"{undivided}, and is relative to a lazy maximum", divisor=stale)
+            yield Hypothesis("unnormalized", f"{undivided}, and is relative to a lazy maximum", divisor=stale)
         else:
-            yield _setting("stale_max", "a lazy rescale never settles to the true row maximum", divisor=stale)
+            yield Hypothesis(
+                "stale_max", "a lazy rescale never settles to the true row maximum", divisor=stale
+            )
     if not evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE:
         return
     got, right = (evidence.at(probe, x)[:, evidence.columns].double() for x in (evidence.got, evidence.right))
@@ -121,14 +115,14 @@ def division(evidence: Evidence) -> Iterator[Hypothesis]:
     best = float(gains.median())
     for gain in dict.fromkeys(float(f"{best:.{digits}g}") for digits in (2, 3, 4) if abs(best) > 1e-3):
         text = f"the output is {gain:.4g} times the right one"
-        yield Hypothesis("gain", text, partial(lambda rows, by: rows.but(v=rows.v * by), by=gain))
+        yield Hypothesis("gain", text, lambda rows, by: rows.but(v=rows.v * by), by=gain)
     sums = (probe.predict("lse") - probe.logits.values.amax(-1, keepdim=True)).exp()[:, 0]
     if (
         evidence.normalized
         and len(gains) > 2
         and 0 < (extra := float(((1 / gains - 1) * sums).median())) <= 1.1
     ):
-        yield _setting(
+        yield Hypothesis(
             "row_sum",
             f"about {extra:.2g} is added to the row sum",
             divisor=lambda x: torch.logaddexp(x.lse, x.peak + math.log(extra)),
@@ -154,7 +148,7 @@ def _fitted_scale(evidence: Evidence, probe: Rows, guesses: list[float]) -> floa
 
 def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     given, (_, _, _, head_dim) = evidence.problem.scale, evidence.problem.q.shape
-    yield _setting(
+    yield Hypothesis(
         "flat_logits", "every visible key gets one weight: the logits are lost, or saturate", scale=0.0
     )
     rounded = float(torch.tensor(given).to(evidence.problem.q.dtype))
@@ -171,7 +165,7 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     }
     for words, value in known.items():
         if value != given:
-            yield _setting(
+            yield Hypothesis(
                 "wrong_scale", f"the scale is wrong: {value:.6g} ({words}), not {given:.6g}", scale=value
             )
     if evidence.probe and evidence.of == "output" and evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE / 2:
@@ -181,7 +175,7 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
         if 1 / 64 < abs(value / base) < 64:
             for short in dict.fromkeys(float(f"{value:.{digits}g}") for digits in (2, 3, 4, 6)):
                 text = f"the scale is wrong: {short:g} fits the output, and {given:.6g} was given"
-                yield _setting("wrong_scale", text, scale=short)
+                yield Hypothesis("wrong_scale", text, scale=short)
 
 
 def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -198,13 +192,13 @@ def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
             "is counted in every tile": lambda rows: sinks[rows.head] + math.log(tiles),
         }
         for words, pick in mistakes.items():
-            yield Hypothesis(
-                "sink", f"the sink {words}", partial(lambda rows, f: rows.but(sink=f(rows)), f=pick)
-            )
+            yield Hypothesis("sink", f"the sink {words}", lambda rows, f: rows.but(sink=f(rows)), f=pick)
     if cap := problem.softcap:
-        yield _setting("softcap", "the softcap is ignored", softcap=None)
-        yield _setting("softcap", "the softcap is applied before the scale", softcap=cap * abs(problem.scale))
-        yield Hypothesis("softcap", "the softcap is applied after the mask", partial(_capped_late, cap=cap))
+        yield Hypothesis("softcap", "the softcap is ignored", softcap=None)
+        yield Hypothesis(
+            "softcap", "the softcap is applied before the scale", softcap=cap * abs(problem.scale)
+        )
+        yield Hypothesis("softcap", "the softcap is applied after the mask", _capped_late, cap=cap)
 
 
 def _capped_late(rows: Rows, cap: float) -> Rows:
@@ -240,11 +234,11 @@ def lse(evidence: Evidence) -> Iterator[Hypothesis]:
         ("lse_formula", "has the wrong sign", lambda x: -x.lse),
     ]
     for cause, words, formula in mistakes:
-        yield _setting(cause, f"the LSE {words}", lse=formula)
+        yield Hypothesis(cause, f"the LSE {words}", lse=formula)
     for tile, backward, threshold, words in walks(evidence):
         if threshold:
             text = f"the LSE adds the true maximum to a row sum that never settled to it ({words})"
-            yield _setting("stale_max", text, lse=partial(_unsettled, tile=tile, backward=backward))
+            yield Hypothesis("stale_max", text, lse=partial(_unsettled, tile=tile, backward=backward))
 
 
 def _unsettled(softmax: Softmax, tile: int, backward: bool) -> Tensor:

@@ -54,7 +54,7 @@ def heads_and_batch(evidence: Evidence) -> Iterator[Hypothesis]:
         for names in groups:
             for words, choose in choices.items():
                 text = f"the wrong {what} is read for {' and '.join(names.upper())} (it fits: {words})"
-                yield Hypothesis(cause, text, partial(_read, names=names, choose=choose))
+                yield Hypothesis(cause, text, _read, names=names, choose=choose)
 
 
 def _restrided(rows: Rows, tensors: dict[str, Tensor]) -> Rows:
@@ -83,9 +83,7 @@ def strides(evidence: Evidence) -> Iterator[Hypothesis]:
         for names in dict.fromkeys(("q", "k", "v", "kv", "qkv")):
             if set(names) <= views.keys():
                 text = f"the strides of {' and '.join(names.upper())} are ignored: it is read {words}"
-                yield Hypothesis(
-                    "wrong_strides", text, partial(_restrided, tensors={n: views[n] for n in names})
-                )
+                yield Hypothesis("wrong_strides", text, _restrided, tensors={n: views[n] for n in names})
 
 
 def _first_channels(rows: Rows, count: int) -> Rows:
@@ -102,7 +100,7 @@ def contents(evidence: Evidence) -> Iterator[Hypothesis]:
     counts = {*(2**n for n in range(4, 10)), *((head_dim - 1) // step * step for step in (1, 8, 16, 32, 64))}
     for count in sorted(count for count in counts if 0 < count < head_dim):
         text = f"Q K' uses only the first {count} of the {head_dim} channels"
-        yield Hypothesis("channels_dropped", text, partial(_first_channels, count=count))
+        yield Hypothesis("channels_dropped", text, _first_channels, count=count)
     tile = evidence.tile_n
     for name in "vk" if keys > tile else "":
         for words, order in (
@@ -112,11 +110,11 @@ def contents(evidence: Evidence) -> Iterator[Hypothesis]:
             ("the next one", lambda j: j + tile),
         ):
             text = f"the wrong tile of {name.upper()} is used: {words} (tiles of {tile} keys)"
-            yield Hypothesis("wrong_tile", text, partial(_reordered, name=name, order=order))
+            yield Hypothesis("wrong_tile", text, _reordered, name=name, order=order)
     for bit in (bit for bit in (1, 2, 4, 8, 16, 32, 64) if bit < keys):
         text = f"the keys are permuted between P and V: P's column j meets V's row j ^ {bit}"
         yield Hypothesis(
-            "keys_permuted", text, partial(_reordered, name="v", order=partial(torch.bitwise_xor, other=bit))
+            "keys_permuted", text, _reordered, name="v", order=partial(torch.bitwise_xor, other=bit)
         )
     if evidence.problem.k.shape == evidence.problem.v.shape:
         yield Hypothesis("wrong_tensor", "K is read in place of V", lambda rows: rows.but(v=rows.k))

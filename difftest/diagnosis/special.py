@@ -24,7 +24,7 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
 
     def over(test: Callable[[Rows], Tensor]) -> Tensor:
         """The rows that packing leaves out are no evidence."""
-        return torch.cat([test(rows)[rows.positions < rows.sight.queries] for rows in sample])
+        return torch.cat([test(rows)[rows.positions < rows.band.seqlen_q] for rows in sample])
 
     broken = over(lambda rows: ~evidence.at(rows, got).isfinite().all(-1))
     wrong_rows = over(lambda rows: evidence.at(rows, evidence.wrong_rows))
@@ -87,7 +87,7 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _has_hidden_split(rows: Rows, count: int, tile: int) -> Tensor:
-    parts = rows.hidden[:, : max(1, rows.sight.length)].split(split_size(rows, count, tile), -1)
+    parts = rows.hidden[:, : max(1, rows.band.seqlen_k)].split(split_size(rows, count, tile), -1)
     return torch.stack([part.all(-1) for part in parts]).any(0)
 
 

@@ -17,7 +17,7 @@ Weigh = Callable[[Tensor], Tensor]
 
 def split_size(rows: Rows, count: int, tile: int) -> int:
     """The keys in each split: an equal number of whole tiles, so the last splits may have none."""
-    return max(1, -(-rows.sight.length // (tile * count))) * tile
+    return max(1, -(-rows.band.seqlen_k // (tile * count))) * tile
 
 
 def _reweighed(rows: Rows, count: int, tile: int, weigh: Weigh, divided: bool = True) -> Rows:
@@ -40,7 +40,7 @@ def _in_base(lses: Tensor, factor: float) -> Tensor:
 
 
 def _remainder_dropped(rows: Rows, count: int, tile: int) -> Rows:
-    kept = max(1, -(-rows.sight.length // tile) // count) * count * tile
+    kept = max(1, -(-rows.band.seqlen_k // tile) // count) * count * tile
     return rows.but(hidden=rows.hidden | (rows.keys >= kept))
 
 
@@ -51,7 +51,9 @@ def _overlapping(rows: Rows, count: int, tile: int) -> Rows:
 
 
 def _empty_splits_count(rows: Rows, count: int, tile: int) -> Rows:
-    return rows.with_zero_keys(rows.k.new_tensor(count + -rows.sight.length // split_size(rows, count, tile)))
+    return rows.with_zero_keys(
+        rows.k.new_tensor(count + -rows.band.seqlen_k // split_size(rows, count, tile))
+    )
 
 
 def _sink_in_each(rows: Rows, count: int) -> Rows:
@@ -63,7 +65,7 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     if not case or (count := case.splits or 1) < 2:
         return
     if case.sinks:
-        yield Hypothesis("sink", "the sink is counted in every split", partial(_sink_in_each, count=count))
+        yield Hypothesis("sink", "the sink is counted in every split", _sink_in_each, count=count)
     weights: list[tuple[str, str, Weigh]] = [
         ("split_combine", "the splits are averaged, and not weighed by their LSEs", torch.zeros_like),
         ("split_combine", "the splits' LSEs enter exp2 without log2(e)", partial(_in_base, factor=1 / LOG2E)),
@@ -87,7 +89,7 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     for tile in evidence.tiles:
         for cause, text, apply in mistakes:
             words = f"{text} (assuming tiles of {tile} keys)"
-            yield Hypothesis(cause, words, partial(apply, count=count, tile=tile))
+            yield Hypothesis(cause, words, apply, count=count, tile=tile)
 
 
 def _after_first(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Hypotheses about where a sequence's keys lie: its length, its offset among packed ones, and its pages."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -23,10 +24,10 @@ def _read(rows: Rows, evidence: Evidence, names: str, address: Address, count: i
         # Bytes can be indexed whatever the dtype.
         read = x[:, rows.kv_head].view(torch.uint8)[outer * inside, row * inside].view(x.dtype).double()
         read = read.masked_fill(~inside[:, None], 0).to(rows.k.device)
-        read[count or rows.sight.length :] = 0
+        read[count or rows.band.seqlen_k :] = 0
         scale = getattr(rows.problem, f"{name}_scale")
         found[name] = read if scale is None else read * scale[rows.batch, rows.kv_head]
-    return rows.but(**found, hidden=torch.nn.functional.pad(rows.hidden, (0, len(read) - len(rows.k))))
+    return rows.but(**found)
 
 
 def _right_address(evidence: Evidence) -> Address:
@@ -40,15 +41,11 @@ def _right_address(evidence: Evidence) -> Address:
 
 
 def _with_length(rows: Rows, evidence: Evidence, mistake: Callable[[int, int], int], moves: bool) -> Rows:
-    sight = rows.sight
-    length = max(0, mistake(sight.length, rows.batch))
-    if length > sight.length:
-        rows = _read(rows, evidence, "kv", _right_address(evidence), length)
-    return rows.seeing(sight._replace(length=length, shift=sight.shift + moves * (length - sight.length)))
-
-
-def _with_shift(rows: Rows, shift: int) -> Rows:
-    return rows.seeing(rows.sight._replace(shift=shift))
+    step = max(0, mistake(rows.band.seqlen_k, rows.batch)) - rows.band.seqlen_k
+    if step > 0:
+        rows = _read(rows, evidence, "kv", _right_address(evidence), rows.band.seqlen_k + step)
+        rows = rows.but(modifiers=replace(rows.modifiers, keys=rows.keys))
+    return rows.band_moved(seqlen_k=step, shift=moves * step)
 
 
 def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -59,7 +56,7 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
     aligned = (problem.causal or problem.window is not None) and not problem.top_left
     for shift in {max(keys) - max(queries), case.seqlen_k - case.seqlen_q} if aligned else ():
         text = "the mask's diagonal comes from the longest lengths, and not from the entry's own"
-        yield Hypothesis("mask_alignment", text, partial(_with_shift, shift=shift))
+        yield Hypothesis("mask_alignment", text, Rows.with_band, shift=shift)
     mistakes: dict[str, Callable[[int, int], int]] = {
         "is that of the first entry": lambda n, batch: keys[0],
         "is that of the entry before": lambda n, batch: keys[max(0, batch - 1)],

@@ -18,7 +18,7 @@ def _unused(rows: Rows) -> Tensor:
 
 def _unused_reads(rows: Rows, last: bool, masks_apply: bool, once: bool) -> Rows:
     """Each slot of -1 counts the first or the last key once more, or only makes it visible."""
-    extra = _unused(rows) * (rows.keys == (rows.sight.length - 1 if last else 0))
+    extra = _unused(rows) * (rows.keys == (rows.band.seqlen_k - 1 if last else 0))
     if masks_apply:
         extra *= ~rows.as_if(indices=None, window=None).hidden
     times = (extra + ~rows.hidden).clamp(max=1 if once else math.inf)
@@ -54,9 +54,9 @@ def topk(evidence: Evidence) -> Iterator[Hypothesis]:
     for kept in sorted({(slots - 1) // step * step for step in (1, 16, 32, 64, 128)} - {0}):
         mistakes.append(("topk_misread", f"from slot {kept} on are dropped", indices[..., :kept]))
     for cause, words, other in mistakes:
-        yield Hypothesis(cause, f"the indices {words}", partial(Rows.as_if, indices=other))
+        yield Hypothesis(cause, f"the indices {words}", Rows.as_if, indices=other)
     if evidence.problem.window:
         text = "the window's keys are dropped, and only the listed ones count"
-        yield Hypothesis("topk_window", text, partial(Rows.as_if, window=None))
+        yield Hypothesis("topk_window", text, Rows.as_if, window=None)
         text = "a key must be both listed and in the window, though either should do"
         yield Hypothesis("topk_window", text, _only_inside_window)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
-from .logits import Logits, masked_logits, precision_of
-from .visibility import added_bias, hidden_keys
+from .logits import Logits, compute_logits, modifiers_of, precision_of
 
 BINS = 1024
 _LOGITS = {"cpu": 2**18, "cuda": 2**24}
@@ -23,7 +22,6 @@ class Block(NamedTuple):
     k: Tensor  # in float64
     moments: tuple[Tensor, Tensor, Tensor]  # v, |v| and v^2, in float64
     sinks: Tensor | None
-    bias: Tensor | None
     logits: Logits
 
 
@@ -49,10 +47,6 @@ def blocks(problem: Problem, numerics: frozenset[str]) -> Iterator[Block]:
         keys, values = k[h].double(), v[h].double()
         moments = (values, values.abs(), values.square())
         for r in (slice(start, start + row_step) for start in range(0, rows, row_step)):
-            place = positions[r], entries[h], first_heads[h] + members[r]
-            hidden, bias = hidden_keys(problem, *place), added_bias(problem, *place)
-            s = masked_logits(
-                q[h, r], keys, hidden, problem.scale, problem.softcap, numerics, precision, bias
-            )
-            sinks = None if problem.sinks is None else problem.sinks.double()[place[2], None]
-            yield Block(h, r, q[h, r], keys, moments, sinks, bias, s)
+            at = modifiers_of(problem, entries[h], first_heads[h] + members[r], positions[r])
+            options = (problem.scale, problem.softcap, numerics, precision, at.hidden, at.biases)
+            yield Block(h, r, q[h, r], keys, moments, at.sink, compute_logits(q[h, r], keys, *options))

@@ -100,10 +100,10 @@ def gradient_block(
     steady = (s.error + 2.0**-21 * s.magnitude).clamp(max=20).expm1() + sums * 2.0**-23
     lost = 2 * p.clamp(max=precision.underflow)
     weights, random = p, (2 * u + precision.exp) * p
-    if cap := problem.softcap:
-        capped = (s.values if block.bias is None else s.values - block.bias).clamp(-cap, cap) / cap
-        weights = p * (1 - capped.square())
-        random = (2 * u + precision.exp) * weights + 2 * (precision.tanh + s.error / cap) * p
+    if problem.softcap:
+        slope, slope_error = s.slope(problem.softcap, precision)
+        weights = p * slope
+        random = (2 * u + precision.exp) * weights + slope_error * p
     ds, random = weights * gap, random * gap.abs()
     floor = steady * ds.abs() + lost * gap.abs()
     floor += weights * (dout.abs() @ v_abs.mT) * ((v.shape[-1] / precision.block + 4) * 2.0**-23)

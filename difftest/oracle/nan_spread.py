@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
-from .visibility import hidden_keys
+from .logits import modifiers_of
 
 
 class Spoiled(NamedTuple):
@@ -27,7 +27,7 @@ def spoiled_by_nan(problem: Problem, name: str, element: tuple[int, ...]) -> Spo
     for each in [head] if name == "q" else range(head * group, (head + 1) * group):
         allowed[batch, each, positions, columns] = True
         for rows in positions.split(max(1, 2**22 // problem.k.shape[2])):
-            if (hidden := hidden_keys(problem, rows, batch, each)) is not None:
+            if (hidden := modifiers_of(problem, batch, each, rows).hidden) is not None:
                 rows = rows[~(hidden.all(-1) if name == "q" else hidden[:, row])]
             required[batch, each, rows, columns] = True
     return Spoiled(required, allowed)

@@ -12,7 +12,7 @@ from support import LUCKY, UNLUCKY, Deaf, difftest, impl, results
 from difftest import Case, timed
 from difftest.cli import main
 from difftest.inputs.problem import generate
-from difftest.oracle.visibility import hidden_keys
+from difftest.oracle.logits import modifiers_of
 from difftest.results.records import ImplInfo, Result
 from difftest.runner import stopwatch
 from difftest.tools.bench import statistics
@@ -111,7 +111,7 @@ def test_work_counts_the_visible_keys():
             window=window,
             top_left=top_left,
         )
-        hidden = hidden_keys(generate(case, torch.device("cpu")), torch.arange(rows))
+        hidden = modifiers_of(generate(case, torch.device("cpu")), 0, 0, torch.arange(rows)).hidden
         seen = torch.ones(rows, keys, dtype=torch.bool) if hidden is None else ~hidden
         assert flops(case) == 2 * 2 * 16 * seen.sum()
         assert bytes_moved(case) == 2 * 16 * (2 * rows + seen.any(0).sum())

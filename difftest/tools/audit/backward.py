@@ -2,15 +2,15 @@
 
 import math
 import random
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .scores import capped, masked
-from .sequences import Entry, Options, entries, part
+from ...oracle.logits import softcap_slope
+from .scores import masked, unmasked
+from .sequences import Options, Sequence, part, sequences
 from .tiled import LOG2E
 
 _TILE_M = 64
@@ -31,13 +31,13 @@ def backward(options: Options, saved: Saved, dout: Tensor) -> tuple[Tensor, Tens
         dout = dout.as_strided(dout.shape, out.stride())
     dq, dk, dv = (torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in (q, k, v))
     dsinks = None if sinks is None else torch.zeros_like(sinks)
-    for entry in entries(options, q, k, v):
-        do, o, total = (part(x, options.cu_seqlens_q, entry.number).float() for x in (dout, out, lse))
+    for seq in sequences(options, q, k, v):
+        do, o, total = (part(x, options.cu_seqlens_q, seq.number).float() for x in (dout, out, lse))
         delta, total = _delta(options, do, o), total[..., None]
-        of_q, of_k, of_v = _tiles(options, entry, do, delta, total, q.dtype)
-        part(dq, options.cu_seqlens_q, entry.number).copy_(of_q)
+        of_q, of_k, of_v = _tiles(options, seq, do, delta, total, q.dtype)
+        part(dq, options.cu_seqlens_q, seq.number).copy_(of_q)
         for whole, found in ((dk, of_k), (dv, of_v)):
-            target = part(whole, options.cu_seqlens_k, entry.number)
+            target = part(whole, options.cu_seqlens_k, seq.number)
             # A kernel with a wrong length has other rows than its target.
             target.copy_(_over_group(options, pad(found, (0, 0, 0, target.shape[1] - found.shape[1])), whole))
         if sinks is not None and dsinks is not None:
@@ -53,17 +53,10 @@ def _delta(options: Options, dout: Tensor, out: Tensor) -> Tensor:
     return delta * (not options.on("delta_omitted"))
 
 
-def _weights(options: Options, entry: Entry, lse: Tensor) -> tuple[Tensor, Tensor | float]:
+def _weights(options: Options, seq: Sequence, lse: Tensor) -> tuple[Tensor, Tensor | float]:
     """P, and the softcap's derivative."""
-    on, cap = options.on, options.softcap
-    raw = capped(options, entry)
-    if on("backward_ignores_causal"):
-        options = replace(options, causal=False)
-    if on("backward_ignores_window"):
-        options = replace(options, window=None)
-    if on("backward_ignores_mask_tensor"):
-        options = replace(options, mask=None)
-    s = masked(options, entry._replace(shift=entry.shift - on("backward_diagonal_off_by_one")), raw)
+    on, raw = options.on, unmasked(options, seq)
+    s = masked(options, seq._replace(shift=seq.shift - on("backward_diagonal_off_by_one")), raw)
     if on("backward_without_sink"):
         lse = s.logsumexp(-1, keepdim=True)
     if on("saved_lse_rounded"):
@@ -72,11 +65,11 @@ def _weights(options: Options, entry: Entry, lse: Tensor) -> tuple[Tensor, Tenso
         lse = lse.masked_fill(lse == -math.inf, math.inf)
     # The clamp keeps an LSE near the dtype's minimum from overflowing.
     p = torch.exp2(s * LOG2E - lse.clamp(min=-1e38) * LOG2E) if on("exp2") else torch.exp(s - lse)
-    return p, 1 - (raw / cap).square() if cap and not on("softcap_derivative_omitted") else 1.0
+    return p, 1.0 if on("softcap_derivative_omitted") else softcap_slope(raw, options.given["softcap"])
 
 
 def _tiles(
-    options: Options, entry: Entry, dout: Tensor, delta: Tensor, lse: Tensor, dtype: torch.dtype
+    options: Options, seq: Sequence, dout: Tensor, delta: Tensor, lse: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dQ, and each query head's dK and dV, in float32."""
     on, tile = options.on, options.tile
@@ -84,31 +77,31 @@ def _tiles(
     def rounded(x: Tensor, narrow: bool = False) -> Tensor:
         return x.to(torch.bfloat16 if narrow else dtype).float()
 
-    p, slope = _weights(options, entry, lse)
+    p, slope = _weights(options, seq, lse)
     early, late = (options.scale, 1.0) if on("ds_scaled_first") else (1.0, options.scale)
-    ds = (rounded(p) if on("ds_from_rounded_p") else p) * (dout @ entry.v.mT - delta) * slope * early
+    ds = (rounded(p) if on("ds_from_rounded_p") else p) * (dout @ seq.v.mT - delta) * slope * early
     p, ds = rounded(p, on("backward_p_always_bf16")), rounded(ds, on("ds_always_bf16"))
     if on("backward_p_in_fp8"):
         p = p.to(torch.float8_e4m3fn).float()
 
-    starts = list(range(0, entry.length, tile))
+    starts = list(range(0, seq.length, tile))
     if on("dq_last_tile_dropped") and len(starts) > 1:
         starts.pop()
     if on("dq_atomics"):
         random.SystemRandom().shuffle(starts)
-    dq = torch.zeros_like(entry.q)
+    dq = torch.zeros_like(seq.q)
     for first in starts:
-        dq += ds[..., first : first + tile] @ entry.k[:, first : first + tile]
+        dq += ds[..., first : first + tile] @ seq.k[:, first : first + tile]
         dq = rounded(dq) if on("dq_accumulated_in_dtype") else dq
-    if on("padded_keys_unmasked") and entry.length % tile:
+    if on("padded_keys_unmasked") and seq.length % tile:
         # A padded key is all zeros, so it adds nothing unless its P overflows.
         dq += (torch.exp(-lse.masked_fill(lse == -math.inf, math.inf)) * -delta) * 0
 
-    dk, dv, count = torch.zeros_like(entry.k), torch.zeros_like(entry.v), entry.q.shape[1]
+    dk, dv, count = torch.zeros_like(seq.k), torch.zeros_like(seq.v), seq.q.shape[1]
     for first in range(0, count, _TILE_M):
         rows = slice(first, first + _TILE_M)
         if not (on("dkv_partial_q_tile_dropped") and first and rows.stop > count):
-            dk += ds[:, rows].mT @ entry.q[:, rows]
+            dk += ds[:, rows].mT @ seq.q[:, rows]
             dv += p[:, rows].mT @ dout[:, rows]
         dk, dv = (rounded(dk), rounded(dv)) if on("dkv_accumulated_in_dtype") else (dk, dv)
     return (

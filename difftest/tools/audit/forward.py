@@ -5,31 +5,31 @@ import math
 import torch
 from torch import Tensor
 
-from .scores import capped, descale, masked
-from .sequences import Entry, Options, entries, part
+from .scores import descale, masked, unmasked
+from .sequences import Options, Sequence, part, sequences
 from .tiled import LOG2E
 
 _FP8_LARGEST = 448.0
 
 
 def forward(options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    on, dtype = options.on, q.dtype if options.descales is None else torch.bfloat16
+    on, dtype = options.on, q.dtype if q.element_size() > 1 else torch.bfloat16
     out = torch.empty(*q.shape[:-1], v.shape[-1], dtype=dtype, device=q.device)
     lse = torch.empty(q.shape[:-1], dtype=torch.float32, device=q.device)
-    for entry in entries(options, q, k, v):
-        s = masked(options, entry, capped(options, entry))
+    for seq in sequences(options, q, k, v):
+        s = masked(options, seq, unmasked(options, seq))
         if on("nan_logits_masked"):
             s = s.where(s > -math.inf, -math.inf)
-        parts = [_online(options, entry, s, starts, q.dtype) for starts in _splits(options, entry.length)]
+        parts = [_online(options, seq, s, starts, q.dtype) for starts in _splits(options, seq.length)]
         partials, lses = (torch.stack(side) for side in zip(*parts, strict=True))
         o, total = _combined(options, partials, lses, sinks)
         if on("output_through_fp8"):
-            unit = descale(options, "v", entry)
+            unit = descale(options, "v", seq)
             o = _rounded(o / unit, torch.float8_e4m3fn) * unit
-        if on("keyless_lse_is_zero") and not entry.length:
+        if on("keyless_lse_is_zero") and not seq.length:
             total = torch.zeros_like(total)
-        part(out, options.cu_seqlens_q, entry.number).copy_(o)
-        part(lse, options.cu_seqlens_q, entry.number).copy_(total[..., 0])
+        part(out, options.cu_seqlens_q, seq.number).copy_(o)
+        part(lse, options.cu_seqlens_q, seq.number).copy_(total[..., 0])
     if on("packed_lse_transposed") and options.cu_seqlens_q is not None:
         lse = lse.T.reshape(lse.shape)
     return out, lse
@@ -51,7 +51,7 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _round_p(options: Options, p: Tensor, dtype: torch.dtype) -> Tensor:
     on = options.on
-    if options.descales is None:
+    if dtype.itemsize > 1:
         return _rounded(p, dtype)
     # FlashAttention 3 moves P up by 2^8, to use more of e4m3's range.
     lift = 256 if on("p_times_256") else 1024 if on("p_saturates") else 1
@@ -61,10 +61,10 @@ def _round_p(options: Options, p: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _online(
-    options: Options, entry: Entry, s: Tensor, starts: range, dtype: torch.dtype
+    options: Options, seq: Sequence, s: Tensor, starts: range, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """One split's output, already divided by its own row sum, and its LSE."""
-    on, v = options.on, entry.v
+    on, v = options.on, seq.v
     m = s.new_full((*s.shape[:2], 1), -math.inf)
     total, acc = torch.zeros_like(m), s.new_zeros(*s.shape[:2], v.shape[2])
     if not starts and (on("empty_split_unwritten") or on("empty_split_lse_is_zero")):
@@ -82,7 +82,7 @@ def _online(
     lse = m + total.log() + on("lse_keeps_the_256") * math.log(256)
     if not (on("hidden_split_gives_nan") and starts):
         total = total.masked_fill(total == 0, 1)
-    return acc * (descale(options, "v", entry) / total), lse
+    return acc * (descale(options, "v", seq) / total), lse
 
 
 def _combined(options: Options, parts: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:

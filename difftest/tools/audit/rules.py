@@ -1,6 +1,5 @@
 """The pass rules that kernel authors use today. Each sees the output of one call, and its gradients."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -10,7 +9,7 @@ from ...adapter.call import Outputs
 from ...inputs.extras import FP8
 from ...inputs.problem import Problem
 from ...oracle.exact import ExactOracle
-from ...oracle.visibility import added_bias, hidden_keys
+from ...oracle.logits import modifiers_of
 
 Rule = Callable[[Outputs], bool]
 COSINE, ALLCLOSE, FLASH = "cosine >= 0.99", "allclose 1e-2", "FlashAttention's"
@@ -28,11 +27,8 @@ def _eager_rows(problem: Problem, rows: Tensor, inputs: dict[str, Tensor]) -> Te
     s = rounded(inputs["q"][:, :, rows] @ rounded(k * problem.scale).mT)
     if problem.softcap:
         s = rounded(rounded(rounded(s / problem.softcap).tanh()) * problem.softcap)
-    place = rows, torch.arange(batch)[:, None, None], torch.arange(heads)[:, None]
-    if (bias := added_bias(problem, *place)) is not None:
-        s = rounded(s + bias.float())
-    if (hidden := hidden_keys(problem, *place)) is not None:
-        s = s.masked_fill(hidden, -math.inf)
+    at = modifiers_of(problem, torch.arange(batch)[:, None, None], torch.arange(heads)[:, None], rows)
+    s = rounded(at.apply(s))
     empty = s.isneginf().all(-1, keepdim=True)
     s = s.masked_fill(empty, 0)
     lse = s.logsumexp(-1, keepdim=True)

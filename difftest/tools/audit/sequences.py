@@ -1,14 +1,14 @@
-"""How the serving kernel finds each batch entry: dense, packed end to end, in a cache, or in pages."""
+"""How the serving kernel finds each sequence: dense, varlen, in a cache, or in pages."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .tiled import On, Window
+from .tiled import On
 
 
 @dataclass(frozen=True)
@@ -18,21 +18,15 @@ class Options:
     on: On
     tile: int
     scale: float
-    causal: bool
-    top_left: bool
-    window: Window
-    softcap: float | None
-    mask: Tensor | None
-    indices: Tensor | None
+    given: dict[str, Any]  # the keywords about logits and FP8's scales, by the names of `Problem`'s fields
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
     page_table: Tensor | None
     seqlens_k: Tensor | None
     num_splits: int | None
-    descales: tuple[Tensor, Tensor, Tensor] | None
 
 
-class Entry(NamedTuple):
+class Sequence(NamedTuple):
     """Each tensor is (query heads, rows, columns), in float32."""
 
     number: int
@@ -44,11 +38,11 @@ class Entry(NamedTuple):
 
 
 def part(x: Tensor, offsets: Tensor | None, number: int) -> Tensor:
-    """A view of one batch entry."""
+    """A view of one sequence."""
     return x[number] if offsets is None else x[:, int(offsets[number]) : int(offsets[number + 1])]
 
 
-def entries(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Entry]:
+def sequences(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Sequence]:
     on, q, k, v = options.on, q.float(), k.float(), v.float()
     group = q.shape[-3] // k.shape[-3]
     queries = [q.shape[2]] * len(q) if options.cu_seqlens_q is None else options.cu_seqlens_q.diff().tolist()
@@ -62,7 +56,7 @@ def entries(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Entry
         if on("length_of_first_entry"):
             length = lengths[0]
         shift = max(lengths) - max(queries) if on("diagonal_from_longest") else length - count
-        shift = 0 if options.top_left else shift
+        shift = 0 if options.given["top_left"] else shift
         length = _counted(options, length, k.shape[-2])
         if options.cu_seqlens_k is not None:
             keys, values = (_packed(options, x, number, length) for x in (k, v))
@@ -71,7 +65,7 @@ def entries(options: Options, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Entry
         else:
             keys, values = k[number], v[number, :, :length]
         keys, values = (x.repeat_interleave(group, 0) for x in (keys, values))
-        yield Entry(number, part(q, options.cu_seqlens_q, number), keys, values, length, shift)
+        yield Sequence(number, part(q, options.cu_seqlens_q, number), keys, values, length, shift)
 
 
 def _counted(options: Options, length: int, page_size: int) -> int:
@@ -95,7 +89,7 @@ def _packed(options: Options, x: Tensor, number: int, length: int) -> Tensor:
 
 
 def _cached(options: Options, name: str, x: Tensor, number: int, length: int, shift: int) -> Tensor:
-    """Whole pages, or a whole cache, with the rows that hold no key of this entry cleared."""
+    """Whole pages, or a whole cache, with the rows that hold no key of this sequence cleared."""
     on, size = options.on, x.shape[2]
     key = torch.arange(length + -length % size, device=x.device)
     if options.page_table is None:
@@ -104,8 +98,12 @@ def _cached(options: Options, name: str, x: Tensor, number: int, length: int, sh
         pages, rows = _addresses(options, options.page_table, name, number, key, size)
         found = x[pages % len(x), :, rows].transpose(0, 1).masked_fill(pages[:, None] >= len(x), 0)
     unused = (key >= length) & (not on(f"{name}_tail_not_cleared"))
-    if options.window and options.indices is None and not on("evicted_pages_read"):
-        unused |= key < shift - options.window[0]
+    if (
+        (window := options.given["window"])
+        and options.given["indices"] is None
+        and not on("evicted_pages_read")
+    ):
+        unused |= key < shift - window[0]
     return found.masked_fill(unused[:, None], 0)
 
 
