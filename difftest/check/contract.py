@@ -1,4 +1,4 @@
-"""Calling a kernel, and the checks on its conduct: inputs, guard bands, written outputs and repeats."""
+"""Calling a kernel, and the checks of its contract: inputs, guard bands, written outputs and repeats."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,17 +9,19 @@ import torch
 
 from ..adapter.call import Call, Outputs
 from ..oracle.checks import any_set, as_bits, form_fault
-from ..oracle.exact import NAMES
 from ..oracle.locate import locate
+from ..results.failures import Code, Failure
 from .monitor import Monitor
 from .poison import Allocations, poison, unwritten
 
 
 @dataclass
-class Trial:
+class CallResult:
+    """What a kernel returned, and how it broke the contract."""
+
     outputs: Outputs = field(default_factory=dict)  # our own copies; empty if their form was wrong
-    form: str | None = None
-    breaches: list[tuple[str, str]] = field(default_factory=list)  # a cause, and words
+    form: Failure | None = None
+    violations: list[Failure] = field(default_factory=list)
 
 
 def synchronize(device: torch.device) -> None:
@@ -27,65 +29,64 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def run_trial(
+def call_and_probe(
     call: Call, monitor: Monitor, repeats: int = 1, accept: Callable[[Outputs], bool] = lambda _: True
-) -> Trial:
+) -> CallResult:
     """Call the kernel `repeats` times.
 
     Repeats must give the same bits. If an output is declared to vary, `accept` judges each repeat too,
-    and the first that it refuses becomes the trial's output.
+    and the first that it refuses is the output that is returned.
     """
-    device, trial = call.arguments[0].device, Trial()
+    device, called = call.arguments[0].device, CallResult()
     allocations = Allocations(device)
     monitor.enter("kernel")
     with allocations.poisoned():
         returned = call()
     synchronize(device)
     monitor.enter("judge")
-    trial.form = _form(returned, call)
-    trial.breaches += _writes(call, {} if trial.form else returned, allocations)
-    if trial.form:
-        return trial
-    trial.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
+    called.form = _form(returned, call)
+    called.violations += _writes(call, {} if called.form else returned, allocations)
+    if called.form:
+        return called
+    called.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
     _release(returned, call)
     del returned
-    if not trial.breaches:
-        _repeat(trial, call, repeats - 1, monitor, accept)
-    return trial
+    if not called.violations:
+        _repeat(called, call, repeats - 1, monitor, accept)
+    return called
 
 
-def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[tuple[str, str]]:
+def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[Failure]:
     """What was written and should not have been, and the reverse."""
     of_inputs = (guarded.suspect() for guarded in call.buffers.values())
     of_outputs = (look(x) for x in outputs.values() for look in (unwritten, allocations.overrun))
     if not any_set(chain(of_inputs, of_outputs)):
         return
     if damage := call.damage():
-        yield "stray_write", damage
+        yield damage
     for name, x in outputs.items():
         if (blank := unwritten(x)).any():
-            text = f"{NAMES[name]} was left unwritten, or made from unwritten memory: {locate(blank)}"
-            yield "unwritten", text
+            yield Failure(Code.UNWRITTEN, name, {"where": locate(blank)})
         if allocations.overrun(x).any():
-            yield "stray_write", f"the kernel wrote past the end of {NAMES[name]}"
+            yield Failure(Code.OVERRUN, name)
 
 
 def _repeat(
-    trial: Trial, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
+    called: CallResult, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
 ) -> None:
     """A deterministic kernel is launched back to back, with no wait for the GPU, as races need."""
-    device, names = call.arguments[0].device, list(trial.outputs)
-    steady = {name: x for name, x in trial.outputs.items() if not call.declared.may_vary(name)}
+    device, names = call.arguments[0].device, list(called.outputs)
+    steady = {name: x for name, x in called.outputs.items() if not call.declared.may_vary(name)}
     varies = len(steady) < len(names)
     differing: Outputs = {}
     gaps: Outputs = {}
     for _ in range(count):
-        if varies and not accept(trial.outputs):
+        if varies and not accept(called.outputs):
             break
         monitor.enter("kernel")
         returned = call()
         if list(returned) != names or _form(returned, call):
-            trial.breaches.append(("form", "a repeat of the call returned tensors of another form"))
+            called.violations.append(Failure(Code.REPEAT_MALFORMED))
             break
         same = count == 1 and not any_set(as_bits(returned[name]) != as_bits(x) for name, x in steady.items())
         for name, original in () if same else steady.items():
@@ -97,32 +98,28 @@ def _repeat(
         if varies:
             synchronize(device)
             monitor.enter("judge")
-            _release({name: x for name, x in trial.outputs.items() if name not in steady}, call)
-            trial.outputs = {
+            _release({name: x for name, x in called.outputs.items() if name not in steady}, call)
+            called.outputs = {
                 name: steady[name] if name in steady else x.clone() for name, x in returned.items()
             }
         _release(returned, call)
     synchronize(device)
     monitor.enter("judge")
-    trial.breaches += _writes(call, {}, Allocations(device))
+    called.violations += _writes(call, {}, Allocations(device))
     for name, flags in differing.items():
         if flags.any():
             remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
-            text = (
-                f"{NAMES[name]} changed between {count + 1} identical calls: {locate(flags)}, "
-                f"by up to {float(gaps[name][flags].max()):.3g}; this is a race or "
-                f"leftover state, unless the kernel should declare {remedy}"
-            )
-            trial.breaches.append(("race", text))
+            data = {"calls": count + 1, "where": locate(flags), "gap": float(gaps[name][flags].max())}
+            called.violations.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
 
 
-def _form(returned: dict[str, Any], call: Call) -> str | None:
+def _form(returned: dict[str, Any], call: Call) -> Failure | None:
     for name, x in returned.items():
         shape, dtype = call.form(name)
         if isinstance(x, torch.Tensor) and x.shape != shape:
             got, right = call.own_shape(name, x.shape), call.own_shape(name, shape)
-            return f"{NAMES[name]} has shape {got}, and should have {right}"
-        if fault := form_fault(NAMES[name], x, shape, dtype, call.arguments[0]):
+            return Failure(Code.WRONG_SHAPE, name, {"got": str(got), "expected": str(right)})
+        if fault := form_fault(name, x, shape, dtype, call.arguments[0]):
             return fault
     return None
 

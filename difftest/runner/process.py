@@ -13,11 +13,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..results.failures import Code, Failure
 from ..results.summary import DEFAULT_TIMEOUT
 from .fork_server import ForkServer, boot
 
 _POLL_SECONDS = 0.1
 _OUTPUT_BYTES = 4000
+INTERACTIVE = "DIFFTEST_INTERACTIVE"  # tells a worker that it has the terminal
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,18 @@ class Limits:
 
 
 class WorkerLost(Exception):
-    def __init__(self, status: str, stage: str, message: str, output: str) -> None:
-        super().__init__(message)
-        self.status, self.stage, self.output = status, stage, output
+    def __init__(self, status: str, stage: str, failure: Failure, output: str) -> None:
+        super().__init__(str(failure))
+        self.status, self.stage, self.failure, self.output = status, stage, failure, output
 
 
 class Worker:
     def __init__(
-        self, limits: Limits, environment: Mapping[str, str], fork_server: ForkServer | None = None
+        self,
+        limits: Limits,
+        environment: Mapping[str, str],
+        fork_server: ForkServer | None = None,
+        interactive: bool = False,
     ) -> None:
         self.limits = limits
         self._parent = os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else None
@@ -46,7 +52,10 @@ class Worker:
         lifeline, self._lifeline = os.pipe()
         theirs = (requests, replies, lifeline)
         forked = fork_server.fork(theirs, self._log, limits.compile, environment) if fork_server else None
-        self._process = forked or boot(theirs, self._log, environment)
+        if interactive:
+            self._process = forked or boot(theirs, None, {**environment, INTERACTIVE: "1"})
+        else:
+            self._process = forked or boot(theirs, self._log, environment)
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False
@@ -104,8 +113,12 @@ class Worker:
             spent[clock] += min(time.monotonic() - started, 10 * _POLL_SECONDS)
             for message in messages or []:
                 if "reply" in message:
+                    if message["reply"].get("interrupted"):  # The user quit the debugger.
+                        raise KeyboardInterrupt
                     return dict(message["reply"])
-                if "stage" in message:
+                if "debugging" in message:
+                    spent = dict.fromkeys(spent, 0.0)
+                elif "stage" in message:
                     self.longest_call = max(self.longest_call, spent["run"])
                     stage, compiling, where, spent = message["stage"], False, "", dict.fromkeys(spent, 0.0)
                 else:
@@ -114,9 +127,9 @@ class Worker:
                 raise WorkerLost("crash", stage, self._cause_of_death(), self.output())
             if spent[clock] > (limit := getattr(self.limits, clock)):
                 flag = "--timeout" if clock == "run" else "--compile-timeout"
-                doing = "still compiling" if compiling else "no answer"
-                text = f"{doing} after {limit:g} s ({flag})" + (f", in {where}" if where else "")
-                raise WorkerLost("timeout", stage, text, self.output())
+                data = {"seconds": limit, "flag": flag, "place": where}
+                failure = Failure(Code.COMPILE_TIMEOUT if compiling else Code.HUNG, data=data)
+                raise WorkerLost("timeout", stage, failure, self.output())
             if self._parent and os.getppid() != self._parent:
                 raise KeyboardInterrupt  # The controller was killed, and nobody is left to tell.
 
@@ -129,16 +142,16 @@ class Worker:
         *lines, self._unread = (self._unread + data).split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> Failure:
         try:
             code = self._process.wait(30)
         except subprocess.TimeoutExpired:
-            return "the worker closed its pipe"
+            return Failure(Code.PIPE_CLOSED)
         if code >= 0:
-            return f"the worker exited with status {code}"
+            return Failure(Code.EXITED, data={"status": code})
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return f"the worker was killed by {name}" + (
-            ", perhaps for lack of memory" if name == "SIGKILL" else ""
+        return Failure(
+            Code.KILLED, data={"signal": name, "hint": "perhaps for lack of memory" * (name == "SIGKILL")}
         )
 
 
@@ -146,14 +159,18 @@ class Workers:
     """A worker for each value of `Spec.process`. One is started when it is first needed, or has been lost."""
 
     def __init__(
-        self, limits: Limits, environment: Mapping[str, str], fork_server: ForkServer | None = None
+        self,
+        limits: Limits,
+        environment: Mapping[str, str],
+        fork_server: ForkServer | None = None,
+        interactive: bool = False,
     ) -> None:
-        self.limits, self._environment, self._fork_server = limits, environment, fork_server
+        self.limits, self._arguments = limits, (environment, fork_server, interactive)
         self.started: dict[str, Worker] = {}
 
     def __getitem__(self, process: str) -> Worker:
         if process not in self.started or self.started[process].closed:
-            self.started[process] = Worker(self.limits, self._environment, self._fork_server)
+            self.started[process] = Worker(self.limits, *self._arguments)
         self.started[process].limits = self.limits
         return self.started[process]
 
