@@ -14,7 +14,7 @@ from difftest import Case, implementation
 from difftest.adapter.function import Implementation
 from difftest.check.case_check import CaseCheck
 from difftest.inputs.problem import generate
-from difftest.oracle.fused.checker import Checker
+from difftest.oracle.fused.oracle import Oracle
 from difftest.oracle.fused.passes import normal
 
 DECODE = "bf16-h128-hkv1-sq1-sk1048576-d512-sinks-kisv-beacons"
@@ -41,15 +41,15 @@ def decode(q: Tensor, k: Tensor, v: Tensor, *, scale: float, sinks: Tensor) -> T
 def lost_tiles(case: Case) -> list[float]:
     """The worst error over its limit when the last 128 rows lose one tile, for 16 tiles in turn."""
     problem = generate(case, DEVICE, normal)
-    screen = Checker(problem, frozenset(), True, 128).screen
+    fused = Oracle(problem, frozenset(), True, 128).fused
     q, keys, ratios = problem.q[0].flatten(0, 1)[-128:], torch.arange(case.seqlen_k, device=DEVICE), []
     future = keys > keys[-128:, None] if case.causal else keys < 0
     for tile in torch.linspace(0, case.kv_tiles - 2, 16).long().tolist():
-        out, hidden = screen.bounds.out.to(q.dtype), future | (keys // 128 == tile)
+        out, hidden = fused.bounds.out.to(q.dtype), future | (keys // 128 == tile)
         out[0].flatten(0, 1)[-128:] = attend(
             q, problem.k[0, -1], problem.v[0, -1], problem.scale, hidden, problem.sinks
         )
-        ratios.append(screen.ratios(out, None)["element"])
+        ratios.append(fused.ratios(out, None)["element"])
     return ratios
 
 

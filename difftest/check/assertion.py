@@ -46,7 +46,7 @@ def assert_attention_close(
     from ..diagnosis.diagnose import diagnose
     from ..inputs.problem import Problem
     from ..oracle.checks import form_fault
-    from ..oracle.fused.checker import Checker
+    from ..oracle.fused.oracle import Oracle
 
     check_problem(q, k, v, sinks)
     declared, normalized = checked_numerics(numerics), values.truth("normalized", normalized)
@@ -61,7 +61,7 @@ def assert_attention_close(
             fault = fault or form_fault("lse", lse, q.shape[:3], torch.float32, q)
         if fault:
             raise AssertionError(str(fault))
-        checker = Checker(problem, declared, normalized, TILE)
+        checker = Oracle(problem, declared, normalized, TILE)
         if not (verdict := checker.clear_pass(outputs)):
             check_finite(q, k, v)
             verdict = checker.exact(outputs)

@@ -13,7 +13,7 @@ from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
 from ..inputs.problem import Problem, generate
 from ..oracle.checks import Verdict, as_bits
-from ..oracle.fused.checker import Checker
+from ..oracle.fused.oracle import Oracle
 from ..oracle.fused.passes import digest, distances, normal
 from ..results.records import Result
 from ..spec.case import Case
@@ -62,7 +62,7 @@ class CaseCheck:
 
     def __init__(self, case: Case, device: torch.device, monitor: Monitor, details: bool = True) -> None:
         self.case, self.device, self.monitor, self._details = case, device, monitor, details
-        self._checkers: dict[tuple[object, ...], Checker] = {}
+        self._checkers: dict[tuple[object, ...], Oracle] = {}
         self._outputs: dict[str, Tensor] = {}
 
     @cached_property
@@ -108,7 +108,7 @@ class CaseCheck:
                 Explainer(impl, case, self.problem, checker.exact, self.monitor).explain(
                     result, called, verdict, call
                 )
-        kept = checker.unspoiled(outputs)["out"] if outputs else None
+        kept = checker.without_nan_spread(outputs)["out"] if outputs else None
         if kept is not None and self._details:
             self._measure(result, outputs | {"out": kept}, declared)
         for x in {*called.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
@@ -133,10 +133,10 @@ class CaseCheck:
             return [f"it declines the call to compare with: {str(error).strip()[:300]}"]
         return []
 
-    def oracle(self, declared: Declaration) -> Checker:
+    def oracle(self, declared: Declaration) -> Oracle:
         key = (declared.numerics, declared.normalized, declared.tile_n)
         if key not in self._checkers:
-            self._checkers[key] = Checker(self.problem, *key)
+            self._checkers[key] = Oracle(self.problem, *key)
         return self._checkers[key]
 
     def _renew(self) -> bool:

@@ -61,7 +61,7 @@ class Explainer:
         dense = not (case.packed or case.page_size or case.dtype == "fp8")
         strided = [buffers[name] for name in "qkv" if dense and name in buffers]
         context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
-        clean = self.oracle.unspoiled(outputs)
+        clean = self.oracle.without_nan_spread(outputs)
         return diagnose(
             self.problem, self.oracle, verdict, clean, self.impl.declared, strided, explain, context
         )

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ..adapter.call import Outputs
 from ..adapter.declaration import GRADIENTS, Declaration
-from ..oracle.fused.checker import Checker
+from ..oracle.fused.oracle import Oracle
 from ..oracle.fused.structures import ROW
 
 Pairs = dict[str, tuple[Tensor, Tensor]]  # an output and its reference, by the prefix of their metrics
 
 
 def exact_pairs(
-    outputs: Outputs, declared: Declaration, checker_for: Callable[[Declaration], Checker]
+    outputs: Outputs, declared: Declaration, checker_for: Callable[[Declaration], Oracle]
 ) -> Pairs:
     """Pairs each output with a reference that no declaration moves, so that two revisions can be compared."""
     plain = replace(declared, numerics=frozenset())
@@ -29,9 +29,9 @@ def exact_pairs(
         scale = normal.abs().amax(-1, keepdim=True) / right.abs().amax(-1, keepdim=True)
         scale.nan_to_num_(nan=1.0, posinf=1.0)
         pairs = {prefix: (normal + (x - right) * scale, normal) for prefix, (x, _) in pairs.items()}
-    if (lse := checker_for(declared).unspoiled(outputs).get("lse")) is not None:
-        screen = checker.screen
-        exact = screen.bounds.rows[:, ROW.index("lse")] if screen else checker.exact.judge.reference.lse
+    if (lse := checker_for(declared).without_nan_spread(outputs).get("lse")) is not None:
+        fused = checker.fused
+        exact = fused.bounds.rows[:, ROW.index("lse")] if fused else checker.exact.reference.lse
         exact = exact.reshape(lse.shape)
         # Relative beyond 1, since fp32 holds a large LSE less finely. A row with no key has -inf.
         error = torch.where(lse == exact, 0.0, (lse - exact) / exact.abs().clamp(1, 1e300))

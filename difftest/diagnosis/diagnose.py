@@ -1,4 +1,4 @@
-"""From a failed verdict to a cause, a place and a map."""
+"""Finds the cause of a wrong output, says where it is wrong, and maps its errors."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,9 @@ from torch import Tensor
 from ..adapter.declaration import GRADIENTS, Declaration
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict
-from ..oracle.exact import NAMES, ExactOracle
+from ..oracle.exact import ExactOracle
 from ..oracle.locate import place
+from ..results.failures import OUTPUT_NAMES
 from . import (
     fp8,
     gradients,
@@ -78,41 +79,60 @@ def diagnose(
     explain: bool = True,
     context: Context | None = None,
 ) -> Diagnosis:
-    """For outputs of the right form. The subject is the first that is wrong: O, the LSE, a gradient."""
-    judge, out, lse = oracle.judge, outputs["out"], outputs.get("lse")
-    reference, forward = judge.reference, verdict.failures.keys() - set(GRADIENTS)
-    context = context or Context()
-    if not forward:
-        wrong = {name: outputs[name] for name in GRADIENTS if name in verdict.failures}
-        return _of_gradients(problem, oracle, wrong, declared, context, explain)
-    if lse is not None and forward == {"lse"}:
-        of, tensors = (
-            "lse",
-            (lse[..., None], reference.lse, reference.lse_limit, judge.lse_ratios(lse)[..., None]),
-        )
-    else:
-        of, tensors = "output", (out, reference.out, reference.limit, judge.ratios(out))
-    if max(x.numel() for x in (out, *problem.tensors.values())) <= _ON_THE_CPU:
+    """Diagnoses the first that is wrong of O, the LSE and the gradients. All must have the right form."""
+    context, reference = context or Context(), oracle.reference
+    forward = verdict.failures.keys() - set(GRADIENTS)
+    wrong = [name for name in GRADIENTS if name in verdict.failures]
+    name = wrong[0] if not forward else "lse" if "lse" in outputs and forward == {"lse"} else "out"
+    of = "output" if name == "out" else name
+    if forward and max(x.numel() for x in (outputs["out"], *problem.tensors.values())) <= _ON_THE_CPU:
         problem = problem.cpu()
-    got, right, limit, ratios = (x.to(problem.q.device) for x in tensors)
-    evidence = Evidence(
-        *(problem, of, got, right, limit, ratios),
-        *(declared.numerics, declared.normalized, declared.tile_m, declared.tile_n, strided, context),
-    )
+
+    def evidence_of(name: str) -> Any:
+        tensors = (outputs[name], *oracle.expected(name), oracle.ratios(name, outputs[name]))
+        if not forward:
+            return GradientEvidence(problem, name, *tensors, reference.out, reference.lse, declared, context)
+        got, right, bound, ratios = (
+            (x[..., None] if name == "lse" else x).to(problem.q.device) for x in tensors
+        )
+        options = (declared.numerics, declared.normalized, declared.tile_m, declared.tile_n)
+        return Evidence(problem, of, got, right, bound, ratios, *options, strided, context)
+
+    evidence = evidence_of(name)
     where = place(evidence.wrong, declared.tile_m) if evidence.wrong.any() else ""
-    where = f"where: {'the LSE' if of == 'lse' else 'the output'}, {where or 'throughout'}"
-    picture = error_map(ratios, of)
+    where = f"where: {OUTPUT_NAMES[name]}, {where or 'throughout'}"
+    picture = error_map(evidence.ratios.view(1, -1, 1, 1) if name == "dsinks" else evidence.ratios, of)
     if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
-        findings = _findings(evidence, _HYPOTHESES, _FINDERS)
-        if not findings:
-            evidence.odd_tiles = True
-            findings = _findings(evidence, _BY_TILE, (precision.roundings, special.special_values))
+        cause, lines = (
+            _explain(evidence) if forward else _explain_gradients(evidence, map(evidence_of, wrong[1:]))
+        )
     except (MemoryError, torch.OutOfMemoryError):
-        return Diagnosis(UNEXPLAINED, [_NO_MEMORY, where], picture)
-    cause, lines = _conclusion(findings, of.replace("lse", "LSE"), "the output")
+        cause, lines = UNEXPLAINED, [_NO_MEMORY]
     return Diagnosis(cause, [*lines, where], picture)
+
+
+def _explain(evidence: Evidence) -> tuple[str, list[str]]:
+    if not (findings := _findings(evidence, _HYPOTHESES, _FINDERS)):
+        evidence.odd_tiles = True
+        findings = _findings(evidence, _BY_TILE, (precision.roundings, special.special_values))
+    return _conclusion(findings, evidence.of.replace("lse", "LSE"), "the output")
+
+
+def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidence]) -> tuple[str, list[str]]:
+    """The cause for the first wrong gradient. Its text names each other one that it explains too."""
+    hypotheses = [] if first.name == "dsinks" else [x for family in gradients.FAMILIES for x in family(first)]
+    found = _fitting(hypotheses, first.test)
+    for finding in sink_gradient.findings(first) if first.name == "dsinks" else ():
+        found.setdefault(finding.cause, finding)
+    findings = _best(found | {finding.cause: finding for finding in gradients.special_values(first)})
+    cause, lines = _conclusion(findings, OUTPUT_NAMES[first.name].removeprefix("the "), "it")
+    if cause != UNEXPLAINED:
+        same = [hypothesis for hypothesis in hypotheses if hypothesis.text == findings[0].text]
+        named = [first, *(x for x in others if x.name != "dsinks" and any(map(x.test, same)))]
+        lines[0] = f"{', '.join(OUTPUT_NAMES[x.name] for x in named)}: {lines[0]}"
+    return cause, lines
 
 
 def _conclusion(findings: list[Finding], subject: str, whole: str) -> tuple[str, list[str]]:
@@ -123,46 +143,6 @@ def _conclusion(findings: list[Finding], subject: str, whole: str) -> tuple[str,
         return UNEXPLAINED, [headline, *(f"  - {finding.text}" for finding in findings)]
     ((cause, text, partial),) = findings
     return cause, [text + f", in part of {whole}" * partial]
-
-
-def _of_gradients(
-    problem: Problem,
-    oracle: ExactOracle,
-    wrong: dict[str, Tensor],
-    declared: Declaration,
-    context: Context,
-    explain: bool,
-) -> Diagnosis:
-    reference = oracle.judge.reference
-
-    def evidence_of(name: str) -> GradientEvidence:
-        tensors = (wrong[name], *oracle.gradients[name], oracle.gradient_ratios(name, wrong[name]))
-        return GradientEvidence(problem, name, *tensors, reference.out, reference.lse, declared, context)
-
-    name, *others = wrong
-    evidence = evidence_of(name)
-    where = f"where: {NAMES[name]}, {place(evidence.wrong, declared.tile_m) or 'throughout'}"
-    picture = error_map(evidence.ratios.view(1, -1, 1, 1) if name == "dsinks" else evidence.ratios, name)
-    if not explain:
-        return Diagnosis(UNEXPLAINED, [where], picture)
-    try:
-        hypotheses = (
-            [] if name == "dsinks" else [s for family in gradients.FAMILIES for s in family(evidence)]
-        )
-        found = _fitting(hypotheses, evidence.test)
-        for finding in sink_gradient.findings(evidence) if name == "dsinks" else ():
-            found.setdefault(finding.cause, finding)
-        found |= {finding.cause: finding for finding in gradients.special_values(evidence)}
-        findings, named = _best(found), [name]
-        if len(findings) == 1:
-            same = [hypothesis for hypothesis in hypotheses if hypothesis.text == findings[0].text]
-            named += [x for x in others if x != "dsinks" and any(map(evidence_of(x).test, same))]
-    except (MemoryError, torch.OutOfMemoryError):
-        return Diagnosis(UNEXPLAINED, [_NO_MEMORY, where], picture)
-    cause, lines = _conclusion(findings, NAMES[name].removeprefix("the "), "it")
-    if cause != UNEXPLAINED:
-        lines[0] = f"{', '.join(NAMES[x] for x in named)}: {lines[0]}"
-    return Diagnosis(cause, [*lines, where], picture)
 
 
 def _fitting(
@@ -178,7 +158,7 @@ def _fitting(
 
 
 def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[Finder]) -> list[Finding]:
-    """One for each cause that fits."""
+    """A finding for each cause that fits."""
     hypotheses = (hypothesis for family in families if evidence.probe for hypothesis in family(evidence))
     found = _fitting(hypotheses, evidence.test)
     # An extra rounding is the costliest to test, and cannot pass for a gross error that has a cause.

@@ -22,7 +22,7 @@ M = TypeVar("M", bound=Model)
 
 
 class Hypothesis:
-    """A fault that a kernel may have: `change(model, **arguments)`, or else new values of the model's fields."""
+    """A fault that a kernel may have: `change(model, **arguments)`, or new values of the model's fields."""
 
     def __init__(self, cause: str, text: str, change: Callable[..., Any] | None = None, /, **arguments: Any):
         self.cause, self.text, self._change, self._arguments = cause, text, change, arguments
@@ -39,13 +39,13 @@ class Finding(NamedTuple):
 
 @dataclass
 class Evidence:
-    """`got`, `right`, `limit` and `ratios` are (B, Hq, Sq, columns); an LSE has one column."""
+    """A wrong output or LSE, with its reference and bound. Each is (B, Hq, Sq, columns or 1)."""
 
     problem: Problem
     of: str  # "output" or "lse"
     got: Tensor
     right: Tensor
-    limit: Tensor
+    bound: Tensor
     ratios: Tensor
     numerics: frozenset[str] = frozenset()
     normalized: bool = True
@@ -65,7 +65,7 @@ class Evidence:
 
     @cached_property
     def columns(self) -> Tensor:
-        """Those with a wrong number. A fault may be confined to them."""
+        """Flags of the columns with a wrong number. A fault may be confined to them."""
         return (self.wrong & self.got.isfinite()).flatten(0, 2).any(0)
 
     @property
@@ -85,7 +85,7 @@ class Evidence:
         return x[rows.batch, rows.head, rows.positions]
 
     @cached_property
-    def _badness(self) -> Tensor:
+    def _severity(self) -> Tensor:
         """The share of each row that is wrong, and a little for how wrong. 0 if it is not finite."""
         worst = self.ratios.nan_to_num(0.0, 1e30).amax(-1).log1p().clamp(max=50)
         return (self.wrong.double().mean(-1) + worst / 100) * self.got.isfinite().all(-1)
@@ -93,11 +93,11 @@ class Evidence:
     @cached_property
     def probe(self) -> Rows | None:
         """The worst rows of the worst head, on which hypotheses are fitted and screened."""
-        badness = self._badness
-        if not badness.any():
+        severity = self._severity
+        if not severity.any():
             return None
-        batch, head = divmod(int(badness.amax(-1).argmax()), badness.shape[1])
-        worst = badness[batch, head].topk(min(_PROBE_ROWS, badness.shape[2]))
+        batch, head = divmod(int(severity.amax(-1).argmax()), severity.shape[1])
+        worst = severity[batch, head].topk(min(_PROBE_ROWS, severity.shape[2]))
         return self.rows(batch, head, worst.indices[worst.values >= worst.values[0] / 2].sort().values)
 
     @cached_property
@@ -105,9 +105,9 @@ class Evidence:
         """All the rows, or in a large problem a spread of wrong and of right ones."""
         wrong, heads_q = self.wrong_rows.flatten(0, 1), self.wrong.shape[1]
         budget = max(_MOST_LOGITS // self.problem.k.shape[2], _PROBE_ROWS)
-        heads = both_kinds(wrong.any(-1), min(_MOST_HEADS, max(2, budget // 64)))
+        heads = wrong_and_right(wrong.any(-1), min(_MOST_HEADS, max(2, budget // 64)))
         return [
-            self.rows(head // heads_q, head % heads_q, both_kinds(wrong[head], budget // len(heads)))
+            self.rows(head // heads_q, head % heads_q, wrong_and_right(wrong[head], budget // len(heads)))
             for head in heads.tolist()
         ]
 
@@ -121,40 +121,41 @@ class Evidence:
         return self.misfit(self.probe) if self.probe else 0.0
 
     def test(self, hypothesis: Hypothesis) -> Finding | None:
-        """It must put every wrong row within rounding, and take most of the error away."""
+        """A finding, if the hypothesis puts each wrong row within its bound and removes most error."""
         if self.probe is None or not self.misfit(hypothesis.apply(self.probe)) < 0.5 * self._probe_misfit:
             return None
         support, everywhere = 0.0, True
         for rows in (self.probe, *self.sample):
             faulty, got, wrong = hypothesis.apply(rows), self.at(rows, self.got), self.at(rows, self.wrong)
-            predicted, limit = faulty.predict(self.of), faulty.limit(self.of)
-            fits = (excess_error(got, predicted) <= limit) | (got == predicted.to(got.dtype))
+            predicted, bound = faulty.predict(self.of), faulty.bound(self.of)
+            fits = (excess_error(got, predicted) <= bound) | (got == predicted.to(got.dtype))
             # Where the fault leaves a row with no key, a kernel may give anything.
             fits |= faulty.hidden.all(-1, keepdim=True) & ~rows.hidden.all(-1, keepdim=True) & ~got.isfinite()
             if not (fits | ~(wrong | wrong.any(-1, keepdim=True) & self.columns)).all():
                 return None
             everywhere &= bool(fits.all())
             if rows is not self.probe:
-                support += luck(got, self.at(rows, self.right), limit, wrong)
+                support += significance(got, self.at(rows, self.right), bound, wrong)
         if support < NEEDED[self.of]:
             return None
         return Finding(hypothesis.cause, hypothesis.text, partial=not everywhere)
 
 
-def luck(got: Tensor, right: Tensor, limit: Tensor, wrong: Tensor) -> float:
-    """In nats, how unlikely a guess is to come within `limit` of the wrong values."""
-    window = limit + torch.finfo(got.dtype).eps * got.abs() / 2
+def significance(got: Tensor, right: Tensor, bound: Tensor, wrong: Tensor) -> float:
+    """In nats, how unlikely a guess is to come within `bound` of the wrong values."""
+    window = bound + torch.finfo(got.dtype).eps * got.abs() / 2
     return float(((got - right).abs() / window).log().nan_to_num(0.0)[wrong].clamp(0, _MOST_FROM_ONE).sum())
 
 
-def spread(indices: Tensor, count: int) -> Tensor:
-    """At most `count` of them, with the first and the last."""
+def evenly_spaced(indices: Tensor, count: int) -> Tensor:
+    """At most `count` of the indices, with the first and the last."""
     if len(indices) <= count:
         return indices
     return indices[torch.linspace(0, len(indices) - 1, count, dtype=torch.float64).round().long()]
 
 
-def both_kinds(wrong: Tensor, count: int) -> Tensor:
+def wrong_and_right(wrong: Tensor, count: int) -> Tensor:
+    """At most `count` indices, of which a quarter are right ones if there are so many."""
     bad, good = wrong.nonzero()[:, 0], (~wrong).nonzero()[:, 0]
-    bad = spread(bad, count - min(len(good), count // 4))
-    return torch.cat([bad, spread(good, count - len(bad))]).sort().values
+    bad = evenly_spaced(bad, count - min(len(good), count // 4))
+    return torch.cat([bad, evenly_spaced(good, count - len(bad))]).sort().values

@@ -12,14 +12,14 @@ from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
 from ..oracle.logits import compute_logits, modifiers_of, precision_of, softcap_slope
 from .context import Context
-from .evidence import NEEDED, Finding, Hypothesis, both_kinds, luck
+from .evidence import NEEDED, Finding, Hypothesis, significance, wrong_and_right
 from .model import Model
 
 _PROBE, _MOST_HEADS, _MOST_LOGITS = 8, 4, 2**17
 
 
 @dataclass(frozen=True)
-class Patch(Model):
+class GradientBlock(Model):
     """The rows and keys behind part of a gradient: all keys for dQ, and all rows of a group for dK and dV."""
 
     heads: Tensor  # of each row
@@ -48,15 +48,18 @@ class Patch(Model):
         return sums[0] * self.gain, sums[1].sqrt() * abs(self.gain)
 
 
+Placed = tuple[GradientBlock, tuple[int, int, Tensor]]  # with its index in the gradient
+
+
 @dataclass
 class GradientEvidence:
-    """`got`, `right`, `limit` and `ratios` have the shape of the gradient."""
+    """A wrong gradient, with its reference and bound in the same shape."""
 
     problem: Problem
     name: str
     got: Tensor
     right: Tensor
-    limit: Tensor
+    bound: Tensor
     ratios: Tensor
     out: Tensor  # the right one, as is the LSE
     lse: Tensor
@@ -80,8 +83,8 @@ class GradientEvidence:
     def group(self) -> int:
         return self.problem.q.shape[1] // self.problem.k.shape[1]
 
-    def _patch(self, flat_head: int, lines: Tensor) -> tuple[Patch, tuple[int, int, Tensor]]:
-        """For these rows of the gradient, with their place in it."""
+    def _block(self, flat_head: int, lines: Tensor) -> Placed:
+        """The block behind these rows of the gradient, and their place in it."""
         problem, (batch, head) = self.problem, divmod(flat_head, self.got.shape[1])
         rows, keys = (torch.arange(x.shape[2], device=lines.device) for x in (problem.q, problem.k))
         if self.name == "dq":
@@ -100,50 +103,50 @@ class GradientEvidence:
             modifiers_of(problem, batch, heads, positions, keys),
         )
         saved = (out, lse.nan_to_num(neginf=math.inf), delta, s, softcap_slope(s, problem.softcap))
-        return Patch(problem, batch, positions, at, heads, q.double(), k, v, dout.double(), *saved), (
+        return GradientBlock(problem, batch, positions, at, heads, q.double(), k, v, dout.double(), *saved), (
             batch,
             head,
             lines,
         )
 
     @cached_property
-    def probe(self) -> tuple[Patch, tuple[int, int, Tensor]]:
+    def probe(self) -> Placed:
         """The worst rows of the worst head, on which hypotheses are screened."""
-        badness = self.wrong.double().mean(-1).flatten(0, 1)
-        head = int(badness.amax(-1).argmax())
-        worst = badness[head].topk(min(_PROBE, badness.shape[1]))
-        return self._patch(head, worst.indices[worst.values > 0].sort().values)
+        severity = self.wrong.double().mean(-1).flatten(0, 1)
+        head = int(severity.amax(-1).argmax())
+        worst = severity[head].topk(min(_PROBE, severity.shape[1]))
+        return self._block(head, worst.indices[worst.values > 0].sort().values)
 
     @cached_property
-    def _sample(self) -> list[tuple[Patch, tuple[int, int, Tensor]]]:
+    def _sample(self) -> list[Placed]:
         wrong = self.wrong.any(-1).flatten(0, 1)
         across = self.problem.k.shape[2] if self.name == "dq" else self.group * self.problem.q.shape[2]
         count = max(_PROBE, _MOST_LOGITS // across)
-        heads = both_kinds(wrong.any(-1), _MOST_HEADS).tolist()
-        return [self._patch(head, both_kinds(wrong[head], count)) for head in heads]
+        heads = wrong_and_right(wrong.any(-1), _MOST_HEADS).tolist()
+        return [self._block(head, wrong_and_right(wrong[head], count)) for head in heads]
 
     def test(self, hypothesis: Hypothesis) -> Finding | None:
         """As `Evidence.test`. The terms of a faulty gradient round as those of the right one do."""
         if not self.got[self.wrong].isfinite().all():
             return None
-        patch, place = self.probe
+        block, place = self.probe
         left, before = (
             excess_error(self.got[place], x).norm()
-            for x in (hypothesis.apply(patch).predict(self.name)[0], self.right[place])
+            for x in (hypothesis.apply(block).predict(self.name)[0], self.right[place])
         )
         if not left < 0.5 * before:
             return None
         support, everywhere, u = 0.0, True, precision_of(self.problem).rounding
-        for patch, place in (self.probe, *self._sample):
-            faulty, got, wrong = hypothesis.apply(patch), self.got[place], self.wrong[place]
+        for block, place in (self.probe, *self._sample):
+            faulty, got, wrong = hypothesis.apply(block), self.got[place], self.wrong[place]
             predicted, terms = faulty.predict(self.name)
-            limit = torch.maximum(self.limit[place] * abs(faulty.gain), 8 * u * terms + u * predicted.abs())
-            fits = excess_error(got, predicted) <= limit
+            bound = torch.maximum(self.bound[place] * abs(faulty.gain), 8 * u * terms + u * predicted.abs())
+            fits = excess_error(got, predicted) <= bound
             if not (fits | ~wrong.any(-1, keepdim=True)).all():
                 return None
             everywhere &= bool(fits.all())
-            if patch is not self.probe[0]:
-                support += luck(got, self.right[place], limit, wrong)
+            if block is not self.probe[0]:
+                support += significance(got, self.right[place], bound, wrong)
         return (
             Finding(hypothesis.cause, hypothesis.text, not everywhere)
             if support >= NEEDED["output"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..oracle.logits import LOG2E
 from .context import dense_strides, restrided
 from .evidence import Finding, Hypothesis
-from .gradient_model import GradientEvidence, Patch
+from .gradient_model import GradientBlock, GradientEvidence
 from .mask_tensor import biases_ignored
 
 _FIT_ABOVE, _OVERFLOW, _MOST_TILES = 8.0, 88.7, 8
@@ -50,7 +50,7 @@ def factors(evidence: GradientEvidence) -> Iterator[Hypothesis]:
 
 def deltas(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     delta, group, width = evidence.delta, evidence.group, evidence.out.shape[3]
-    mistakes: dict[str, Callable[[Patch], Tensor]] = {
+    mistakes: dict[str, Callable[[GradientBlock], Tensor]] = {
         "is left out": lambda x: 0 * x.delta,
         "is added, and not subtracted": lambda x: -x.delta,
         "is that of the first head": lambda x: delta[x.batch, 0, x.positions],
@@ -63,32 +63,32 @@ def deltas(evidence: GradientEvidence) -> Iterator[Hypothesis]:
             lambda x, n: (x.dout * x.out)[:, :n].sum(-1, keepdim=True), n=count
         )
     for words, pick in mistakes.items() if evidence.name != "dv" else ():
-        yield Hypothesis("gradient_delta", f"delta, the sum of dO O, {words}", _setting("delta", pick))
+        yield Hypothesis("gradient_delta", f"delta, the sum of dO O, {words}", _set, delta=pick)
 
 
-def _setting(field: str, pick: Callable[[Patch], Any]) -> Callable[[Patch], Patch]:
-    return lambda patch: patch.but(**{field: pick(patch)})
+def _set(block: GradientBlock, **picks: Callable[[GradientBlock], Any]) -> GradientBlock:
+    return block.but(**{field: pick(block) for field, pick in picks.items()})
 
 
 def weights(evidence: GradientEvidence) -> Iterator[Hypothesis]:
-    """About P, which the backward pass computes again from the LSE."""
+    """Hypotheses about P, which the backward pass computes again from the LSE."""
     problem, again = evidence.problem, "the backward pass"
     for factor, words in ((LOG2E, "has log2(e) once too often"), (1 / LOG2E, "enters exp2 without log2(e)")):
         pick = partial(lambda x, by: x.lse * by, by=factor)
-        yield Hypothesis("lse_base", f"in {again}, the LSE {words}", _setting("lse", pick))
+        yield Hypothesis("lse_base", f"in {again}, the LSE {words}", _set, lse=pick)
     text = f"precision is lost: {again} reads an LSE that is rounded to the input dtype"
-    yield Hypothesis("precision", text, _setting("lse", lambda x: x.lse.to(problem.q.dtype).double()))
+    yield Hypothesis("precision", text, _set, lse=lambda x: x.lse.to(problem.q.dtype).double())
     if (sinks := problem.sinks) is not None:
 
-        def without_sink(x: Patch) -> Tensor:
+        def without_sink(x: GradientBlock) -> Tensor:
             lse = x.lse + (-(sinks[x.heads, None] - x.lse).exp()).log1p()
             return lse.nan_to_num(math.inf, neginf=math.inf)
 
-        yield Hypothesis("sink", f"{again} leaves the sink out of P", _setting("lse", without_sink))
+        yield Hypothesis("sink", f"{again} leaves the sink out of P", _set, lse=without_sink)
     if problem.softcap:
         yield Hypothesis("softcap", "the softcap's derivative is left out", slope=1.0)
         text = "the softcap's derivative takes the capped logit for the tanh"
-        yield Hypothesis("softcap", text, _setting("slope", lambda x: 1 - x.logits.square()))
+        yield Hypothesis("softcap", text, _set, slope=lambda x: 1 - x.logits.square())
         text = f"{again} ignores the softcap"
         yield Hypothesis("softcap", text, lambda x: x.but(logits=x.q @ x.k.T * problem.scale, slope=1.0))
 
@@ -103,30 +103,32 @@ def masks(evidence: GradientEvidence) -> Iterator[Hypothesis]:
         (problem.causal and problem.window, "both masks", {"causal": False, "window": None}),
     ):
         if given:
-            yield Hypothesis("mask_ignored", f"the backward pass ignores {words}", Patch.as_if, **changes)
+            yield Hypothesis(
+                "mask_ignored", f"the backward pass ignores {words}", GradientBlock.as_if, **changes
+            )
     yield from biases_ignored(evidence.probe[0], "the backward pass ignores {}")
     if not (problem.causal or problem.window):
         return
     text = f"the backward pass aligns the mask {'bottom-right' if problem.top_left else 'top-left'}"
-    yield Hypothesis("mask_alignment", text, Patch.as_if, top_left=not problem.top_left)
+    yield Hypothesis("mask_alignment", text, GradientBlock.as_if, top_left=not problem.top_left)
     edges = {"right": "the mask's right edge"}
     if problem.window:
         edges |= {"left": "the window's left edge", "shift": "the whole mask"}
     for edge, words in edges.items():
         for step in (1, -1):
             text = f"in the backward pass, {words} is off by one"
-            yield Hypothesis("mask_off_by_one", text, Patch.band_moved, **{edge: step})
+            yield Hypothesis("mask_off_by_one", text, GradientBlock.band_moved, **{edge: step})
 
 
-def _tile_dropped(patch: Patch, of_keys: bool, tile: int, index: int) -> Patch:
-    """An index of -1 is the last tile, if there are several."""
-    places = patch.modifiers.keys if of_keys else patch.positions[:, None]
-    length = patch.band.seqlen_k if of_keys else patch.band.seqlen_q
-    return patch.but(times=places // tile != (index if index >= 0 else (length - 1) // tile or -1))
+def _tile_dropped(block: GradientBlock, of_keys: bool, tile: int, index: int) -> GradientBlock:
+    """Drops one tile. An index of -1 is the last tile, if there are several."""
+    places = block.modifiers.keys if of_keys else block.positions[:, None]
+    length = block.band.seqlen_k if of_keys else block.band.seqlen_q
+    return block.but(times=places // tile != (index if index >= 0 else (length - 1) // tile or -1))
 
 
 def terms(evidence: GradientEvidence) -> Iterator[Hypothesis]:
-    """About what is summed: tiles, and the query heads of a group."""
+    """Hypotheses about what is summed: tiles, and the query heads of a group."""
     of_keys, group, declared = evidence.name == "dq", evidence.group, evidence.declared
     noun, length = ("keys", evidence.problem.k.shape[2]) if of_keys else ("queries", evidence.out.shape[2])
     for tile in dict.fromkeys((declared.tile_n if of_keys else declared.tile_m, 128, 64, 32)):
@@ -137,12 +139,12 @@ def terms(evidence: GradientEvidence) -> Iterator[Hypothesis]:
     for member, words in ((0, "first"), (group - 1, "last")) if group > 1 and not of_keys else ():
         pick = partial(lambda x, member: x.heads[:, None] % group == member, member=member)
         text = f"only the {words} query head of each group counts, and not their sum"
-        yield Hypothesis("gradient_group", text, _setting("times", pick))
+        yield Hypothesis("gradient_group", text, _set, times=pick)
 
 
-def _with_dout(patch: Patch, dout: Tensor) -> Patch:
-    read = dout[patch.batch, patch.heads.to(dout.device), patch.positions.to(dout.device)].to(patch.dout)
-    return patch.but(dout=read, delta=(read * patch.out).sum(-1, keepdim=True))
+def _with_dout(block: GradientBlock, dout: Tensor) -> GradientBlock:
+    read = dout[block.batch, block.heads.to(dout.device), block.positions.to(dout.device)].to(block.dout)
+    return block.but(dout=read, delta=(read * block.out).sum(-1, keepdim=True))
 
 
 def strides(evidence: GradientEvidence) -> Iterator[Hypothesis]:
@@ -159,7 +161,7 @@ FAMILIES = (factors, deltas, weights, masks, terms, strides)
 
 
 def special_values(evidence: GradientEvidence) -> Iterator[Finding]:
-    """Zeros and NaNs say little, so a cause must predict exactly where they are."""
+    """Findings about zeros and NaNs. These say little, so a cause must predict exactly where they are."""
     got, wrong, problem = evidence.got, evidence.wrong, evidence.problem
     if not got[wrong].any() and wrong.sum() > 1:
         yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")
@@ -183,7 +185,7 @@ def special_values(evidence: GradientEvidence) -> Iterator[Finding]:
 
 
 def _finite_at_logits_of_zero(evidence: GradientEvidence) -> bool:
-    """When every row is NaN, only another call can show that the low logits are why."""
+    """Whether dQ is finite for a Q of zeros. If every row is NaN, only this shows that low logits are why."""
     if (rerun := evidence.context.rerun) is None:
         return False
     dq = rerun(replace(evidence.problem, q=torch.zeros_like(evidence.problem.q))).get("dq")

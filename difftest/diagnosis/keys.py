@@ -190,7 +190,7 @@ def _ranges(keys: int, tiles: list[int], device: torch.device) -> tuple[Tensor, 
 
 
 def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
-    """Counting some keys n times leaves a residual that is linear in n, so prefix sums find them."""
+    """Ranges of keys that count 0 or 2 times. The residual is linear in that, so prefix sums find them."""
     if (probe := evidence.probe) is None or (keys := len(probe.k)) < 2:
         return
     s, lse = probe.logits.values, probe.predict("lse")
@@ -223,13 +223,8 @@ def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
                 # With all the weight in the range, this would only be a factor on the output.
                 if (times or not o) and (p[:, start:stop].sum(-1) > 0.9 * p.sum(-1)).all():
                     continue
-                place = (
-                    ""
-                    if o and total
-                    else " in P V, though not in the row sum"
-                    if o
-                    else " in the row sum alone"
-                )
+                alone = " in P V, though not in the row sum" if o else " in the row sum alone"
+                place = "" if o and total else alone
                 text = f"{_name(start, stop, keys, evidence.tile_n)} is {words}{place}"
                 yield Hypothesis(
                     cause, text, _counted, start=start, stop=stop, times=times, in_o=o, in_sum=total

@@ -1,7 +1,7 @@
 """A small picture of where an output is wrong, to store with its result.
 
-A cell is one digit, for the worst error over its limit in a block: 0 is within the limit, n is up to
-4^n times the limit, 8 is anything more, and 9 is NaN, infinite or unwritten.
+A cell is one digit, for the worst error/bound in a block: 0 is within the bound, n is up to
+4^n times the bound, 8 is anything more, and 9 is NaN, infinite or unwritten.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ def _digits(levels: Tensor, row_step: int, column_step: int) -> list[str]:
 
 
 def error_map(ratios: Tensor, of: str) -> dict[str, Any]:
-    """`ratios` is (B, Hq, Sq, columns), and `of` is "output" or "lse".
+    """The map of `ratios`, which is (B, Hq, Sq, columns), and `of` is "output" or "lse".
 
     `grid` has a string for each `row_step` rows, with a digit for each `column_step` columns, over all
     heads. `heads` has a digit for each `head_step` heads, and `batch` for each `batch_step` entries.

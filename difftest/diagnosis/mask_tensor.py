@@ -31,7 +31,7 @@ def _misread(evidence: Evidence, mask: Tensor) -> Iterator[tuple[str, Tensor | N
 
 
 def _reading(rows: Rows, mask: Tensor) -> Rows:
-    """Only this head's part is copied from the device."""
+    """With another mask. Only this head's part is copied from the device."""
     return rows.as_if(
         mask=mask[rows.batch % len(mask), rows.head % mask.shape[1]][None, None].to(rows.k.device)
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..inputs.storage import packed, unpacked
 from ..oracle.checks import excess_error
-from .evidence import Evidence, Finding, spread
+from .evidence import Evidence, Finding, evenly_spaced
 
 _MOST_ROWS, _MOST_PAIRS = 256, 2**24
 
@@ -26,24 +26,24 @@ def _rule(places: list[int], origins: list[int], noun: str) -> str:
     return ", ".join(f"{noun} {a} holds {noun} {b}" for a, b in shown[:3]) + ", ..." * bool(shown[3:])
 
 
-def _origins(got: Tensor, right: Tensor, limit: Tensor) -> Tensor | None:
+def _origins(got: Tensor, right: Tensor, bound: Tensor) -> Tensor | None:
     """For each row of `got`, the row of `right` that it matches. Most must match no second row."""
-    units = limit.amax(0).clamp(min=1e-300)
+    units = bound.amax(0).clamp(min=1e-300)
     distances = torch.cdist(got.double() / units, right / units).nan_to_num(torch.inf)
     best = distances.topk(min(2, len(right)), largest=False).indices
-    fits = (excess_error(got[:, None].expand(-1, best.shape[1], -1), right[best]) <= limit[best]).all(-1)
+    fits = (excess_error(got[:, None].expand(-1, best.shape[1], -1), right[best]) <= bound[best]).all(-1)
     return best[:, 0] if fits[:, 0].all() and fits[:, 1:].sum() <= len(got) // 4 else None
 
 
 def columns(evidence: Evidence) -> Iterator[Finding]:
-    rows = spread(evidence.wrong_rows.flatten().nonzero()[:, 0], 4 * _MOST_ROWS)
-    got, right, limit = (x.flatten(0, 2)[rows].T for x in (evidence.got, evidence.right, evidence.limit))
+    rows = evenly_spaced(evidence.wrong_rows.flatten().nonzero()[:, 0], 4 * _MOST_ROWS)
+    got, right, bound = (x.flatten(0, 2)[rows].T for x in (evidence.got, evidence.right, evidence.bound))
     places = evidence.columns.nonzero()[:, 0]
     if len(right) < 2 or len(places) * len(rows) < 16 or not got.isfinite().all() or not got[places].any():
         return
     if len(rows) == 1:
         return
-    if (origins := _origins(got[places], right, limit)) is not None:
+    if (origins := _origins(got[places], right, bound)) is not None:
         rule = _rule(places.tolist(), origins.tolist(), "column")
         yield Finding("columns_permuted", f"the columns of the output are permuted: {rule}")
 
@@ -51,12 +51,12 @@ def columns(evidence: Evidence) -> Iterator[Finding]:
 def rows(evidence: Evidence) -> Iterator[Finding]:
     shape = evidence.got.shape[:3]
     count = min(_MOST_ROWS, max(4, _MOST_PAIRS // shape.numel()))
-    places = spread(evidence.wrong_rows.flatten().nonzero()[:, 0], count)
-    got, right, limit = (x.flatten(0, 2) for x in (evidence.got, evidence.right, evidence.limit))
+    places = evenly_spaced(evidence.wrong_rows.flatten().nonzero()[:, 0], count)
+    got, right, bound = (x.flatten(0, 2) for x in (evidence.got, evidence.right, evidence.bound))
     if evidence.of == "lse":
         yield from _lse(evidence)
     elif len(places) > 1 and got.shape[1] >= 4 and got[places].isfinite().all() and got[places].any(-1).all():
-        if (origins := _origins(got[places], right, limit)) is None:
+        if (origins := _origins(got[places], right, bound)) is None:
             return
         here, there = torch.unravel_index(places, shape), torch.unravel_index(origins, shape)
         moved = [axis for axis in range(3) if (here[axis] != there[axis]).sum() > len(places) // 4]
@@ -80,9 +80,9 @@ def rows(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _lse(evidence: Evidence) -> Iterator[Finding]:
-    """One number can match any row by luck, so only regular rules are tried."""
-    got, right, limit, wrong = (
-        x[..., 0] for x in (evidence.got, evidence.right, evidence.limit, evidence.wrong)
+    """Misplaced LSEs. One number can match any row by chance, so only regular rules are tried."""
+    got, right, bound, wrong = (
+        x[..., 0] for x in (evidence.got, evidence.right, evidence.bound, evidence.wrong)
     )
     if wrong.sum() < 3:
         return
@@ -92,7 +92,7 @@ def _lse(evidence: Evidence) -> Iterator[Finding]:
         leaders = (row // size * size, (row // size * size + size - 1).clamp(max=length - 1))
         if length > 1 and size > 1 and torch.equal(got, got[..., leaders[0]]) and got.isfinite().any():
             span = "head" if size >= length else f"{size} rows"
-            fit = [((got - right[..., i]).abs() <= limit[..., i]) | (got == right[..., i]) for i in leaders]
+            fit = [((got - right[..., i]).abs() <= bound[..., i]) | (got == right[..., i]) for i in leaders]
             whose = ": the first row's" if fit[0].all() else ": the last row's" if fit[1].all() else ""
             if whose or (size >= length and got.ne(0).any()):
                 yield Finding(
@@ -111,5 +111,5 @@ def _lse(evidence: Evidence) -> Iterator[Finding]:
             packed(x, queries).mT.reshape(1, heads, -1), queries, x.clone()
         )
     for words, move in layouts.items():
-        if (((got - move(right)).abs() <= move(limit)) | (got == move(right))).all():
+        if (((got - move(right)).abs() <= move(bound)) | (got == move(right))).all():
             yield Finding("lse_misplaced", f"the LSE has right values in the wrong places: {words}")

@@ -123,16 +123,16 @@ class Rows(Model):
         filler = 0.0 if of != "lse" else -math.inf if sinks is None else float(sinks[self.head])
         return found.masked_fill(self.positions[:, None] >= self.band.seqlen_q, filler)
 
-    def limit(self, of: str) -> Tensor:
+    def bound(self, of: str) -> Tensor:
         """How far rounding can take a kernel with these faults from `predict`."""
         for_o, _, divisor = self._weights()
         logits = self.logits._replace(values=for_o, visible=for_o.isfinite().sum(-1, keepdim=True))
         moments, precision = (self.v, self.v.abs(), self.v.square()), precision_of(self.problem)
         plain = reference_block(logits, moments, None, precision, True, 0)
         if of == "lse":
-            return 1.5 * plain.lse_limit + 2.0**-22 * self.predict(of).abs().nan_to_num(posinf=0.0)
+            return 1.5 * plain.lse_bound + 2.0**-22 * self.predict(of).abs().nan_to_num(posinf=0.0)
         gain = (plain.lse - divisor).exp()
-        return gain * (plain.limit + (2 * logits.error).clamp(max=20).expm1() * plain.out.abs()) + 2.0**-120
+        return gain * (plain.bound + (2 * logits.error).clamp(max=20).expm1() * plain.out.abs()) + 2.0**-120
 
 
 def _effects(at: Modifiers) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..oracle.numerics import NUMERICS
-from .evidence import Evidence, Finding, Hypothesis, spread
+from .evidence import Evidence, Finding, Hypothesis, evenly_spaced
 from .model import Rows, running_maxima
 from .softmax import LAZY
 
@@ -51,7 +51,7 @@ def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
 
 
 def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
-    """These change the right answer in a known way, so they are tested like any other hypothesis."""
+    """Roundings of inputs or logits. They change the reference in a known way, so need no replay."""
     for names in () if evidence.numerics else _DECLARABLE:
         text = (
             f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; "
@@ -122,7 +122,7 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         return
     if evidence.of == "lse":
         for words, narrow in _NARROW.items():
-            close = (got - right).abs() <= evidence.limit + torch.finfo(narrow).eps * right.abs()
+            close = (got - right).abs() <= evidence.bound + torch.finfo(narrow).eps * right.abs()
             if got.numel() > 1 and torch.equal(got, _round(got, narrow)) and (close | (got == right)).all():
                 yield Finding("precision", f"precision is lost: the LSE is rounded to {words}")
                 return
@@ -133,15 +133,17 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
     heads = sorted(evidence.sample, key=lambda rows: -int(evidence.at(rows, evidence.wrong).sum()))
     worst = evidence.at(heads[0], evidence.wrong).sum(-1).argsort(descending=True, stable=True)
     probe = evidence.rows(
-        heads[0].batch, heads[0].head, heads[0].positions[torch.cat([worst[:8], spread(worst[8:], 8)])]
+        heads[0].batch, heads[0].head, heads[0].positions[torch.cat([worst[:8], evenly_spaced(worst[8:], 8)])]
     )
 
     def agrees(rows: Rows, replayed: Tensor) -> bool:
         kernel = evidence.at(rows, got)
         # fp32 outputs never agree bit for bit.
-        same = (kernel == replayed) | ((kernel - replayed).abs() <= evidence.at(rows, evidence.limit) / 8)
-        telling = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
-        return bool(same.double().mean() >= _AGREEMENT and same[telling].sum() >= _AGREEMENT * telling.sum())
+        same = (kernel == replayed) | ((kernel - replayed).abs() <= evidence.at(rows, evidence.bound) / 8)
+        decisive = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
+        return bool(
+            same.double().mean() >= _AGREEMENT and same[decisive].sum() >= _AGREEMENT * decisive.sum()
+        )
 
     walks = (
         [] if evidence.odd_tiles else list(itertools.product(evidence.tiles[:1], (0.0, LAZY), (False, True)))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..oracle.checks import excess_error
 from ..oracle.logits import LOG2E
-from .evidence import NEEDED, Finding, luck
+from .evidence import NEEDED, Finding, significance
 from .gradient_model import GradientEvidence
 from .gradients import known_factors
 
@@ -40,7 +40,7 @@ def _predictions(evidence: GradientEvidence) -> Iterator[tuple[str, str, Tensor,
 def findings(evidence: GradientEvidence) -> Iterator[Finding]:
     got = evidence.got
     for cause, text, terms, gain in _predictions(evidence):
-        limit = evidence.limit * gain * _SHARE_OF_THE_BOUND
-        fits = (excess_error(got, terms.sum((0, 2))) <= limit).all()
-        if fits and luck(got, evidence.right, limit, evidence.wrong) >= NEEDED["lse"]:
+        bound = evidence.bound * gain * _SHARE_OF_THE_BOUND
+        fits = (excess_error(got, terms.sum((0, 2))) <= bound).all()
+        if fits and significance(got, evidence.right, bound, evidence.wrong) >= NEEDED["lse"]:
             yield Finding(cause, text)

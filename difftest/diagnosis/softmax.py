@@ -34,7 +34,7 @@ def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
 def _misrescaled(
     rows: Rows, tile: int, backward: bool, threshold: float, *, o: bool, total: bool, late: bool = False
 ) -> Rows:
-    """A tile that misses its rescales keeps too much weight. One that is rescaled late has too little."""
+    """Gives a tile too much weight if it misses its rescales, or too little if it is rescaled late."""
 
     def reweigh(s: Tensor) -> tuple[Tensor, Tensor]:
         m = running_maxima(s, tile, backward, threshold)
@@ -64,10 +64,8 @@ def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
     grows = "when the row maximum grows"
     for tile, backward, threshold, words in walks(evidence):
         wrong = partial(_misrescaled, tile=tile, backward=backward, threshold=threshold)
-        yield Hypothesis("o_not_rescaled", f"O is not rescaled {grows} ({words})", wrong, o=True, total=False)
-        yield Hypothesis(
-            "sum_not_rescaled", f"the row sum is not rescaled {grows} ({words})", wrong, o=False, total=True
-        )
+        for cause, what, o in (("o_not_rescaled", "O", True), ("sum_not_rescaled", "the row sum", False)):
+            yield Hypothesis(cause, f"{what} is not rescaled {grows} ({words})", wrong, o=o, total=not o)
         if tile in (evidence.tile_n, 64) or not (backward or threshold):
             text = f"neither O nor the row sum is rescaled {grows} ({words})"
             yield Hypothesis("nothing_rescaled", text, wrong, o=True, total=True)
@@ -89,17 +87,14 @@ def division(evidence: Evidence) -> Iterator[Hypothesis]:
         return
     undivided = "the output is left unnormalised, not divided by the row sum"
     if evidence.normalized:
-        yield Hypothesis(
-            "unnormalized", f"{undivided}; if that is intended, declare normalized=False", normalized=False
-        )
-        yield Hypothesis(
-            "unnormalized", f"{undivided}, and no maximum is subtracted", divisor=lambda x: 0 * x.peak
-        )
+        text = f"{undivided}; if that is intended, declare normalized=False"
+        yield Hypothesis("unnormalized", text, normalized=False)
+        text = f"{undivided}, and no maximum is subtracted"
+        yield Hypothesis("unnormalized", text, divisor=lambda x: 0 * x.peak)
         yield Hypothesis("row_sum", "O is divided by the row sum twice", divisor=lambda x: 2 * x.lse - x.peak)
     else:
-        yield Hypothesis(
-            "normalized", "the output is divided by the row sum, though declared not to be", normalized=True
-        )
+        text = "the output is divided by the row sum, though declared not to be"
+        yield Hypothesis("normalized", text, normalized=True)
     for backward in (False, True):
         stale = partial(_stale, tile=evidence.tile_n, backward=backward)
         if evidence.normalized:
@@ -117,16 +112,10 @@ def division(evidence: Evidence) -> Iterator[Hypothesis]:
         text = f"the output is {gain:.4g} times the right one"
         yield Hypothesis("gain", text, lambda rows, by: rows.but(v=rows.v * by), by=gain)
     sums = (probe.predict("lse") - probe.logits.values.amax(-1, keepdim=True)).exp()[:, 0]
-    if (
-        evidence.normalized
-        and len(gains) > 2
-        and 0 < (extra := float(((1 / gains - 1) * sums).median())) <= 1.1
-    ):
-        yield Hypothesis(
-            "row_sum",
-            f"about {extra:.2g} is added to the row sum",
-            divisor=lambda x: torch.logaddexp(x.lse, x.peak + math.log(extra)),
-        )
+    extra = float(((1 / gains - 1) * sums).median())
+    if evidence.normalized and len(gains) > 2 and 0 < extra <= 1.1:
+        text = f"about {extra:.2g} is added to the row sum"
+        yield Hypothesis("row_sum", text, divisor=lambda x: torch.logaddexp(x.lse, x.peak + math.log(extra)))
 
 
 def _fitted_scale(evidence: Evidence, probe: Rows, guesses: list[float]) -> float:
@@ -209,32 +198,22 @@ def lse(evidence: Evidence) -> Iterator[Hypothesis]:
     if evidence.of != "lse":
         return
     scale = evidence.problem.scale or 1.0
-    mistakes: list[tuple[str, str, Callable[[Softmax], Tensor]]] = [
-        ("lse_base", "is in base 2; if that is intended, declare lse_base=2", lambda x: x.lse * LOG2E),
-        (
-            "lse_base",
-            "is in base 10; if that is intended, declare lse_base=10",
-            lambda x: x.lse / math.log(10),
-        ),
-        ("lse_base", "is multiplied by ln(2) once too often: check lse_base", lambda x: x.lse / LOG2E),
-        (
-            "lse_base",
-            "adds a maximum in base 2 to a natural logarithm",
-            lambda x: x.lse + x.peak * (LOG2E - 1),
-        ),
-        (
-            "lse_base",
-            "adds a natural maximum to a logarithm in base 2",
-            lambda x: x.peak + (x.lse - x.peak) * LOG2E,
-        ),
-        ("lse_formula", "lacks the row maximum", lambda x: x.lse - x.peak),
-        ("lse_formula", "is the row maximum alone", lambda x: x.peak),
-        ("lse_formula", "has a maximum that is not scaled", lambda x: x.lse + x.peak * (1 / scale - 1)),
-        ("lse_formula", "has the row sum, and not its logarithm", lambda x: x.peak + (x.lse - x.peak).exp()),
-        ("lse_formula", "has the wrong sign", lambda x: -x.lse),
-    ]
-    for cause, words, formula in mistakes:
-        yield Hypothesis(cause, f"the LSE {words}", lse=formula)
+    bases: dict[str, Callable[[Softmax], Tensor]] = {
+        "is in base 2; if that is intended, declare lse_base=2": lambda x: x.lse * LOG2E,
+        "is in base 10; if that is intended, declare lse_base=10": lambda x: x.lse / math.log(10),
+        "is multiplied by ln(2) once too often: check lse_base": lambda x: x.lse / LOG2E,
+        "adds a maximum in base 2 to a natural logarithm": lambda x: x.lse + x.peak * (LOG2E - 1),
+        "adds a natural maximum to a logarithm in base 2": lambda x: x.peak + (x.lse - x.peak) * LOG2E,
+    }
+    formulas: dict[str, Callable[[Softmax], Tensor]] = {
+        "lacks the row maximum": lambda x: x.lse - x.peak,
+        "is the row maximum alone": lambda x: x.peak,
+        "has a maximum that is not scaled": lambda x: x.lse + x.peak * (1 / scale - 1),
+        "has the row sum, and not its logarithm": lambda x: x.peak + (x.lse - x.peak).exp(),
+        "has the wrong sign": lambda x: -x.lse,
+    }
+    for words, formula in (bases | formulas).items():
+        yield Hypothesis("lse_base" if words in bases else "lse_formula", f"the LSE {words}", lse=formula)
     for tile, backward, threshold, words in walks(evidence):
         if threshold:
             text = f"the LSE adds the true maximum to a row sum that never settled to it ({words})"

@@ -16,19 +16,12 @@ Choice = Callable[[Rows], tuple[int, int]]
 def _read(rows: Rows, names: str, choose: Choice) -> Rows:
     batch, head = choose(rows)
     tensors = {name: getattr(rows.problem, name) for name in names}
-    return _with(
-        rows,
-        {
-            name: x[batch % len(x), (rows.head if name == "q" else head) % x.shape[1]]
-            for name, x in tensors.items()
-        },
-    )
+    heads = {name: (rows.head if name == "q" else head) % x.shape[1] for name, x in tensors.items()}
+    return _with(rows, {name: x[batch % len(x), heads[name]] for name, x in tensors.items()})
 
 
-def _with(rows: Rows, matrices: dict[str, Tensor]) -> Rows:
-    return rows.but(
-        **{name: x[rows.positions] if name == "q" else x.double() for name, x in matrices.items()}
-    )
+def _with(rows: Rows, read: dict[str, Tensor]) -> Rows:
+    return rows.but(**{name: x[rows.positions] if name == "q" else x.double() for name, x in read.items()})
 
 
 def heads_and_batch(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -58,13 +51,8 @@ def heads_and_batch(evidence: Evidence) -> Iterator[Hypothesis]:
 
 
 def _restrided(rows: Rows, tensors: dict[str, Tensor]) -> Rows:
-    return _with(
-        rows,
-        {
-            name: x[rows.batch, rows.head if name == "q" else rows.kv_head].to(rows.q.device)
-            for name, x in tensors.items()
-        },
-    )
+    heads = {"q": rows.head, "k": rows.kv_head, "v": rows.kv_head}
+    return _with(rows, {name: x[rows.batch, heads[name]].to(rows.q.device) for name, x in tensors.items()})
 
 
 def strides(evidence: Evidence) -> Iterator[Hypothesis]:

@@ -23,7 +23,7 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
     only_special, zeros = not got[wrong].isfinite().any(), not got[wrong].any()
 
     def over(test: Callable[[Rows], Tensor]) -> Tensor:
-        """The rows that packing leaves out are no evidence."""
+        """The test's flags for the sample, without the rows beyond a sequence's length."""
         return torch.cat([test(rows)[rows.positions < rows.band.seqlen_q] for rows in sample])
 
     broken = over(lambda rows: ~evidence.at(rows, got).isfinite().all(-1))

@@ -1,4 +1,4 @@
-"""Hypotheses about split-KV: how the keys are dealt out, and how the partial results are combined."""
+"""Hypotheses about split-KV: how the keys are divided, and how the partial results are combined."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -39,6 +39,10 @@ def _in_base(lses: Tensor, factor: float) -> Tensor:
     return top + (lses - top) * factor
 
 
+def _first_alone(lses: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lses[:, :1], (0, lses.shape[1] - 1), value=-math.inf)
+
+
 def _remainder_dropped(rows: Rows, count: int, tile: int) -> Rows:
     kept = max(1, -(-rows.band.seqlen_k // tile) // count) * count * tile
     return rows.but(hidden=rows.hidden | (rows.keys >= kept))
@@ -74,7 +78,7 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     ]
     if evidence.of == "lse":
         text = "the LSE is that of the first split alone"
-        weights.append(("split_combine", text, lambda x: x.index_fill(1, _after_first(x), -math.inf)))
+        weights.append(("split_combine", text, _first_alone))
     mistakes: list[tuple[str, str, Callable[..., Rows]]] = [
         *((cause, text, partial(_reweighed, weigh=weigh)) for cause, text, weigh in weights),
         (
@@ -90,7 +94,3 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
         for cause, text, apply in mistakes:
             words = f"{text} (assuming tiles of {tile} keys)"
             yield Hypothesis(cause, words, apply, count=count, tile=tile)
-
-
-def _after_first(x: Tensor) -> Tensor:
-    return torch.arange(1, x.shape[1], device=x.device)

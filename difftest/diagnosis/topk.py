@@ -40,12 +40,9 @@ def topk(evidence: Evidence) -> Iterator[Hypothesis]:
     yield Hypothesis("topk_unused", text, lambda rows: rows.with_zero_keys(_unused(rows)))
 
     slots = indices.shape[-1]
+    before_first_unused = indices.where(indices.cummin(-1).values >= 0, -1)
     mistakes: list[tuple[str, str, Tensor | None]] = [
-        (
-            "topk_unused",
-            "after a row's first -1 are dropped",
-            indices.where(indices.cummin(-1).values >= 0, -1),
-        ),
+        ("topk_unused", "after a row's first -1 are dropped", before_first_unused),
         ("topk_unused", "of key 0 are taken for unused slots", indices.where(indices > 0, -1)),
         ("topk_misread", "are ignored", None),
         ("topk_misread", "of the first row are used for every row", indices[:, :1].expand_as(indices)),

@@ -14,7 +14,7 @@ _LOGITS = {"cpu": 2**18, "cuda": 2**24}
 
 
 class Block(NamedTuple):
-    """Consecutive query heads share a KV head, so they are rows of that head; see `by_kv_head`."""
+    """Some rows of some KV heads. The rows of a KV head are those of all its query heads."""
 
     heads: slice
     rows: slice
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 def by_kv_head(problem: Problem, x: Tensor) -> Tensor:
-    """From (B, H, S, columns) to (B * Hkv, rows, columns)."""
+    """Reshapes (B, H, S, columns) to (B * Hkv, rows, columns)."""
     return x.reshape(problem.k.shape[0] * problem.k.shape[1], -1, x.shape[-1])
 
 

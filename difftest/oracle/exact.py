@@ -1,4 +1,4 @@
-"""All the checks on the numbers that one call returns."""
+"""The pass rule: an output passes when rounding alone explains its distance from the reference."""
 
 from functools import cached_property
 
@@ -7,74 +7,123 @@ from torch import Tensor
 
 from ..inputs.problem import Problem
 from ..results.failures import OUTPUT_NAMES, Code, Failure
-from .checks import Judge, Verdict, excess_error, record
-from .gradients import Gradient, compute_gradients
-from .locate import locate
-from .nan_spread import spoiled_by_nan
+from .checks import Verdict, bias_bound, excess_error, form_fault, record
+from .gradients import Expected, compute_gradients
+from .locate import count, locate
+from .nan_spread import nan_spread
 from .reference import compute_reference
-
-NAMES = OUTPUT_NAMES
 
 
 class ExactOracle:
-    """Outputs are given by name, in the one convention, and with the right shapes and dtypes."""
+    """Checks one call's outputs, given by name and in the one convention. A NaN fails every comparison."""
 
     def __init__(self, problem: Problem, numerics: frozenset[str], normalized: bool, tile_n: int) -> None:
         self._problem, self._numerics = problem, numerics
-        self.judge = Judge(compute_reference(problem, numerics, normalized, tile_n), problem.q.dtype)
-        self._spoiled = problem.nan and spoiled_by_nan(problem, *problem.nan)
+        self.reference = compute_reference(problem, numerics, normalized, tile_n)
+        self._nan = problem.nan and nan_spread(problem, *problem.nan)
 
     @cached_property
-    def gradients(self) -> dict[str, Gradient]:
-        return compute_gradients(self._problem, self.judge.reference, self._numerics)
+    def gradients(self) -> dict[str, Expected]:
+        return compute_gradients(self._problem, self.reference, self._numerics)
+
+    def expected(self, name: str) -> Expected:
+        """The right values and the bound for "out", "lse" or a gradient, in its shape."""
+        ref = self.reference
+        if name == "lse":
+            return Expected(ref.lse[..., 0], ref.lse_bound[..., 0])
+        return Expected(ref.out, ref.bound) if name == "out" else self.gradients[name]
+
+    def ratios(self, name: str, x: Tensor, excess: Tensor | None = None) -> Tensor:
+        """Each element's error/bound. It is NaN or infinite where `x` is."""
+        exact, bound = self.expected(name)
+        if name == "lse":
+            return torch.where(x == exact, 0.0, (x - exact).abs() / bound)
+        excess = excess_error(x, exact) if excess is None else excess
+        free = excess == 0
+        if name != "out":  # A gradient that the dtype cannot hold has no right value.
+            free |= exact.abs() + bound >= torch.finfo(x.dtype).max
+        return torch.where(free, 0.0, excess / bound)
 
     def __call__(self, outputs: dict[str, Tensor]) -> Verdict:
-        clean = self.unspoiled(outputs)
-        verdict = self.judge(clean["out"], clean.get("lse"))
+        verdict, ref, clean = Verdict(), self.reference, self.without_nan_spread(outputs)
+        out = clean["out"]
+        fault = form_fault("out", out, ref.out.shape, self._problem.q.dtype, ref.out)
+        if "lse" in clean:
+            fault = fault or form_fault("lse", clean["lse"], ref.out.shape[:3], torch.float32, ref.out)
+        if fault:
+            return Verdict({"form": fault}, malformed=True)
+        if not (finite := out.isfinite()).all():
+            part = "rows that see no key" if (finite | ref.empty).all() else "the output"
+            fault = Failure(Code.NOT_FINITE, "out", {"part": part, "count": count(~finite)})
+        elif (stray := ref.empty & (out != 0)).any():
+            fault = Failure(Code.EMPTY_ROW_NOT_ZERO, "out", {"count": count(stray)})
+        else:
+            excess = excess_error(out, ref.out)
+            record(verdict, "out", self.ratios("out", out, excess), out, ref.out)
+            self._check_bias(verdict, out, excess)
+        if fault:
+            verdict.failures["form"] = fault
+        for name in sorted(clean, key=lambda name: name != "lse"):
+            if name == "lse" or (name != "out" and self._problem.dout is not None):
+                record(verdict, name, self.ratios(name, clean[name]), clean[name], self.expected(name).exact)
         if lost := self.lost_nan(outputs["out"]):
             verdict.failures["form"] = lost
-        if self._problem.dout is None:
-            return verdict
-        for name in (name for name in outputs if name not in ("out", "lse")):
-            ratios = self.gradient_ratios(name, outputs[name])
-            record(verdict, name, ratios, outputs[name], self.gradients[name].exact)
         return verdict
 
-    def unspoiled(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """With the right values wherever an input's NaN may have spread."""
-        if not self._spoiled:
+    def _check_bias(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
+        ref = self.reference
+        if not self._distinct_rows:
+            return
+        signed = (out.double() - ref.out).sign_() * ref.out.sign() * excess / ref.deviation
+        bias, bound = float(signed[ref.averaged[..., 0]].mean()), bias_bound(self._distinct_rows)
+        verdict.ratios["bias"] = abs(bias) / bound
+        if not abs(bias) <= bound:
+            data = {"direction": "away from" if bias > 0 else "toward", "ratio": abs(bias) / bound}
+            verdict.failures["bias"] = Failure(Code.BIASED, "out", data)
+
+    @cached_property
+    def _distinct_rows(self) -> int:
+        """The number of samples of the bias. Identical rows round identically, so they count once."""
+        ref = self.reference
+        return len((ref.lse + ref.out.sum(-1, keepdim=True))[ref.averaged].float().unique())
+
+    def without_nan_spread(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs, with the right values wherever an input's NaN may have spread."""
+        if not self._nan:
             return outputs
-        reference, allowed = self.judge.reference, self._spoiled.allowed
+        reference, allowed = self.reference, self._nan.allowed
         clean = {"out": torch.where(allowed, reference.out.to(outputs["out"].dtype), outputs["out"])}
         if "lse" in outputs:
             clean["lse"] = torch.where(allowed.any(-1), reference.lse[..., 0].float(), outputs["lse"])
         return clean
 
     def lost_nan(self, out: Tensor) -> Failure | None:
-        if not (
-            self._spoiled and self._problem.nan and (lost := self._spoiled.required & ~out.isnan()).any()
-        ):
+        """A failure if the output has a number where an input's NaN must show."""
+        if not (self._nan and self._problem.nan and (lost := self._nan.required & ~out.isnan()).any()):
             return None
         name, element = self._problem.nan
-        data = {
-            "input": name.upper(),
-            "index": list(element),
-            "got": float(out[lost][0]),
-            "where": locate(lost),
-        }
-        return Failure(Code.NAN_LOST, "out", data)
-
-    def gradient_ratios(self, name: str, x: Tensor) -> Tensor:
-        exact, limit = self.gradients[name]
-        excess = excess_error(x, exact)
-        # A gradient that the dtype cannot hold has no right value.
-        free = (excess == 0) | (exact.abs() + limit >= torch.finfo(x.dtype).max)
-        return torch.where(free, 0.0, excess / limit)
+        data = {"input": name.upper(), "index": list(element), "got": float(out[lost][0])}
+        return Failure(Code.NAN_LOST, "out", data | {"where": locate(lost)})
 
     def blind_spots(self, names: list[str]) -> list[str]:
-        """The wrong outputs that would pass here too. "zeros" means that the case proves nothing."""
+        """The deliberately wrong outputs that would pass too. "zeros" means that the case proves nothing."""
         gradients = {name: self.gradients[name] for name in names if name not in ("out", "lse")}
-        telling = {name: pair for name, pair in gradients.items() if (pair.exact.abs() > 2.0**-100).any()}
-        blind = [name for name, (exact, limit) in telling.items() if (exact.abs() <= limit).all()]
-        spots = [*self.judge.blind_spots, *(f"zeros in {NAMES[name]}" for name in blind)]
-        return ["zeros", *spots] if blind and len(blind) == len(telling) and "zeros" not in spots else spots
+        nonzero = {name: pair for name, pair in gradients.items() if (pair.exact.abs() > 2.0**-100).any()}
+        blind = [name for name, (exact, bound) in nonzero.items() if (exact.abs() <= bound).all()]
+        spots = [*self._forward_blind_spots, *(f"zeros in {OUTPUT_NAMES[name]}" for name in blind)]
+        return ["zeros", *spots] if blind and len(blind) == len(nonzero) and "zeros" not in spots else spots
+
+    @cached_property
+    def _forward_blind_spots(self) -> list[str]:
+        ref = self.reference
+        wrong = {"zeros": torch.zeros_like(ref.out), "10% too large": ref.out * 1.1}
+        if ref.truncated.any() and not torch.allclose(ref.truncated, ref.out, rtol=1e-12, atol=0):
+            wrong["last tile dropped"] = ref.truncated
+        return [name for name, out in wrong.items() if self._passes(out)] if ref.out.any() else []
+
+    def _passes(self, out: Tensor) -> bool:
+        out, verdict = out.to(self._problem.q.dtype), Verdict()
+        if not ((excess := excess_error(out, self.reference.out)) <= self.reference.bound).all():
+            return False
+        self._check_bias(verdict, out, excess)
+        return not verdict.failures

@@ -15,9 +15,9 @@ from .numerics import Precision
 from .reference import Reference, tie_masses
 
 
-class Gradient(NamedTuple):
+class Expected(NamedTuple):
     exact: Tensor
-    limit: Tensor  # on an element's error, beyond the gradient's own rounding
+    bound: Tensor  # on an element's error, beyond the result's own rounding
 
 
 class _Rows(NamedTuple):
@@ -32,7 +32,7 @@ class _Rows(NamedTuple):
 
 def compute_gradients(
     problem: Problem, reference: Reference, numerics: frozenset[str]
-) -> dict[str, Gradient]:
+) -> dict[str, Expected]:
     """dq, dk, dv, and dsinks if there are sinks. When k is v, dk is the sum of both."""
     assert problem.dout is not None
     precision, rows = precision_of(problem), _rows(problem, reference)
@@ -49,26 +49,27 @@ def compute_gradients(
         dk[:, h] += parts[1]
         dv[:, h] += parts[2]
 
-    def of_keys(sums: Tensor, like: Tensor, more: Tensor | float = 0.0) -> Gradient:
+    def of_keys(sums: Tensor, like: Tensor, more: Tensor | float = 0.0) -> Expected:
         exact, l1, squares, floor = sums[:4]
-        limit = _either(l1, squares, 4) + u * exact.abs() + floor + more + 2.0**-126
-        limit += precision.underflow * group * (group > 1)
-        return Gradient(exact.view(like.shape), limit.view(like.shape))
+        bound = _sum_bound(l1, squares, 4) + u * exact.abs() + floor + more + 2.0**-126
+        bound += precision.underflow * group * (group > 1)
+        return Expected(exact.view(like.shape), bound.view(like.shape))
 
     found = {
-        "dq": Gradient(dq[0].view(problem.q.shape), dq[1].view(problem.q.shape) + 2.0**-126),
-        "dk": of_keys(dk, problem.k, _either(dk[4], dk[5], 1.5)),
+        "dq": Expected(dq[0].view(problem.q.shape), dq[1].view(problem.q.shape) + 2.0**-126),
+        "dk": of_keys(dk, problem.k, _sum_bound(dk[4], dk[5], 1.5)),
         "dv": of_keys(dv, problem.v),
     }
     if problem.k is problem.v:
-        (a, a_limit), (b, b_limit) = found["dk"], found.pop("dv")
-        found["dk"] = Gradient(a + b, a_limit + b_limit + u * (a.abs() + b.abs()) + 2 * precision.underflow)
+        (a, a_bound), (b, b_bound) = found["dk"], found.pop("dv")
+        found["dk"] = Expected(a + b, a_bound + b_bound + u * (a.abs() + b.abs()) + 2 * precision.underflow)
     if problem.sinks is not None:
         found["dsinks"] = _of_sinks(problem, problem.sinks, rows, precision)
     return found
 
 
-def _either(l1: Tensor, squares: Tensor, deviations: float) -> Tensor:
+def _sum_bound(l1: Tensor, squares: Tensor, deviations: float) -> Tensor:
+    """A bound on a sum of errors: their 1-norm, or some multiple of their 2-norm if that is less."""
     return torch.minimum(l1, deviations * squares.sqrt())
 
 
@@ -76,11 +77,11 @@ def _rows(problem: Problem, reference: Reference) -> _Rows:
     assert problem.dout is not None
     precision, dout, o = precision_of(problem), problem.dout.double(), reference.out
     # The kernel takes delta from its own output, which is rounded.
-    terms = dout.abs() * (reference.limit + precision.rounding * o.abs())
-    delta_error = _either(terms.sum(-1, keepdim=True), terms.square().sum(-1, keepdim=True), 4)
+    terms = dout.abs() * (reference.bound + precision.rounding * o.abs())
+    delta_error = _sum_bound(terms.sum(-1, keepdim=True), terms.square().sum(-1, keepdim=True), 4)
     delta_error += (o.shape[-1] / 2 + 4) * 2.0**-23 * (dout * o).abs().sum(-1, keepdim=True)
     lse = reference.lse.nan_to_num(neginf=0.0)
-    weight_error = (reference.lse_limit + 2.0**-22 * lse.abs()).clamp(max=20).expm1()
+    weight_error = (reference.lse_bound + 2.0**-22 * lse.abs()).clamp(max=20).expm1()
     parts = (dout, lse, (dout * o).sum(-1, keepdim=True), delta_error, weight_error)
     return _Rows(*(by_kv_head(problem, x) for x in parts))
 
@@ -88,7 +89,7 @@ def _rows(problem: Problem, reference: Reference) -> _Rows:
 def gradient_block(
     block: Block, rows: _Rows, problem: Problem, precision: Precision, regrouped: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dq with its limit; and for dk and dv, these rows' part of the gradient and of its bound's sums."""
+    """dq with its bound; and for dk and dv, these rows' part of the gradient and of its bound's sums."""
     s, k, (v, v_abs, _), scale = block.logits, block.k, block.moments, problem.scale
     q, dout, u, size = block.q.double(), rows.dout, precision.rounding, abs(scale)
     p = (s.values - rows.lse).exp_()
@@ -112,10 +113,10 @@ def gradient_block(
 
     dq = ds @ k
     copies = (tie_masses(s.values, p) / p).nan_to_num_(nan=0.0).clamp_(max=k.shape[1])
-    dq_limit = _either(random @ k.abs(), (copies * random.square()) @ k.square(), 4) + floor @ k.abs()
+    dq_bound = _sum_bound(random @ k.abs(), (copies * random.square()) @ k.square(), 4) + floor @ k.abs()
     # A wrong delta also passes through the rounding of dS, where the keys no longer cancel.
-    dq_limit += rows.delta_error * ((weights @ k).abs() + (2 * u + steady) * (weights @ k.abs()))
-    dq_limit += rows.weight_error * dq.abs()
+    dq_bound += rows.delta_error * ((weights @ k).abs() + (2 * u + steady) * (weights @ k.abs()))
+    dq_bound += rows.weight_error * dq.abs()
 
     def over_rows(errors: Tensor, x: Tensor) -> list[Tensor]:
         return [errors.mT @ x.abs(), errors.square().mT @ x.square()]
@@ -131,10 +132,10 @@ def gradient_block(
         *over_rows((u + precision.exp + rows.weight_error + regrouped) * p, dout),
         (steady * p + lost).mT @ dout.abs(),
     ]
-    return torch.stack([dq * scale, dq_limit * size]), torch.stack(dk), torch.stack(dv)
+    return torch.stack([dq * scale, dq_bound * size]), torch.stack(dk), torch.stack(dv)
 
 
-def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision) -> Gradient:
+def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision) -> Expected:
     _, lse, delta, delta_error, weight_error = (x.reshape(*problem.q.shape[:3], -1) for x in rows)
     share = (sinks.double()[:, None, None] - lse).exp()
     terms = share * delta
@@ -144,9 +145,9 @@ def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision
 
     steady = (terms[:, 0].numel() / 2 + 8) * 2.0**-23 + 2.0**-21 * sinks.double().abs()
     random, wrong_delta = terms.abs() * (weight_error + precision.exp), share * delta_error
-    limit = _either(total(random), total(random.square()), 4) + steady * total(terms.abs())
-    limit += _either(total(wrong_delta), total(wrong_delta.square()), 1.5) + 2.0**-120 * (
+    bound = _sum_bound(total(random), total(random.square()), 4) + steady * total(terms.abs())
+    bound += _sum_bound(total(wrong_delta), total(wrong_delta.square()), 1.5) + 2.0**-120 * (
         1 + total(delta.abs())
     )
     # Sinks that a kernel keeps in the input dtype get a gradient in it too.
-    return Gradient(-total(terms), limit + precision.rounding * total(terms).abs())
+    return Expected(-total(terms), bound + precision.rounding * total(terms).abs())

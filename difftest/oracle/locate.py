@@ -52,7 +52,7 @@ def _describe(name: str, indices: list[int], size: int, tile: int | None) -> str
 
 
 def place(bad: Tensor, tile_m: int = TILE) -> str:
-    """Such as "heads after the first; rows 96-127 of each tile". An axis with no spared part is left out."""
+    """Such as "heads after the first; rows 96-127 of each tile". A wholly wrong axis is left out."""
     parts = []
     for axis, name in enumerate(_AXES[: bad.dim()] if bad.dim() > 1 else ["heads"]):
         hit = bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(1)

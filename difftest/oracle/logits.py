@@ -205,7 +205,7 @@ def compute_logits(
     hidden: Tensor | None,
     biases: Mapping[str, Tensor],
 ) -> Logits:
-    """The float64 logits of `q`, (heads, rows, D) in the input dtype, and `k`, (heads, keys, D) in float64."""
+    """The logits of `q`, (heads, rows, D) in the input dtype, and `k`, (heads, keys, D) in float64."""
     dtype = q.dtype
     if "prescale_q" in numerics:
         q, scale = (q.float() * scale).to(dtype), 1.0

@@ -9,14 +9,14 @@ from ..inputs.problem import Problem
 from .logits import modifiers_of
 
 
-class Spoiled(NamedTuple):
+class NanSpread(NamedTuple):
     """Flags, in the shape of the output."""
 
     required: Tensor
     allowed: Tensor  # a hidden key's NaN can still spread, through an additive mask or a P of 0
 
 
-def spoiled_by_nan(problem: Problem, name: str, element: tuple[int, ...]) -> Spoiled:
+def nan_spread(problem: Problem, name: str, element: tuple[int, ...]) -> NanSpread:
     batch, head, row, column = element
     device, group = problem.q.device, problem.q.shape[1] // problem.k.shape[1]
     required = torch.zeros(*problem.q.shape[:3], problem.v.shape[3], dtype=torch.bool, device=device)
@@ -30,4 +30,4 @@ def spoiled_by_nan(problem: Problem, name: str, element: tuple[int, ...]) -> Spo
             if (hidden := modifiers_of(problem, batch, each, rows).hidden) is not None:
                 rows = rows[~(hidden.all(-1) if name == "q" else hidden[:, row])]
             required[batch, each, rows, columns] = True
-    return Spoiled(required, allowed)
+    return NanSpread(required, allowed)

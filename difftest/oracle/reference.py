@@ -18,13 +18,13 @@ class Reference:
     """Every field is (B, Hq, Sq, Dv) or (B, Hq, Sq, 1)."""
 
     out: Tensor
-    limit: Tensor  # on an element's error, beyond the output's own rounding
+    bound: Tensor  # on an element's error, beyond the output's own rounding
     deviation: Tensor  # the size that such an error is expected to have
     averaged: Tensor  # rows with enough keys for the bias check
     lse: Tensor
-    lse_limit: Tensor
+    lse_bound: Tensor
     empty: Tensor  # rows that see no key
-    truncated: Tensor  # a decoy: the output without the last tile of keys
+    truncated: Tensor  # deliberately wrong: the output without the last tile of keys
 
 
 def compute_reference(
@@ -89,36 +89,36 @@ def reference_block(
     t_sum = t.sum(-1, keepdim=True)
     # The last term lets a kernel flush fp32 subnormals.
     F = (e_a + 2.0**-21 * M) * L1 + t @ v_abs + 2.0**-126
-    lse_limit = c + precision.exp + e_s + e_a + t_sum + 2.0**-22 * lse.abs().nan_to_num(posinf=0.0)
+    lse_bound = c + precision.exp + e_s + e_a + t_sum + 2.0**-22 * lse.abs().nan_to_num(posinf=0.0)
     cut_off: Tensor | float = 0.0
     if s.noise is not None:
         cut_off = (s.visible / 4 + 8) * precision.narrow * (o.abs() + torch.minimum(L1, 4 * L2))
         F += cut_off
-        lse_limit += s.noise
+        lse_bound += s.noise
     if s.flips is not None:
         moved = p * s.flips.clamp(max=20).expm1()
         share = moved.sum(-1, keepdim=True)
         F += moved @ v_abs + share * (o.abs() if normalized else L1)
-        lse_limit += (s.flips * s.values.isfinite()).amax(-1, keepdim=True).minimum(share)
+        lse_bound += (s.flips * s.values.isfinite()).amax(-1, keepdim=True).minimum(share)
     rounding = u * torch.minimum(L1, 4 * L2)
     truncated = p[..., :cut] @ v[..., :cut, :]
 
     if not normalized:
         row_sum = (total - peak).exp().masked_fill(empty, 0)
-        limit = row_sum * (rounding + (2 * e_s).clamp(max=20).expm1() * L1 + F)
+        bound = row_sum * (rounding + (2 * e_s).clamp(max=20).expm1() * L1 + F)
         averaged = torch.zeros_like(empty)
-        return Reference(row_sum * o, limit, limit, averaged, lse, lse_limit, empty, row_sum * truncated)
+        return Reference(row_sum * o, bound, bound, averaged, lse, lse_bound, empty, row_sum * truncated)
 
     spread = torch.minimum((p @ v_squared - o.square()).clamp_(min=0).sqrt(), L1 + o.abs())
     F += e_s.clamp(max=20).expm1() * spread + t_sum * o.abs()
     return Reference(
         out=o,
-        limit=rounding + c * o.abs() + F,
+        bound=rounding + c * o.abs() + F,
         # A narrow accumulator truncates, so all of its loss may be bias. The bias check allows a tenth.
         deviation=u * (L2 + R * o.abs()) / math.sqrt(3) + F + 9 * cut_off,
         averaged=(R < 0.25) & ~empty,
         lse=lse,
-        lse_limit=lse_limit,
+        lse_bound=lse_bound,
         empty=empty,
         truncated=(truncated / (p[..., :cut].sum(-1, keepdim=True) + p_sink)).nan_to_num_(),
     )

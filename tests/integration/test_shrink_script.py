@@ -235,7 +235,7 @@ def test_its_reference_and_bounds_are_the_oracles(case, declared, monkeypatch):
     settings = its.declared.numerics, its.declared.normalized, 128
     ours = names["ExactOracle"](names["generate"](case, CPU), *settings)
     right = ExactOracle(generate(case, CPU), *settings)
-    torch.testing.assert_close(vars(ours.judge.reference), vars(right.judge.reference), rtol=0, atol=0)
+    torch.testing.assert_close(vars(ours.reference), vars(right.reference), rtol=0, atol=0)
     if case.backward:
         torch.testing.assert_close(ours.gradients, right.gradients, rtol=0, atol=0)
 
@@ -243,7 +243,7 @@ def test_its_reference_and_bounds_are_the_oracles(case, declared, monkeypatch):
 def test_it_holds_only_the_parts_that_its_case_uses():
     parts = {
         "bwd": "def compute_gradients",
-        "nan_q": "def spoiled_by_nan",
+        "nan_q": "def nan_spread",
         "bad_more_keys": "def unrefused",
         "packed": "def storage_packed",
         "page4": "def storage_paged",

@@ -16,7 +16,7 @@ from difftest.inputs import noise
 from difftest.inputs.problem import generate
 from difftest.oracle import checks
 from difftest.oracle.exact import ExactOracle
-from difftest.oracle.fused import checker, launch, passes, reference
+from difftest.oracle.fused import launch, oracle, passes, reference
 from difftest.oracle.fused.structures import ROW
 from difftest.spec.patterns import PATTERNS
 
@@ -62,43 +62,43 @@ def one_thread(tmp_path_factory):
 def device(request, monkeypatch):
     if request.param == "cpu":
         kernels = request.getfixturevalue("one_thread")
-        for module in (checker, passes):
+        for module in (oracle, passes):
             monkeypatch.setattr(module, "kernels_for", lambda device: kernels)
-    assert checker.kernels_for(torch.device(request.param))
+    assert oracle.kernels_for(torch.device(request.param))
     return torch.device(request.param)
 
 
 def compare(case, device, normalized=True):
     problem = generate(case, device)
-    screen, exact = (
-        checker.Checker(problem, NONE, normalized, 128).screen,
+    fast, exact = (
+        oracle.Oracle(problem, NONE, normalized, 128).fused,
         ExactOracle(problem, NONE, normalized, 128),
     )
-    ours, theirs = screen.bounds, exact.judge.reference
-    lse, lse_limit = (ours.rows[:, ROW.index(name)].view(theirs.lse.shape) for name in ("lse", "lse_limit"))
-    assert ((ours.out - theirs.out).abs() <= 1e-6 * theirs.limit).all(), case.id
-    assert ((lse == theirs.lse) | ((lse - theirs.lse).abs() <= 1e-6 * theirs.lse_limit)).all(), case.id
+    ours, theirs = fast.bounds, exact.reference
+    lse, lse_bound = (ours.rows[:, ROW.index(name)].view(theirs.lse.shape) for name in ("lse", "lse_bound"))
+    assert ((ours.out - theirs.out).abs() <= 1e-6 * theirs.bound).all(), case.id
+    assert ((lse == theirs.lse) | ((lse - theirs.lse).abs() <= 1e-6 * theirs.lse_bound)).all(), case.id
     for fused, plain in (
-        (ours.limit, theirs.limit),
+        (ours.bound, theirs.bound),
         (ours.deviation, theirs.deviation),
-        (lse_limit, theirs.lse_limit),
+        (lse_bound, theirs.lse_bound),
     ):
-        assert (fused * checker.CLEAR <= plain).all(), case.id
-        assert (fused >= plain * checker.CLEAR - 1e-30).all(), case.id
-    assert screen.blind_spots in (None, exact.judge.blind_spots), case.id
+        assert (fused * oracle.CLEAR <= plain).all(), case.id
+        assert (fused >= plain * oracle.CLEAR - 1e-30).all(), case.id
+    assert fast.blind_spots in (None, exact.blind_spots(["out"])), case.id
 
     noisy = (
-        theirs.out + theirs.limit * 0.5 * generate(replace(case, pattern="randn"), device).q[..., :1]
+        theirs.out + theirs.bound * 0.5 * generate(replace(case, pattern="randn"), device).q[..., :1]
     ).to(problem.q.dtype)
     outputs = {
         "out": noisy.masked_fill(theirs.empty, 0),
-        "lse": (theirs.lse + 0.4 * theirs.lse_limit)[..., 0].float(),
+        "lse": (theirs.lse + 0.4 * theirs.lse_bound)[..., 0].float(),
     }
-    assert screen.ratios(**outputs) == pytest.approx(exact(outputs).ratios, rel=0.2, abs=0.02), case.id
+    assert fast.ratios(**outputs) == pytest.approx(exact(outputs).ratios, rel=0.2, abs=0.02), case.id
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_the_limits_and_ratios_are_those_of_the_torch_oracle(device, monkeypatch, pattern):
+def test_the_bounds_and_ratios_are_those_of_the_torch_oracle(device, monkeypatch, pattern):
     for number, options in enumerate(OPTIONS):
         monkeypatch.setattr(reference, "_DIRECT_KEYS", 1024 * ((number + ord(pattern[0])) % 2))
         dtype = ("bf16", "fp16")[(number + len(pattern)) % 2]
@@ -131,7 +131,7 @@ def test_every_planted_fault_still_fails(device):
 
 
 def test_a_clear_pass_needs_no_torch_oracle(device, monkeypatch):
-    monkeypatch.setattr(checker, "ExactOracle", None)
+    monkeypatch.setattr(oracle, "ExactOracle", None)
     for case in suite("regression")[::4]:
         assert check(kernel("lse"), case, device.type).status == "pass"
 
@@ -142,7 +142,7 @@ def test_zeros_that_would_pass_are_still_noticed(device):
 
 def test_values_whose_squares_overflow_go_to_the_torch_oracle(device):
     problem = generate(Case.parse("bf16-sq8-sk50-d16"), device)
-    assert checker.Checker(replace(problem, v=problem.v * 2.0**70), NONE, True, 128).screen is None
+    assert oracle.Oracle(replace(problem, v=problem.v * 2.0**70), NONE, True, 128).fused is None
 
 
 def test_noise_has_the_same_bits(device):

@@ -13,22 +13,22 @@ __device__ inline double excess_error(u16 bits, i64 dtype, double exact) {
 
 __device__ inline double sign(double x) { return (x > 0) - (x < 0); }
 
-// Judges `out`, or if that is null, the right output times `gain`. `lse` may be null too.
-KERNEL judge(const u16 *out, double gain, const float *lse, i64 dtype, i64 count, i64 width, const double *exact,
-             const float *limit, const float *deviation, const Row *rows, const unsigned *tally, Judged *results) {
+// Checks `out`, or if that is null, the right output times `gain`. `lse` may be null too.
+KERNEL check(const u16 *out, double gain, const float *lse, i64 dtype, i64 count, i64 width, const double *exact,
+             const float *bounds, const float *deviation, const Row *rows, const unsigned *tally, Checked *results) {
   double malformed = 0, element = 0, bias = 0, averaged = 0, of_lse = 0;
   EACH(i, count * width) {
     double o = exact[i], flags = rows[i / width].flags;
     u16 bits = out ? out[i] : narrowed(o * gain, dtype);
     double value = widened(bits, dtype), x = excess_error(bits, dtype, o);
     malformed += !(fabs(value) < INFINITE) || ((i64)flags & EMPTY && value != 0);
-    if (x != 0) element = Most()(element, x / limit[i]);
+    if (x != 0) element = Most()(element, x / bounds[i]);
     if ((i64)flags & AVERAGED) bias += sign(value - o) * sign(o) * x / deviation[i], averaged++;
   }
   if (lse) EACH(i, count) {
-    if (lse[i] != rows[i].lse) of_lse = Most()(of_lse, fabs(lse[i] - rows[i].lse) / rows[i].lse_limit);
+    if (lse[i] != rows[i].lse) of_lse = Most()(of_lse, fabs(lse[i] - rows[i].lse) / rows[i].lse_bound);
   }
-  Judged result;
+  Checked result;
   result.flags = tally[0], result.distinct = tally[1];
   result.malformed = reduced<Sum>(malformed), result.element = reduced<Most>(element);
   result.bias = reduced<Sum>(bias), result.averaged = reduced<Sum>(averaged), result.lse = reduced<Most>(of_lse);

@@ -70,7 +70,7 @@ def grid(count: int) -> tuple[int, int]:
 
 
 class Kernels:
-    """They must be called while their GPU is the current one."""
+    """The loaded kernels of one GPU, which must be the current one when they are called."""
 
     def __init__(self, device: torch.device) -> None:
         from cuda.bindings import driver
@@ -98,7 +98,7 @@ class Kernels:
         )
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
-        """Of bf16 matrices, in float32."""
+        """The product of bf16 matrices, in float32."""
         return torch.bmm(a, b, torch.float32)
 
 
@@ -114,7 +114,7 @@ def _loaded(index: int) -> Kernels | None:
 
 
 def kernels_for(device: torch.device) -> Kernels | None:
-    """None if torch has to do the work."""
+    """The kernels for this device, or None if torch has to do the work."""
     if device.type != "cuda" or os.environ.get("DIFFTEST_FUSED") == "0":
         return None
     current = torch.cuda.current_device()

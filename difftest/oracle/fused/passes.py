@@ -25,7 +25,7 @@ def normal(seed: int, name: str, shape: Sequence[int], device: torch.device) -> 
 
 
 def distances(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[dict[str, float]]:
-    """With one wait for the GPU."""
+    """`checks.distance` for each pair, with one wait for the GPU."""
     if (kernels := kernels_for(pairs[0][0].device)) is None:
         return [checks.distance(out, other) for out, other in pairs]
     results = []
@@ -52,7 +52,7 @@ def _distance(parts: NDArray[Any], count: int) -> dict[str, float]:
 
 
 def digest(outputs: Iterable[Tensor]) -> str:
-    """Of the bits. A GPU's digests cannot be compared with a CPU's."""
+    """A hash of the bits. A GPU's digests cannot be compared with a CPU's."""
     state, words = hashlib.sha256(), [x.contiguous().flatten().view(torch.int16) for x in outputs]
     if words and words[0].is_cuda:
         state.update(b"".join(checksum.to_bytes(8, "little") for checksum in _checksums(words)))

@@ -137,7 +137,7 @@ KERNEL weigh(Block b, const i64 *sequences, const double *sinks, Four<double> *l
 // e @ |v| beside e @ v^2, `tied` is the same with the ties and v^2, and `tiny` is t @ |v|.
 // `tally` starts as zeros: the flags of all rows, the number of distinct ones, and a hash set of those.
 __device__ void bound_row(const Block &b, const Weighed w, const double *early, const double *late, const float *moments,
-                          const float *tied, const float *tiny, double *out, float *limit, float *deviation,
+                          const float *tied, const float *tiny, double *out, float *bounds, float *deviation,
                           u16 *truncated, Row *rows, unsigned *tally) {
   i64 row = (b.first_head + blockIdx.x / b.rows) * b.group * b.seqlen_q + b.first_row + blockIdx.x % b.rows;
   i64 to = row * b.head_dim_v;
@@ -159,18 +159,18 @@ __device__ void bound_row(const Block &b, const Weighed w, const double *early, 
       most = usual = w.sum * (rounding + drift * L1 + F);
       o *= w.sum, part *= w.sum;
     }
-    out[to + j] = o, limit[to + j] = most, deviation[to + j] = usual, truncated[to + j] = narrowed(part, b.dtype);
-    // A decoy's excess is at least its error less two roundings of it.
+    out[to + j] = o, bounds[to + j] = most, deviation[to + j] = usual, truncated[to + j] = narrowed(part, b.dtype);
+    // A wrong output's excess is at least its error less two roundings of it.
     auto clearly_fails = [&](double x) { return (fabs(x - o) - 4 * b.rounding * fabs(x) - b.underflow) * CLEAR > most; };
     total += o;
-    flags |= (o != 0) * NONZERO | (part != 0) * HAS_DECOY | (fabs(part - o) > 1e-12 * fabs(o)) * DECOY_DIFFERS;
-    flags |= clearly_fails(0) * ZEROS_FAIL | clearly_fails(1.1 * o) * GAIN_FAILS | clearly_fails(part) * DECOY_FAILS;
+    flags |= (o != 0) * NONZERO | (part != 0) * HAS_CUT | (fabs(part - o) > 1e-12 * fabs(o)) * CUT_DIFFERS;
+    flags |= clearly_fails(0) * ZEROS_FAIL | clearly_fails(1.1 * o) * GAIN_FAILS | clearly_fails(part) * CUT_FAILS;
     flags |= !(most + squares + L2 + w.magnitude + fabs(o) < 1e38) * OVERFLOWED;
   }
   total = reduced<Sum>(total), flags = reduced<Any>(flags);
   if (threadIdx.x) return;
   rows[row].lse = w.lse, rows[row].flags = flags;
-  rows[row].lse_limit = c + b.exp + w.error + e_a + w.lost + (w.lse == -INFINITE ? 0 : 0x1p-22 * fabs(w.lse));
+  rows[row].lse_bound = c + b.exp + w.error + e_a + w.lost + (w.lse == -INFINITE ? 0 : 0x1p-22 * fabs(w.lse));
   if (flags & ~tally[0]) atomicOr(tally, flags);
   if (!(flags & AVERAGED)) return;
   unsigned signature = ~__float_as_uint(w.lse + total), *set = tally + 2;
@@ -183,17 +183,17 @@ __device__ void bound_row(const Block &b, const Weighed w, const double *early, 
 }
 
 KERNEL bound(Block b, const Weighed *weighed, const double *early, const double *late, const float *moments,
-             const float *tied, const float *tiny, double *out, float *limit, float *deviation, u16 *truncated,
+             const float *tied, const float *tiny, double *out, float *bounds, float *deviation, u16 *truncated,
              Row *rows, unsigned *tally) {
   i64 at = blockIdx.x * b.head_dim_v;
   bound_row(b, weighed[blockIdx.x], early + at, late + at, moments + 2 * at, tied + at, tiny ? tiny + at : tiny, out,
-            limit, deviation, truncated, rows, tally);
+            bounds, deviation, truncated, rows, tally);
 }
 
 // All the steps for one row, with the products as plain loops. For a small problem, that is quicker than to
 // launch six matrix products. Each row has `stride` bytes of scratch: 14 for a key, and 32 for a column.
 KERNEL direct(Block b, const i64 *sequences, const double *sinks, const u16 *q, const u16 *k, const u16 *v,
-              char *scratch, i64 stride, double *out, float *limit, float *deviation, u16 *truncated, Row *rows,
+              char *scratch, i64 stride, double *out, float *bounds, float *deviation, u16 *truncated, Row *rows,
               unsigned *tally) {
   __shared__ Weighed weighed;
   int keys = b.seqlen_k, dim = b.head_dim, columns = b.head_dim_v;
@@ -231,5 +231,5 @@ KERNEL direct(Block b, const i64 *sequences, const double *sinks, const u16 *q, 
     early[c] = before, late[c] = after, moments[c] = l1, moments[columns + c] = squares, tied[c] = ties;
     lost[c] = flushed;
   }
-  bound_row(b, weighed, early, late, moments, tied, lost, out, limit, deviation, truncated, rows, tally);
+  bound_row(b, weighed, early, late, moments, tied, lost, out, bounds, deviation, truncated, rows, tally);
 }

@@ -28,7 +28,7 @@ class Bounds:
     """As `Reference`, with the output's shape, but for `rows`."""
 
     out: Tensor
-    limit: Tensor
+    bound: Tensor
     deviation: Tensor
     truncated: Tensor  # already rounded
     rows: Tensor  # (rows, structures.ROW)
@@ -45,9 +45,9 @@ def covers(problem: Problem, numerics: frozenset[str]) -> bool:
 def _blank(problem: Problem, block: Block) -> Bounds:
     q, shape = problem.q, (*problem.q.shape[:3], block.head_dim_v)
     dtypes = (torch.float64, torch.float32, torch.float32, q.dtype)
-    out, limit, deviation, truncated = (q.new_empty(shape, dtype=dtype) for dtype in dtypes)
+    out, bound, deviation, truncated = (q.new_empty(shape, dtype=dtype) for dtype in dtypes)
     rows = out.new_empty((block.slots // 2, len(structures.ROW)))
-    return Bounds(out, limit, deviation, truncated, rows, q.new_zeros(2 + block.slots, dtype=torch.int32))
+    return Bounds(out, bound, deviation, truncated, rows, q.new_zeros(2 + block.slots, dtype=torch.int32))
 
 
 def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n: int) -> Bounds:
@@ -146,7 +146,7 @@ def _products(
     k, k_sizes, v, moments = (_part(x, 1, block.first_key, block.width) for x in operands[2:])
     logits, sizes = torch.bmm(q, k.mT), torch.bmm(q_sizes, k_sizes.mT)
     weights = torch.empty_like(sizes)
-    # In bf16, t is below 2^-119. To leave it out only makes the limit smaller.
+    # In bf16, t is below 2^-119. To leave it out only makes the bound smaller.
     tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
     count, width = q.shape[0] * block.rows, block.head_dim_v
     weighed = q.new_empty(count, len(structures.WEIGHED))

@@ -10,12 +10,12 @@ _REALS = "scale softcap rounding exp tanh underflow"
 
 # Records of doubles, which the host sees as the columns of a tensor.
 WEIGHED = "visible magnitude error lse factor sum before_cut ties lost p_sink sink_error".split()  # noqa: SIM905
-ROW = ["lse", "lse_limit", "flags"]
-JUDGED = ["malformed", "element", "bias", "averaged", "lse", "flags", "distinct"]
+ROW = ["lse", "lse_bound", "flags"]
+CHECKED = ["malformed", "element", "bias", "averaged", "lse", "flags", "distinct"]
 APART = ["most", "squares", "ab", "aa", "bb"]
-_FLAGS = "EMPTY AVERAGED NONZERO HAS_DECOY DECOY_DIFFERS ZEROS_FAIL GAIN_FAILS DECOY_FAILS OVERFLOWED"
+_FLAGS = "EMPTY AVERAGED NONZERO HAS_CUT CUT_DIFFERS ZEROS_FAIL GAIN_FAILS CUT_FAILS OVERFLOWED"
 FLAGS = {name: 1 << bit for bit, name in enumerate(_FLAGS.split())}
-# The fused limits differ from torch's by less than this factor; tests/unit/test_fused.py holds them to it.
+# The fused bounds differ from torch's by less than this factor; tests/unit/test_fused.py holds them to it.
 CLEAR = 0.8
 
 
@@ -29,7 +29,7 @@ class Block(ctypes.Structure):
 
 
 def header() -> str:
-    records = {"Weighed": WEIGHED, "Row": ROW, "Judged": JUDGED, "Apart": APART}
+    records = {"Weighed": WEIGHED, "Row": ROW, "Checked": CHECKED, "Apart": APART}
     lines = [
         "#pragma once",
         f"struct Block {{ i64 {', '.join(_INTEGERS.split())}; double {', '.join(_REALS.split())}; }};",

@@ -57,7 +57,7 @@ def _eager(problem: Problem) -> Outputs:
 
 
 def usual_rules(problem: Problem, oracle: ExactOracle) -> dict[str, Rule]:
-    exact = {"out": oracle.judge.reference.out}
+    exact = {"out": oracle.reference.out}
     if problem.dout is not None:
         exact |= {name: gradient.exact for name, gradient in oracle.gradients.items()}
     right, eager = {name: x.to(problem.q.dtype) for name, x in exact.items()}, _eager(problem)
@@ -85,7 +85,9 @@ def usual_rules(problem: Problem, oracle: ExactOracle) -> dict[str, Rule]:
         """Where an input has a NaN, each rule is credited with comparing the NaNs too."""
         return lambda outputs: (
             not oracle.lost_nan(outputs["out"])
-            and all(passes(name, x) for name, x in oracle.unspoiled(outputs).items() if name in exact)
+            and all(
+                passes(name, x) for name, x in oracle.without_nan_spread(outputs).items() if name in exact
+            )
         )
 
     return {COSINE: on_each(cosine), ALLCLOSE: on_each(allclose), FLASH: on_each(flash)}

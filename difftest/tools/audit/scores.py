@@ -1,4 +1,4 @@
-"""The serving kernel's logits. Its masks and biases are the oracle's, applied to the keywords as it read them."""
+"""The serving kernel's logits. It applies the oracle's masks and biases to the keywords as it read them."""
 
 import torch
 from torch import Tensor
