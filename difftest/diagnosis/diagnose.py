@@ -92,9 +92,7 @@ def diagnose(
         tensors = (outputs[name], *oracle.expected(name), oracle.ratios(name, outputs[name]))
         if not forward:
             return GradientEvidence(problem, name, *tensors, reference.out, reference.lse, declared, context)
-        got, right, bound, ratios = (
-            (x[..., None] if name == "lse" else x).to(problem.q.device) for x in tensors
-        )
+        got, right, bound, ratios = (x.reshape(*x.shape[:3], -1).to(problem.q.device) for x in tensors)
         options = (declared.numerics, declared.normalized, declared.tile_m, declared.tile_n)
         return Evidence(problem, of, got, right, bound, ratios, *options, strided, context)
 
@@ -105,9 +103,8 @@ def diagnose(
     if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
-        cause, lines = (
-            _explain(evidence) if forward else _explain_gradients(evidence, map(evidence_of, wrong[1:]))
-        )
+        others = map(evidence_of, wrong[1:])
+        cause, lines = _explain(evidence) if forward else _explain_gradients(evidence, others)
     except (MemoryError, torch.OutOfMemoryError):
         cause, lines = UNEXPLAINED, [_NO_MEMORY]
     return Diagnosis(cause, [*lines, where], picture)
@@ -162,9 +159,8 @@ def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[
     hypotheses = (hypothesis for family in families if evidence.probe for hypothesis in family(evidence))
     found = _fitting(hypotheses, evidence.test)
     # An extra rounding is the costliest to test, and cannot pass for a gross error that has a cause.
-    gross = (
-        any(not finding.partial for finding in found.values()) and evidence.ratios.nan_to_num().max() > _GROSS
-    )
+    explained = any(not finding.partial for finding in found.values())
+    gross = explained and evidence.ratios.nan_to_num().max() > _GROSS
     for finder in finders[bool(gross) :] if evidence.wrong.any() else finders[:1]:
         for finding in finder(evidence):
             if finding.cause not in found or found[finding.cause].partial:
@@ -175,9 +171,8 @@ def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[
 def _best(found: dict[str, Finding]) -> list[Finding]:
     # A fault that also predicts the right rows beats one that doesn't, and a mere description.
     whole = {cause: finding for cause, finding in found.items() if not finding.partial}
-    found = (
-        {cause: finding for cause, finding in whole.items() if cause not in _DESCRIPTIONS} or whole or found
-    )
+    faults = {cause: finding for cause, finding in whole.items() if cause not in _DESCRIPTIONS}
+    found = faults or whole or found
     for cause, wider, words in _IMPLIED:
         if cause in found and wider in found:
             del found[wider]

@@ -85,20 +85,12 @@ class Evidence:
         return x[rows.batch, rows.head, rows.positions]
 
     @cached_property
-    def _severity(self) -> Tensor:
-        """The share of each row that is wrong, and a little for how wrong. 0 if it is not finite."""
-        worst = self.ratios.nan_to_num(0.0, 1e30).amax(-1).log1p().clamp(max=50)
-        return (self.wrong.double().mean(-1) + worst / 100) * self.got.isfinite().all(-1)
-
-    @cached_property
     def probe(self) -> Rows | None:
-        """The worst rows of the worst head, on which hypotheses are fitted and screened."""
-        severity = self._severity
-        if not severity.any():
-            return None
-        batch, head = divmod(int(severity.amax(-1).argmax()), severity.shape[1])
-        worst = severity[batch, head].topk(min(_PROBE_ROWS, severity.shape[2]))
-        return self.rows(batch, head, worst.indices[worst.values >= worst.values[0] / 2].sort().values)
+        """The worst finite rows of the worst head, on which hypotheses are fitted and first tried."""
+        worst = self.ratios.nan_to_num(0.0, 1e30).amax(-1).log1p().clamp(max=50)
+        # The share of each row that is wrong, and a little for how wrong.
+        severity = (self.wrong.double().mean(-1) + worst / 100) * self.got.isfinite().all(-1)
+        return self.rows(*worst_rows(severity, 0.5)) if severity.any() else None
 
     @cached_property
     def sample(self) -> list[Rows]:
@@ -139,6 +131,13 @@ class Evidence:
         if support < NEEDED[self.of]:
             return None
         return Finding(hypothesis.cause, hypothesis.text, partial=not everywhere)
+
+
+def worst_rows(severity: Tensor, share: float) -> tuple[int, int, Tensor]:
+    """The batch entry and head of the worst row, and its worst rows that have this share of that severity."""
+    batch, head = divmod(int(severity.amax(-1).argmax()), severity.shape[1])
+    values, rows = severity[batch, head].topk(min(_PROBE_ROWS, severity.shape[2]))
+    return batch, head, rows[(values > 0) & (values >= values[0] * share)].sort().values
 
 
 def significance(got: Tensor, right: Tensor, bound: Tensor, wrong: Tensor) -> float:

@@ -12,7 +12,7 @@ from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
 from ..oracle.logits import compute_logits, modifiers_of, precision_of, softcap_slope
 from .context import Context
-from .evidence import NEEDED, Finding, Hypothesis, significance, wrong_and_right
+from .evidence import NEEDED, Finding, Hypothesis, significance, worst_rows, wrong_and_right
 from .model import Model
 
 _PROBE, _MOST_HEADS, _MOST_LOGITS = 8, 4, 2**17
@@ -83,9 +83,9 @@ class GradientEvidence:
     def group(self) -> int:
         return self.problem.q.shape[1] // self.problem.k.shape[1]
 
-    def _block(self, flat_head: int, lines: Tensor) -> Placed:
+    def _block(self, batch: int, head: int, lines: Tensor) -> Placed:
         """The block behind these rows of the gradient, and their place in it."""
-        problem, (batch, head) = self.problem, divmod(flat_head, self.got.shape[1])
+        problem = self.problem
         rows, keys = (torch.arange(x.shape[2], device=lines.device) for x in (problem.q, problem.k))
         if self.name == "dq":
             kv_head, heads, positions = head // self.group, 0 * lines + head, lines
@@ -98,24 +98,15 @@ class GradientEvidence:
         )
         k, v = (x[batch, kv_head, keys].double() for x in (problem.k, problem.v))
         options = (problem.scale, problem.softcap, self.declared.numerics, precision_of(problem))
-        s, at = (
-            compute_logits(q, k, *options, None, {}).values,
-            modifiers_of(problem, batch, heads, positions, keys),
-        )
+        s = compute_logits(q, k, *options, None, {}).values
+        where = (batch, positions, modifiers_of(problem, batch, heads, positions, keys), heads)
         saved = (out, lse.nan_to_num(neginf=math.inf), delta, s, softcap_slope(s, problem.softcap))
-        return GradientBlock(problem, batch, positions, at, heads, q.double(), k, v, dout.double(), *saved), (
-            batch,
-            head,
-            lines,
-        )
+        return GradientBlock(problem, *where, q.double(), k, v, dout.double(), *saved), (batch, head, lines)
 
     @cached_property
     def probe(self) -> Placed:
-        """The worst rows of the worst head, on which hypotheses are screened."""
-        severity = self.wrong.double().mean(-1).flatten(0, 1)
-        head = int(severity.amax(-1).argmax())
-        worst = severity[head].topk(min(_PROBE, severity.shape[1]))
-        return self._block(head, worst.indices[worst.values > 0].sort().values)
+        """The worst rows of the worst head, on which hypotheses are first tried."""
+        return self._block(*worst_rows(self.wrong.double().mean(-1), 0))
 
     @cached_property
     def _sample(self) -> list[Placed]:
@@ -123,18 +114,15 @@ class GradientEvidence:
         across = self.problem.k.shape[2] if self.name == "dq" else self.group * self.problem.q.shape[2]
         count = max(_PROBE, _MOST_LOGITS // across)
         heads = wrong_and_right(wrong.any(-1), _MOST_HEADS).tolist()
-        return [self._block(head, wrong_and_right(wrong[head], count)) for head in heads]
+        return [self._block(*divmod(i, self.got.shape[1]), wrong_and_right(wrong[i], count)) for i in heads]
 
     def test(self, hypothesis: Hypothesis) -> Finding | None:
         """As `Evidence.test`. The terms of a faulty gradient round as those of the right one do."""
         if not self.got[self.wrong].isfinite().all():
             return None
         block, place = self.probe
-        left, before = (
-            excess_error(self.got[place], x).norm()
-            for x in (hypothesis.apply(block).predict(self.name)[0], self.right[place])
-        )
-        if not left < 0.5 * before:
+        left = excess_error(self.got[place], hypothesis.apply(block).predict(self.name)[0])
+        if not left.norm() < 0.5 * excess_error(self.got[place], self.right[place]).norm():
             return None
         support, everywhere, u = 0.0, True, precision_of(self.problem).rounding
         for block, place in (self.probe, *self._sample):
@@ -147,8 +135,5 @@ class GradientEvidence:
             everywhere &= bool(fits.all())
             if block is not self.probe[0]:
                 support += significance(got, self.right[place], bound, wrong)
-        return (
-            Finding(hypothesis.cause, hypothesis.text, not everywhere)
-            if support >= NEEDED["output"]
-            else None
-        )
+        finding = Finding(hypothesis.cause, hypothesis.text, partial=not everywhere)
+        return finding if support >= NEEDED["output"] else None

@@ -103,9 +103,8 @@ def masks(evidence: GradientEvidence) -> Iterator[Hypothesis]:
         (problem.causal and problem.window, "both masks", {"causal": False, "window": None}),
     ):
         if given:
-            yield Hypothesis(
-                "mask_ignored", f"the backward pass ignores {words}", GradientBlock.as_if, **changes
-            )
+            text = f"the backward pass ignores {words}"
+            yield Hypothesis("mask_ignored", text, GradientBlock.as_if, **changes)
     yield from biases_ignored(evidence.probe[0], "the backward pass ignores {}")
     if not (problem.causal or problem.window):
         return

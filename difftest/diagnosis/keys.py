@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..oracle.logits import OPEN
 from .evidence import Evidence, Hypothesis
@@ -49,9 +50,8 @@ def masks(evidence: Evidence) -> Iterator[Hypothesis]:
     if problem.window:
         left, right = problem.window
         yield Hypothesis("mask_ignored", "the window's left edge is ignored", Rows.with_band, left=OPEN)
-        yield Hypothesis(
-            "mask_ignored", f"{edge} is ignored", Rows.with_band, right=right if problem.causal else OPEN
-        )
+        other = right if problem.causal else OPEN
+        yield Hypothesis("mask_ignored", f"{edge} is ignored", Rows.with_band, right=other)
         text = "the window's two sides are swapped"
         yield Hypothesis("mask_alignment", text, Rows.with_band, left=right, right=left)
 
@@ -85,9 +85,8 @@ def _edge_dropped(rows: Rows, tile: int, last: bool) -> Rows:
 
 def _unmasked(rows: Rows, where: Tensor) -> Rows:
     """Without the causal mask and the window there. Lengths and a mask tensor still apply."""
-    return rows.but(
-        hidden=rows.hidden & (~where | rows.as_if(causal=False, window=None, indices=None).hidden)
-    )
+    others = rows.as_if(causal=False, window=None, indices=None)
+    return rows.but(hidden=torch.where(where, others.hidden, rows.hidden))
 
 
 def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
@@ -97,9 +96,8 @@ def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
 def _visited_unmasked(rows: Rows, tile_m: int, tile: int) -> Rows:
     top = rows.positions // tile_m * tile_m
     bottom = (top + tile_m).clamp(max=max(1, rows.band.seqlen_q)) - 1
-    start, stop = (
-        ~rows.but(modifiers=replace(rows.modifiers.as_if(mask=None), rows=i)).hidden for i in (top, bottom)
-    )
+    at = rows.modifiers.as_if(mask=None)
+    start, stop = (~rows.but(modifiers=replace(at, rows=i)).hidden for i in (top, bottom))
     first = start.int().argmax(-1, keepdim=True) // tile
     last = torch.where(stop.any(-1), len(rows.k) - 1 - stop.flip(-1).int().argmax(-1), -1)[:, None] // tile
     return _unmasked(rows, (rows.keys // tile >= first) & (rows.keys // tile <= last))
@@ -116,9 +114,7 @@ def _padded(rows: Rows, tile: int, repeat_last: bool) -> Rows:
     k, v = (torch.cat([x[:length], x[length - 1].expand(gap, -1) * repeat_last]) for x in (rows.k, rows.v))
     mask = None if rows.problem.mask is None else rows.problem.mask[..., :length]
     at = replace(rows.modifiers.as_if(mask=mask), keys=torch.arange(len(k), device=k.device))
-    return rows.but(
-        k=k, v=v, biases=at.biases, hidden=torch.nn.functional.pad(rows.hidden[:, :length], (0, gap))
-    )
+    return rows.but(k=k, v=v, biases=at.biases, hidden=pad(rows.hidden[:, :length], (0, gap)))
 
 
 def _last_dropped(rows: Rows, tile: int) -> Rows:
@@ -130,10 +126,8 @@ def edges(evidence: Evidence) -> Iterator[Hypothesis]:
     keys = problem.k.shape[2]
     for tile in (*evidence.tiles, 8):
         for repeat_last in (False, True) if keys % tile or problem.sequences else ():
-            text = (
-                f"the last tile is unmasked: its padded keys count, as "
-                f"{'copies of the last key' if repeat_last else 'zeros'} (assuming tiles of {tile} keys)"
-            )
+            words = f"its padded keys count, as {'copies of the last key' if repeat_last else 'zeros'}"
+            text = f"the last tile is unmasked: {words} (assuming tiles of {tile} keys)"
             yield Hypothesis("tile_unmasked", text, _padded, tile=tile, repeat_last=repeat_last)
         if problem.sequences and tile < keys:
             text = f"each sequence's last, partial tile is dropped (assuming tiles of {tile} keys)"
@@ -200,9 +194,8 @@ def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
         effects = {(True, True): p[..., None]}
     else:
         # A few random directions stand for the columns.
-        mix = torch.randn(probe.v.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(0)).to(
-            probe.v
-        )
+        generator = torch.Generator().manual_seed(0)
+        mix = torch.randn(probe.v.shape[1], _DIRECTIONS, generator=generator).to(probe.v)
         mix *= evidence.columns[:, None] / probe.v.abs().amax(0).clamp(min=1e-300)[:, None]
         got = evidence.at(probe, evidence.got).double() @ mix
         residual = got - evidence.at(probe, evidence.right) @ mix
@@ -210,7 +203,7 @@ def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
         effects = {(True, True): in_o + in_sum, (True, False): in_o, (False, True): in_sum}
     starts, stops = _ranges(keys, evidence.tiles, s.device)
     for (o, total), effect in effects.items():
-        sums = torch.nn.functional.pad(effect.transpose(0, 1).flatten(1).cumsum(0), (0, 0, 1, 0))
+        sums = pad(effect.transpose(0, 1).flatten(1).cumsum(0), (0, 0, 1, 0))
         for times, cause, words in ((0, "tile_dropped", "dropped"), (2, "tile_doubled", "counted twice")):
             pieces = zip(starts.split(2**16), stops.split(2**16), strict=True)
             misfit = torch.cat(

@@ -32,9 +32,8 @@ def _misread(evidence: Evidence, mask: Tensor) -> Iterator[tuple[str, Tensor | N
 
 def _reading(rows: Rows, mask: Tensor) -> Rows:
     """With another mask. Only this head's part is copied from the device."""
-    return rows.as_if(
-        mask=mask[rows.batch % len(mask), rows.head % mask.shape[1]][None, None].to(rows.k.device)
-    )
+    part = mask[rows.batch % len(mask), rows.head % mask.shape[1]]
+    return rows.as_if(mask=part[None, None].to(rows.k.device))
 
 
 def _added_as_numbers(rows: Rows) -> Rows:
@@ -88,9 +87,8 @@ def mask_tensor(evidence: Evidence) -> Iterator[Hypothesis]:
     if mask.dtype == torch.bool:
         text = "the boolean mask is inverted: True should mean visible"
         yield Hypothesis("mask_formula", text, _reading, mask=~mask)
-        yield Hypothesis(
-            "mask_formula", "the boolean mask is added to the logits, as 0 and 1", _added_as_numbers
-        )
+        text = "the boolean mask is added to the logits, as 0 and 1"
+        yield Hypothesis("mask_formula", text, _added_as_numbers)
     for hides in (True, False) if problem.softcap else ():
         text = "the softcap is applied after the mask tensor is added"
         yield Hypothesis("softcap", text, _before_softcap, hides=hides)

@@ -10,6 +10,11 @@ from ..oracle.checks import excess_error
 from .evidence import Evidence, Finding, evenly_spaced
 
 _MOST_ROWS, _MOST_PAIRS = 256, 2**24
+_AXES = (
+    ("wrong_batch", "batch entry", "the wrong batch entry is read or written"),
+    ("heads_permuted", "head", "the heads of Q or of the output are permuted"),
+    ("rows_permuted", "row", "the rows of Q or of the output are permuted"),
+)
 
 
 def _rule(places: list[int], origins: list[int], noun: str) -> str:
@@ -41,9 +46,7 @@ def columns(evidence: Evidence) -> Iterator[Finding]:
     places = evidence.columns.nonzero()[:, 0]
     if len(right) < 2 or len(places) * len(rows) < 16 or not got.isfinite().all() or not got[places].any():
         return
-    if len(rows) == 1:
-        return
-    if (origins := _origins(got[places], right, bound)) is not None:
+    if len(rows) > 1 and (origins := _origins(got[places], right, bound)) is not None:
         rule = _rule(places.tolist(), origins.tolist(), "column")
         yield Finding("columns_permuted", f"the columns of the output are permuted: {rule}")
 
@@ -67,16 +70,8 @@ def rows(evidence: Evidence) -> Iterator[Finding]:
             )
             yield Finding("rows_permuted", text)
             return
-        cause, noun = (("wrong_batch", "batch entry"), ("heads_permuted", "head"), ("rows_permuted", "row"))[
-            moved[0]
-        ]
-        rule = _rule(here[moved[0]].tolist(), there[moved[0]].tolist(), noun)
-        what = (
-            "the wrong batch entry is read or written"
-            if moved == [0]
-            else f"the {noun}s of Q or of the output are permuted"
-        )
-        yield Finding(cause, f"{what}: {rule}")
+        cause, noun, what = _AXES[moved[0]]
+        yield Finding(cause, f"{what}: {_rule(here[moved[0]].tolist(), there[moved[0]].tolist(), noun)}")
 
 
 def _lse(evidence: Evidence) -> Iterator[Finding]:
@@ -95,9 +90,8 @@ def _lse(evidence: Evidence) -> Iterator[Finding]:
             fit = [((got - right[..., i]).abs() <= bound[..., i]) | (got == right[..., i]) for i in leaders]
             whose = ": the first row's" if fit[0].all() else ": the last row's" if fit[1].all() else ""
             if whose or (size >= length and got.ne(0).any()):
-                yield Finding(
-                    "lse_same_in_every_row", f"the LSE is the same in every row of each {span}{whose}"
-                )
+                text = f"the LSE is the same in every row of each {span}{whose}"
+                yield Finding("lse_same_in_every_row", text)
                 return
     layouts = {
         "it is stored as (B, Sq, H)": lambda x: x.mT.reshape(batch, heads, length),

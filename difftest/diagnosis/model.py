@@ -136,10 +136,8 @@ class Rows(Model):
 
 
 def _effects(at: Modifiers) -> dict[str, Any]:
-    hidden = (
-        at.keys.new_zeros(len(at.rows), len(at.keys), dtype=torch.bool) if at.hidden is None else at.hidden
-    )
-    return {"hidden": hidden, "biases": at.biases}
+    nothing = at.keys.new_zeros(len(at.rows), len(at.keys), dtype=torch.bool)
+    return {"hidden": nothing if at.hidden is None else at.hidden, "biases": at.biases}
 
 
 def rows_of(

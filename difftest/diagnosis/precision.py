@@ -37,13 +37,8 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.float().to(dtype).to(x.dtype)
 
 
-def _truncate(x: Tensor, bits: int, nearest: bool = False) -> Tensor:
-    unit = 1 << 23 - bits
-    return (
-        ((x.float().contiguous().view(torch.int32) + unit // 2 * nearest) & -unit)
-        .view(torch.float32)
-        .to(x.dtype)
-    )
+def _truncate(x: Tensor, bits: int) -> Tensor:
+    return (x.float().contiguous().view(torch.int32) & -(1 << 23 - bits)).view(torch.float32).to(x.dtype)
 
 
 def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
@@ -80,9 +75,8 @@ def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[st
         total = site("sum", total * alpha + p.sum(-1, keepdim=True))
         acc = site("accumulator", acc * site("alpha", alpha) + site("product", site("p", p) @ v))
     peak = s.amax(-1, keepdim=True)
-    top = (peak if rows.sink is None or not rows.normalized else peak.maximum(rows.sink)).nan_to_num(
-        neginf=0.0
-    )
+    top = peak if rows.sink is None or not rows.normalized else peak.maximum(rows.sink)
+    top = top.nan_to_num(neginf=0.0)
     acc, total = acc * (old - top).exp(), total * (old - top).exp()
     total = total if rows.sink is None else total + (rows.sink - top).exp()
     if rows.normalized:
@@ -110,10 +104,7 @@ def _extra_roundings(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Roundi
         if narrow != dtype and narrow.itemsize == 2:
             yield f"the output passes through {words}", {"p": own, "output": partial(_round, dtype=narrow)}
     for floor in (1e-3, 1e-4, 2.0**-14):
-        yield (
-            "small values of P are flushed to 0",
-            {"p": partial(lambda p, f: own(p * (p > f)), f=floor)},
-        )
+        yield "small values of P are flushed to 0", {"p": partial(lambda p, f: own(p * (p > f)), f=floor)}
 
 
 def roundings(evidence: Evidence) -> Iterator[Finding]:
@@ -145,9 +136,8 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
             same.double().mean() >= _AGREEMENT and same[decisive].sum() >= _AGREEMENT * decisive.sum()
         )
 
-    walks = (
-        [] if evidence.odd_tiles else list(itertools.product(evidence.tiles[:1], (0.0, LAZY), (False, True)))
-    )
+    declared = [] if evidence.odd_tiles else evidence.tiles[:1]
+    walks = list(itertools.product(declared, (0.0, LAZY), (False, True)))
     walks += [
         (tile, 0.0, False)
         for tile in evidence.tiles

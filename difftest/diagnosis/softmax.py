@@ -23,12 +23,8 @@ def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
     for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
         if threshold and tile & (tile - 1) and tile != evidence.tile_n:
             continue
-        words = (
-            f"assuming tiles of {tile} keys"
-            + ", walked backward" * backward
-            + ", lazy rescale" * bool(threshold)
-        )
-        yield tile, backward, threshold, words
+        order = ", walked backward" * backward + ", lazy rescale" * bool(threshold)
+        yield tile, backward, threshold, f"assuming tiles of {tile} keys{order}"
 
 
 def _misrescaled(
@@ -100,9 +96,8 @@ def division(evidence: Evidence) -> Iterator[Hypothesis]:
         if evidence.normalized:
             yield Hypothesis("unnormalized", f"{undivided}, and is relative to a lazy maximum", divisor=stale)
         else:
-            yield Hypothesis(
-                "stale_max", "a lazy rescale never settles to the true row maximum", divisor=stale
-            )
+            text = "a lazy rescale never settles to the true row maximum"
+            yield Hypothesis("stale_max", text, divisor=stale)
     if not evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE:
         return
     got, right = (evidence.at(probe, x)[:, evidence.columns].double() for x in (evidence.got, evidence.right))
@@ -129,17 +124,15 @@ def _fitted_scale(evidence: Evidence, probe: Rows, guesses: list[float]) -> floa
     for _ in range(6):
         here = predict(scale)
         slope = (predict(scale * (1 + 1e-6)) - here) / 1e-6
-        scale *= 1 + float(
-            ((slope * (got - here)).sum() / slope.square().sum()).nan_to_num(0.0).clamp(-0.5, 1)
-        )
+        step = (slope * (got - here)).sum() / slope.square().sum()
+        scale *= 1 + float(step.nan_to_num(0.0).clamp(-0.5, 1))
     return scale
 
 
 def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     given, (_, _, _, head_dim) = evidence.problem.scale, evidence.problem.q.shape
-    yield Hypothesis(
-        "flat_logits", "every visible key gets one weight: the logits are lost, or saturate", scale=0.0
-    )
+    text = "every visible key gets one weight: the logits are lost, or saturate"
+    yield Hypothesis("flat_logits", text, scale=0.0)
     rounded = float(torch.tensor(given).to(evidence.problem.q.dtype))
     known = {
         "1/sqrt(D), the default": head_dim**-0.5,
@@ -154,9 +147,8 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     }
     for words, value in known.items():
         if value != given:
-            yield Hypothesis(
-                "wrong_scale", f"the scale is wrong: {value:.6g} ({words}), not {given:.6g}", scale=value
-            )
+            text = f"the scale is wrong: {value:.6g} ({words}), not {given:.6g}"
+            yield Hypothesis("wrong_scale", text, scale=value)
     if evidence.probe and evidence.of == "output" and evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE / 2:
         base = given or head_dim**-0.5
         value = _fitted_scale(evidence, evidence.probe, [-base, *(base * 2.0**n for n in range(-4, 5))])
@@ -184,9 +176,8 @@ def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
             yield Hypothesis("sink", f"the sink {words}", lambda rows, f: rows.but(sink=f(rows)), f=pick)
     if cap := problem.softcap:
         yield Hypothesis("softcap", "the softcap is ignored", softcap=None)
-        yield Hypothesis(
-            "softcap", "the softcap is applied before the scale", softcap=cap * abs(problem.scale)
-        )
+        text = "the softcap is applied before the scale"
+        yield Hypothesis("softcap", text, softcap=cap * abs(problem.scale))
         yield Hypothesis("softcap", "the softcap is applied after the mask", _capped_late, cap=cap)
 
 

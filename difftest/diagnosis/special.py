@@ -35,9 +35,8 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
     empty, peak = over(lambda rows: rows.hidden.all(-1)), over(_peak)
     if evidence.of == "lse" and torch.equal(empty, wrong_rows) and len(got[wrong].nan_to_num().unique()) == 1:
         right = "-inf" if evidence.problem.sinks is None else "the sink's logit"
-        yield Finding(
-            "empty_rows", f"a row that sees no key has an LSE of {float(got[wrong][0]):g}, and not {right}"
-        )
+        text = f"a row that sees no key has an LSE of {float(got[wrong][0]):g}, and not {right}"
+        yield Finding("empty_rows", text)
         return
     if only_special and exactly(empty):
         yield Finding("empty_rows", "a row that sees no key gives NaN, and should give 0")
@@ -45,42 +44,32 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
     count = evidence.context.case and evidence.context.case.splits
     for tile in evidence.tiles if only_special else ():
         if count and exactly(over(partial(_has_hidden_split, count=count, tile=tile))):
-            yield Finding(
-                "empty_rows", f"a row gives NaN if it sees no key in a split (tiles of {tile} keys)"
-            )
+            text = f"a row gives NaN if it sees no key in a split (tiles of {tile} keys)"
+            yield Finding("empty_rows", text)
             return
     hides_the_start = evidence.problem.window or evidence.problem.mask is not None
     for tile in evidence.tiles if only_special and hides_the_start else ():
         # The walk may start at key 0, or at the first tile that the row's M tile needs.
         for skips in (False, True):
             if exactly(over(lambda rows: _starts_hidden(rows, evidence, tile, skips))):  # noqa: B023
-                yield Finding(
-                    "empty_rows", f"a row gives NaN if it sees no key in its first tile ({tile} keys)"
-                )
+                text = f"a row gives NaN if it sees no key in its first tile ({tile} keys)"
+                yield Finding("empty_rows", text)
                 return
     if (sinks := evidence.problem.sinks) is not None and only_special and evidence.of == "lse":
         lead = over(lambda rows: sinks[rows.head] - _peak(rows).nan_to_num(neginf=0.0))
         if exactly(lead > _OVERFLOW):
-            yield Finding(
-                "overflow", "the row maximum leaves the sink out, so exp overflows where it is far above"
-            )
+            text = "the row maximum leaves the sink out, so exp overflows where it is far above"
+            yield Finding("overflow", text)
     if only_special and exactly(peak > _OVERFLOW):
         yield Finding("overflow", "exp overflows: no row maximum is subtracted")
-    if (
-        evidence.of == "output"
-        and got.isinf().any()
-        and torch.equal(got.isinf(), evidence.right.abs() >= 65520)
-    ):
+    infinite = got.isinf()
+    if evidence.of == "output" and infinite.any() and torch.equal(infinite, evidence.right.abs() >= 65520):
         yield Finding("precision", "precision is lost: the output passes through fp16, and overflows it")
 
     lost = broken | over(lambda rows: ~evidence.at(rows, got).any(-1))
     deep, shallow = ~empty & (peak < _UNDERFLOW - _MARGIN), peak > _UNDERFLOW + _MARGIN / 2
-    if (
-        deep.any()
-        and (lost & wrong_rows)[deep].all()
-        and not wrong_rows[shallow].any()
-        and (zeros or shallow.any())
-    ):
+    only_deep = (lost & wrong_rows)[deep].all() and not wrong_rows[shallow].any()
+    if deep.any() and only_deep and (zeros or shallow.any()):
         yield Finding("underflow", "exp underflows in rows with very low logits: the row maximum starts at 0")
     if zeros and wrong.sum() > 1:
         yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")

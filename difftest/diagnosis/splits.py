@@ -29,9 +29,7 @@ def _reweighed(rows: Rows, count: int, tile: int, weigh: Weigh, divided: bool = 
         moved = s + (weigh(lses) - lses).nan_to_num(0.0, 0.0, -math.inf)[:, rows.keys // size]
         return moved, moved
 
-    return rows.but(
-        reweigh=reweigh, divisor=None if divided else lambda softmax: 0 * softmax.peak.nan_to_num()
-    )
+    return rows.but(reweigh=reweigh, divisor=None if divided else lambda x: 0 * x.peak.nan_to_num())
 
 
 def _in_base(lses: Tensor, factor: float) -> Tensor:
@@ -55,13 +53,8 @@ def _overlapping(rows: Rows, count: int, tile: int) -> Rows:
 
 
 def _empty_splits_count(rows: Rows, count: int, tile: int) -> Rows:
-    return rows.with_zero_keys(
-        rows.k.new_tensor(count + -rows.band.seqlen_k // split_size(rows, count, tile))
-    )
-
-
-def _sink_in_each(rows: Rows, count: int) -> Rows:
-    return rows.but(sink=None if rows.sink is None else rows.sink + math.log(count))
+    empty = count + -rows.band.seqlen_k // split_size(rows, count, tile)
+    return rows.with_zero_keys(rows.k.new_tensor(empty))
 
 
 def splits(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -69,7 +62,8 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     if not case or (count := case.splits or 1) < 2:
         return
     if case.sinks:
-        yield Hypothesis("sink", "the sink is counted in every split", _sink_in_each, count=count)
+        text = "the sink is counted in every split"
+        yield Hypothesis("sink", text, lambda rows: rows.but(sink=rows.sink + math.log(count)))
     weights: list[tuple[str, str, Weigh]] = [
         ("split_combine", "the splits are averaged, and not weighed by their LSEs", torch.zeros_like),
         ("split_combine", "the splits' LSEs enter exp2 without log2(e)", partial(_in_base, factor=1 / LOG2E)),

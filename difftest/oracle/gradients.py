@@ -95,9 +95,8 @@ def gradient_block(
     p = (s.values - rows.lse).exp_()
     gap = dout @ v.mT - rows.delta
     # Errors that differ from key to key, and need not cancel: the logit's, the exp's, and fp32's sums.
-    sums = (
-        max(problem.q.shape[1] // problem.k.shape[1] * problem.q.shape[2], k.shape[1]) / precision.block + 8
-    )
+    all_rows = problem.q.shape[1] // problem.k.shape[1] * problem.q.shape[2]
+    sums = max(all_rows, k.shape[1]) / precision.block + 8
     steady = (s.error + 2.0**-21 * s.magnitude).clamp(max=20).expm1() + sums * 2.0**-23
     lost = 2 * p.clamp(max=precision.underflow)
     weights, random = p, (2 * u + precision.exp) * p
@@ -146,8 +145,7 @@ def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision
     steady = (terms[:, 0].numel() / 2 + 8) * 2.0**-23 + 2.0**-21 * sinks.double().abs()
     random, wrong_delta = terms.abs() * (weight_error + precision.exp), share * delta_error
     bound = _sum_bound(total(random), total(random.square()), 4) + steady * total(terms.abs())
-    bound += _sum_bound(total(wrong_delta), total(wrong_delta.square()), 1.5) + 2.0**-120 * (
-        1 + total(delta.abs())
-    )
+    underflow = 2.0**-120 * (1 + total(delta.abs()))
+    bound += _sum_bound(total(wrong_delta), total(wrong_delta.square()), 1.5) + underflow
     # Sinks that a kernel keeps in the input dtype get a gradient in it too.
     return Expected(-total(terms), bound + precision.rounding * total(terms).abs())

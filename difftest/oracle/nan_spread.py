@@ -21,9 +21,7 @@ def nan_spread(problem: Problem, name: str, element: tuple[int, ...]) -> NanSpre
     device, group = problem.q.device, problem.q.shape[1] // problem.k.shape[1]
     required = torch.zeros(*problem.q.shape[:3], problem.v.shape[3], dtype=torch.bool, device=device)
     allowed, columns = required.clone(), slice(column, column + 1) if name == "v" else slice(None)
-    positions = (
-        torch.tensor([row], device=device) if name == "q" else torch.arange(problem.q.shape[2], device=device)
-    )
+    positions = torch.arange(problem.q.shape[2], device=device)[slice(row, row + 1) if name == "q" else ...]
     for each in [head] if name == "q" else range(head * group, (head + 1) * group):
         allowed[batch, each, positions, columns] = True
         for rows in positions.split(max(1, 2**22 // problem.k.shape[2])):

@@ -74,11 +74,7 @@ def reference_block(
     w = tie_masses(s.values, p).mul_(p)
     R = (w.sum(-1, keepdim=True) + p_sink.square()).sqrt()
     L2 = (w @ v_squared).sqrt()
-    u = (
-        precision.rounding
-        + precision.exp
-        + (torch.expm1(s.noise.clamp(max=20)) if s.noise is not None else 0)
-    )
+    u = precision.rounding + precision.exp + (0 if s.noise is None else s.noise.clamp(max=20).expm1())
     c = u * (4 * R).clamp(max=1) + e_sink
     e_a = (s.visible.double() / precision.block + 8) * 2.0**-23
     t = 2 * p.clamp(max=precision.underflow)

@@ -50,9 +50,8 @@ class FusedOracle:
         if not self.has("NONZERO"):
             return []
         scaled = [("zeros", "ZEROS_FAIL", None, 0.0), ("10% too large", "GAIN_FAILS", None, 1.1)]
-        last = [("last tile dropped", "CUT_FAILS", self.bounds.truncated, 1.0)] * self.has(
-            "HAS_CUT", "CUT_DIFFERS"
-        )
+        cut = self.has("HAS_CUT", "CUT_DIFFERS")
+        last = [("last tile dropped", "CUT_FAILS", self.bounds.truncated, 1.0)] if cut else []
         worst = {
             name: max(self.ratios(out, gain=gain).values())
             for name, flag, out, gain in (*scaled, *last)
