@@ -99,9 +99,9 @@ class GradientEvidence:
         k, v = (x[batch, kv_head, keys].double() for x in (problem.k, problem.v))
         options = (problem.scale, problem.softcap, self.declared.numerics, precision_of(problem))
         s = compute_logits(q, k, *options, None, {}).values
-        where = (batch, positions, modifiers_of(problem, batch, heads, positions, keys), heads)
-        saved = (out, lse.nan_to_num(neginf=math.inf), delta, s, softcap_slope(s, problem.softcap))
-        return GradientBlock(problem, *where, q.double(), k, v, dout.double(), *saved), (batch, head, lines)
+        at, slope = modifiers_of(problem, batch, heads, positions, keys), softcap_slope(s, problem.softcap)
+        tensors = (q.double(), k, v, dout.double(), out, lse.nan_to_num(neginf=math.inf), delta, s)
+        return GradientBlock(problem, batch, positions, at, heads, *tensors, slope), (batch, head, lines)
 
     @cached_property
     def probe(self) -> Placed:
@@ -113,8 +113,8 @@ class GradientEvidence:
         wrong = self.wrong.any(-1).flatten(0, 1)
         across = self.problem.k.shape[2] if self.name == "dq" else self.group * self.problem.q.shape[2]
         count = max(_PROBE, _MOST_LOGITS // across)
-        heads = wrong_and_right(wrong.any(-1), _MOST_HEADS).tolist()
-        return [self._block(*divmod(i, self.got.shape[1]), wrong_and_right(wrong[i], count)) for i in heads]
+        heads, width = wrong_and_right(wrong.any(-1), _MOST_HEADS).tolist(), self.got.shape[1]
+        return [self._block(i // width, i % width, wrong_and_right(wrong[i], count)) for i in heads]
 
     def test(self, hypothesis: Hypothesis) -> Finding | None:
         """As `Evidence.test`. The terms of a faulty gradient round as those of the right one do."""

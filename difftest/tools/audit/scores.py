@@ -1,5 +1,8 @@
 """The serving kernel's logits. It applies the oracle's masks and biases to the keywords as it read them."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +19,7 @@ def descale(options: Options, name: str, seq: Sequence) -> Tensor | float:
     return scales[seq.number, owner, None, None]
 
 
-def _modifiers(options: Options, seq: Sequence, **changes: object) -> Modifiers:
+def _modifiers(options: Options, seq: Sequence, **changes: Any) -> Modifiers:
     head, rows, keys = (torch.arange(n, device=seq.q.device) for n in (*seq.q.shape[:2], seq.k.shape[1]))
     given = options.given | {"sequences": [(len(rows), seq.length)]} | changes
     if options.on("minus_one_is_last_key") and given["indices"] is not None:
@@ -31,7 +34,7 @@ def unmasked(options: Options, seq: Sequence) -> Tensor:
     late = factor if options.on("descaled_after_softcap") else 1.0
     s = seq.q @ seq.k.mT * (factor / late * options.scale)
     if options.on("mask_before_softcap"):
-        s = _modifiers(options, seq, causal=False, window=None, indices=None, sequences=None).apply(s)
+        s = replace(_modifiers(options, seq), given={"mask": options.given["mask"]}).apply(s)
     return capped(s, options.given["softcap"]) * late
 
 
