@@ -21,7 +21,7 @@ def descale(options: Options, name: str, seq: Sequence) -> Tensor | float:
 
 def _modifiers(options: Options, seq: Sequence, **changes: Any) -> Modifiers:
     head, rows, keys = (torch.arange(n, device=seq.q.device) for n in (*seq.q.shape[:2], seq.k.shape[1]))
-    given = options.given | {"sequences": [(len(rows), seq.length)]} | changes
+    given: dict[str, Any] = options.given | {"sequences": [(len(rows), seq.length)]} | changes
     if options.on("minus_one_is_last_key") and given["indices"] is not None:
         given["indices"] = given["indices"].where(given["indices"] >= 0, len(keys) - 1)
     band = band_of(given, len(rows), seq.length)._replace(shift=seq.shift)
