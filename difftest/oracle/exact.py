@@ -72,17 +72,17 @@ class ExactOracle:
 
     def _check_bias(self, verdict: Verdict, out: Tensor, excess: Tensor) -> None:
         ref = self.reference
-        if not self._distinct_rows:
+        if not self.distinct_rows:
             return
         signed = (out.double() - ref.out).sign_() * ref.out.sign() * excess / ref.deviation
-        bias, bound = float(signed[ref.averaged[..., 0]].mean()), bias_bound(self._distinct_rows)
+        bias, bound = float(signed[ref.averaged[..., 0]].mean()), bias_bound(self.distinct_rows)
         verdict.ratios["bias"] = abs(bias) / bound
         if not abs(bias) <= bound:
             data = {"direction": "away from" if bias > 0 else "toward", "ratio": abs(bias) / bound}
             verdict.failures["bias"] = Failure(Code.BIASED, "out", data)
 
     @cached_property
-    def _distinct_rows(self) -> int:
+    def distinct_rows(self) -> int:
         """The number of samples of the bias. Identical rows round identically, so they count once."""
         ref = self.reference
         return len((ref.lse + ref.out.sum(-1, keepdim=True))[ref.averaged].float().unique())
