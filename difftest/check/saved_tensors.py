@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..adapter.call import Call
-from ..oracle.checks import bias_limit
+from ..oracle.checks import bias_bound
 from ..oracle.exact import ExactOracle
 from ..results.store import write_atomically
 
@@ -74,13 +74,13 @@ def _is_own(name: str, tensors: Mapping[str, Tensor]) -> bool:
 
 def _expected(call: Call, oracle: ExactOracle, gradients: list[str]) -> dict[str, dict[str, Tensor]]:
     """Returns the dense float64 tensors that each output is compared with."""
-    ref, log_base = oracle.judge.reference, math.log(call.declared.lse_base)
+    ref, log_base = oracle.reference, math.log(call.declared.lse_base)
     expected = {
-        "out": {"reference": ref.out, "bound": ref.limit.masked_fill(ref.empty, 0)},
-        "lse": {"reference": ref.lse[..., 0] / log_base, "bound": ref.lse_limit[..., 0] / log_base},
+        "out": {"reference": ref.out, "bound": ref.bound.masked_fill(ref.empty, 0)},
+        "lse": {"reference": ref.lse[..., 0] / log_base, "bound": ref.lse_bound[..., 0] / log_base},
     }
-    if rows := oracle.judge._distinct_rows:
-        allowed = ref.deviation * bias_limit(rows) * int(ref.averaged.sum()) * ref.out.shape[-1]
+    if rows := oracle.distinct_rows:
+        allowed = ref.deviation * bias_bound(rows) * int(ref.averaged.sum()) * ref.out.shape[-1]
         expected["out"]["bias_weights"] = torch.where(ref.averaged, ref.out.sign() / allowed, 0.0)
     for name in (f"d{name}" for name in gradients):
         exact, bound = oracle.gradients[name]

@@ -1,4 +1,4 @@
-"""Hypotheses about split-KV: how the keys are dealt out, and how the partial results are combined."""
+"""Hypotheses about split-KV: how the keys are divided, and how the partial results are combined."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ Weigh = Callable[[Tensor], Tensor]
 
 def split_size(rows: Rows, count: int, tile: int) -> int:
     """The keys in each split: an equal number of whole tiles, so the last splits may have none."""
-    return max(1, -(-rows.sight.length // (tile * count))) * tile
+    return max(1, -(-rows.band.seqlen_k // (tile * count))) * tile
 
 
 def _reweighed(rows: Rows, count: int, tile: int, weigh: Weigh, divided: bool = True) -> Rows:
@@ -29,9 +29,7 @@ def _reweighed(rows: Rows, count: int, tile: int, weigh: Weigh, divided: bool = 
         moved = s + (weigh(lses) - lses).nan_to_num(0.0, 0.0, -math.inf)[:, rows.keys // size]
         return moved, moved
 
-    return rows.but(
-        reweigh=reweigh, divisor=None if divided else lambda softmax: 0 * softmax.peak.nan_to_num()
-    )
+    return rows.but(reweigh=reweigh, divisor=None if divided else lambda x: 0 * x.peak.nan_to_num())
 
 
 def _in_base(lses: Tensor, factor: float) -> Tensor:
@@ -39,8 +37,12 @@ def _in_base(lses: Tensor, factor: float) -> Tensor:
     return top + (lses - top) * factor
 
 
+def _first_alone(lses: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lses[:, :1], (0, lses.shape[1] - 1), value=-math.inf)
+
+
 def _remainder_dropped(rows: Rows, count: int, tile: int) -> Rows:
-    kept = max(1, -(-rows.sight.length // tile) // count) * count * tile
+    kept = max(1, -(-rows.band.seqlen_k // tile) // count) * count * tile
     return rows.but(hidden=rows.hidden | (rows.keys >= kept))
 
 
@@ -51,11 +53,8 @@ def _overlapping(rows: Rows, count: int, tile: int) -> Rows:
 
 
 def _empty_splits_count(rows: Rows, count: int, tile: int) -> Rows:
-    return rows.with_zero_keys(rows.k.new_tensor(count + -rows.sight.length // split_size(rows, count, tile)))
-
-
-def _sink_in_each(rows: Rows, count: int) -> Rows:
-    return rows.but(sink=None if rows.sink is None else rows.sink + math.log(count))
+    empty = count + -rows.band.seqlen_k // split_size(rows, count, tile)
+    return rows.with_zero_keys(rows.k.new_tensor(empty))
 
 
 def splits(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -63,7 +62,8 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     if not case or (count := case.splits or 1) < 2:
         return
     if case.sinks:
-        yield Hypothesis("sink", "the sink is counted in every split", partial(_sink_in_each, count=count))
+        text = "the sink is counted in every split"
+        yield Hypothesis("sink", text, lambda rows: rows.but(sink=rows.sink + math.log(count)))
     weights: list[tuple[str, str, Weigh]] = [
         ("split_combine", "the splits are averaged, and not weighed by their LSEs", torch.zeros_like),
         ("split_combine", "the splits' LSEs enter exp2 without log2(e)", partial(_in_base, factor=1 / LOG2E)),
@@ -72,7 +72,7 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     ]
     if evidence.of == "lse":
         text = "the LSE is that of the first split alone"
-        weights.append(("split_combine", text, lambda x: x.index_fill(1, _after_first(x), -math.inf)))
+        weights.append(("split_combine", text, _first_alone))
     mistakes: list[tuple[str, str, Callable[..., Rows]]] = [
         *((cause, text, partial(_reweighed, weigh=weigh)) for cause, text, weigh in weights),
         (
@@ -87,8 +87,4 @@ def splits(evidence: Evidence) -> Iterator[Hypothesis]:
     for tile in evidence.tiles:
         for cause, text, apply in mistakes:
             words = f"{text} (assuming tiles of {tile} keys)"
-            yield Hypothesis(cause, words, partial(apply, count=count, tile=tile))
-
-
-def _after_first(x: Tensor) -> Tensor:
-    return torch.arange(1, x.shape[1], device=x.device)
+            yield Hypothesis(cause, words, apply, count=count, tile=tile)
