@@ -19,8 +19,8 @@ def compiled(folder: Path, head_dim: int, arch: str, **options: bool) -> tuple[A
     """The configuration, and the cubin."""
     from difftest.impls.fmha import FmhaKernel
 
-    from difftest.toolchain.cute.absent_gpu import absent_gpu
-    from difftest.toolchain.cute.session import Session
+    from difftest.toolchain.absent_gpu import absent_gpu
+    from difftest.toolchain.session import Session
 
     kernel = FmhaKernel(head_dim, arch=arch, **options)
     with absent_gpu(), Session("compiled", arch).active():

@@ -27,7 +27,7 @@ CHOICES: dict[int, list[dict[str, int]]] = {
 
 
 def tuned(head_dim: int, changes: dict[str, Any]) -> Any:
-    @difftest.implementation(cute_arch="sm_90a", head_dims=[head_dim])
+    @difftest.implementation(arch="sm_90a", head_dims=[head_dim])
     def attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> tuple[Tensor, Tensor | None]:
         from difftest.impls.fmha import config, interface
 

@@ -34,7 +34,7 @@ def _probe(device: str) -> str:
 
 
 @difftest.implementation(
-    cute_arch="sm_100a",
+    arch="sm_100a",
     dtypes=("bf16", "fp16", "fp8"),
     head_dims=(32, 64, 128),
     layout="bshd",

@@ -40,7 +40,7 @@ def _supports(case: difftest.Case) -> str | None:
 @difftest.implementation(
     dtypes=("bf16", "fp16", "fp8"),
     head_dims=(32, 64, 128, 256),
-    cute_arch="sm_90a",
+    arch="sm_90a",
     supports=_supports,
     probe=_probe,
 )

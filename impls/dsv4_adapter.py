@@ -88,7 +88,7 @@ def variant(direct: bool = False, smem_p: bool = False) -> Callable[..., tuple[T
         return _claims.declines(case, case.seqlen_q * (case.heads_q if packed else 1))
 
     @difftest.implementation(
-        cute_arch="sm_100a",
+        arch="sm_100a",
         dtypes=_claims.dtypes,
         contiguous=True,
         lse_base=_claims.lse_base,

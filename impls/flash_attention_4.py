@@ -189,7 +189,7 @@ def _fa4_sm100_supports(case: Case) -> str | None:
 
 
 fa4 = difftest.implementation(
-    cute_arch="native",
+    arch="native",
     dtypes=("bf16", "fp16", "fp8"),
     layout="bshd",
     backward=True,
@@ -198,7 +198,7 @@ fa4 = difftest.implementation(
     probe=_probe_fa4,
 )(_fa4)
 fa4_sm100 = difftest.implementation(
-    cute_arch="sm_100a",
+    arch="sm_100a",
     dtypes=("bf16", "fp16", "fp8"),
     layout="bshd",
     backward=True,

@@ -26,7 +26,7 @@ def adapter(arch: str, smem_p: bool, unnormalized: bool, unpacked: bool, chooses
         return "takes a batch of up to 65,535" if case.batch > 65535 else None
 
     @difftest.implementation(
-        cute_arch=arch,
+        arch=arch,
         head_dims=(64, 128, 256, 512),
         normalized=not unnormalized,
         supports=declines,

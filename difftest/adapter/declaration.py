@@ -37,7 +37,7 @@ class Declaration:
     tile_n: int = TILE
     tile_m: int = TILE
     probe: Callable[[str], str | None] | None = None
-    cute_arch: str | None = None
+    arch: str | None = None
     batch_invariant: bool = False
     lse_invariant: bool = False
     backward: bool = False
@@ -65,6 +65,7 @@ def implementation(
     tile_m: int = TILE,
     tile_n: int = TILE,
     probe: Callable[[str], str | None] | None = None,
+    arch: str | None = None,
     cute_arch: str | None = None,
     batch_invariant: bool = False,
     lse_invariant: bool = False,
@@ -88,8 +89,9 @@ def implementation(
         tile_m: Query rows in its tile.
         tile_n: Keys in its tile.
         probe: Given "cpu" or "cuda", returns the kernel's version, or raises `Unavailable`.
-        cute_arch: For a CuTe DSL kernel that the function compiles: "sm_100a", "sm_90a" or "native".
+        arch: For a kernel that the function compiles: "sm_100a", "sm_90a" or "native".
             Its compiles are cached, and "sm_100a" is emulated on Hopper; see docs/emulation.md.
+        cute_arch: The older spelling of `arch`.
         batch_invariant: Check on every case that a batch entry has the same bits alone.
         lse_invariant: Check on every case that `return_lse=False` gives the same bits.
         backward: Its output is differentiable by torch's autograd, and backward cases should check that.
@@ -102,6 +104,11 @@ def implementation(
     for key, hook in (("supports", supports), ("probe", probe)):
         if hook and not callable(hook):
             raise values.invalid(key, hook, "a function, or None")
+    for key, value in (("arch", arch), ("cute_arch", cute_arch)):
+        if value:
+            _chosen(key, [value], ARCHS)
+    if arch and cute_arch and arch != cute_arch:
+        raise UsageError(f"arch={arch!r} and cute_arch={cute_arch!r} are one option. Leave cute_arch out.")
     declaration = Declaration(
         name=values.text("name", name) if name else None,
         dtypes=_chosen("dtypes", [_dtype(dtype) for dtype in _several("dtypes", dtypes)], DTYPES),
@@ -119,7 +126,7 @@ def implementation(
         tile_m=values.positive("tile_m", tile_m),
         tile_n=values.positive("tile_n", tile_n),
         probe=probe,
-        cute_arch=cute_arch and _chosen("cute_arch", [cute_arch], ARCHS)[0],
+        arch=arch or cute_arch,
         batch_invariant=values.truth("batch_invariant", batch_invariant),
         lse_invariant=values.truth("lse_invariant", lse_invariant),
         backward=values.truth("backward", backward),

@@ -1,4 +1,4 @@
-"""What an implementation can tell the framework while it runs. Outside a sweep, nobody listens."""
+"""What an implementation can tell the framework while it runs. Outside a sweep, it has no effect."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

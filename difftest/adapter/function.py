@@ -2,54 +2,44 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..errors import Unavailable
 from ..spec.case import Case
-from ..toolchain.modes import COMPILED, HOOKS, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
+from ..toolchain import frontend
+from ..toolchain.modes import COMPILED, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
+from ..toolchain.session import Session
 from ..toolchain.target import H100, local_target, named_target
 from .support import Support
-
-if TYPE_CHECKING:
-    from ..toolchain.cute.session import Session
 
 
 class Implementation(Support):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self.mode = NATIVE
-        self.target, self.arch = H100, self.declared.cute_arch  # what it is built for, if it is only built
+        self.target, self.arch = H100, self.declared.arch  # what it is built for, if it is only built
         self._session: Session | None = None
 
     def probe(self, device: str, delay_seed: int = 0) -> str | None:
         """The kernel's version. Raises Unavailable if it can neither run nor be built on this device."""
-        if arch := self.declared.cute_arch:
-            self._prepare_dsl(arch, device, delay_seed)
+        if arch := self.declared.arch:
+            self._make_session(arch, device, delay_seed)
         elif device not in self.declared.devices:
             raise Unavailable(NEEDS_A_GPU if device == "cpu" else "runs only on a CPU: use --device cpu")
         with self._on_target(), self._session.active() if self._session else nullcontext():
             version = self.declared.probe(device) if self.declared.probe else None
         return None if version is None else str(version)
 
-    def _prepare_dsl(self, arch: str, device: str, delay_seed: int) -> None:
+    def _make_session(self, arch: str, device: str, delay_seed: int) -> None:
         """Choose the mode, and make the session unless the hooks are off."""
         if device != "cuda" and arch == "native" and not named_target():
             raise Unavailable(NEEDS_A_GPU)
         self.mode = choose_mode(arch, torch.cuda.get_device_capability() if device == "cuda" else None)
-        if find_spec("cutlass") is None:
-            raise Unavailable("nvidia-cutlass-dsl is not installed: pip install 'attention-difftest[cute]'")
+        frontend.installed_compilers()
         if not hooks_enabled():
             return
-        try:
-            from ..toolchain.cute.session import Session
-        except ImportError as error:
-            raise Unavailable(
-                f"difftest's hooks do not load with this CuTe DSL ({error}): "
-                f"pip install 'attention-difftest[cute]', or set {HOOKS}=0 for a native run"
-            ) from None
         native = False
         if self.mode == COMPILED:
             gpu = named_target() or local_target() or H100
@@ -64,7 +54,7 @@ class Implementation(Support):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around each call of the function, and its backward pass."""
+        """Activate the session around a call or its backward pass, and raise any fault that it kept."""
         if (session := self._session) is None:
             yield
             return
@@ -73,7 +63,9 @@ class Implementation(Support):
         if session.fault:
             raise session.fault
         if self.mode != NATIVE and not session.reached_a_kernel:
-            raise RuntimeError("it declares cute_arch, but called no CuTe DSL kernel that it had compiled")
+            raise RuntimeError(
+                f"it declares arch, but called no {frontend.NAMES} kernel that it had compiled"
+            )
 
     def declines(self, case: Case) -> str | None:
         with self._on_target():

@@ -21,7 +21,7 @@ _FRAMEWORK = Path(__file__).resolve().parents[1]
 
 def load_function(spec: Spec) -> Callable[..., Any]:
     source, _, attribute = spec.target.rpartition(":")
-    pin.attend(spec)
+    pin.log_as(spec)
     try:
         module = _import_file(spec.file.resolve()) if spec.file else _import_module(source)
     except (Exception, SystemExit) as error:
@@ -47,7 +47,7 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # CuTe DSL colours its errors.
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # Some compilers colour their errors.
     text = text if len(text) <= 2000 else text[:2000] + " ..."
     return f"{type(error).__name__}: {text}".removesuffix(": ") + place
 

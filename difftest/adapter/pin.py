@@ -60,7 +60,7 @@ def install() -> None:
         _guard.install()
 
 
-def attend(spec: Spec) -> None:
+def log_as(spec: Spec) -> None:
     """What is loaded from now on is this implementation's."""
     if _guard:
         _guard.argument = spec.argument

@@ -9,7 +9,7 @@ from ..adapter.function import Implementation
 from ..inputs.problem import outline
 from ..results.records import Result
 from ..spec.case import Case
-from ..toolchain.cute.absent_gpu import absent_gpu
+from ..toolchain.absent_gpu import absent_gpu
 from .monitor import Monitor
 
 
@@ -26,7 +26,7 @@ def compile_case(case: Case, name: str, impl: Implementation, monitor: Monitor) 
 
 
 def build_for_gpu(cases: Iterable[Case], name: str, impl: Implementation, monitor: Monitor) -> None:
-    """Build the first case that is not declined, in a process that does nothing else."""
+    """Build the first case that it supports, in a process that does nothing else."""
     cache.builder = "ahead"
     for case in cases:
         with suppress(NotImplementedError):

@@ -1,19 +1,19 @@
-"""Run an unchanged Blackwell CuTe DSL script: natively on Blackwell, emulated on Hopper."""
+"""Run an unchanged Blackwell script: natively on Blackwell, emulated on Hopper."""
 
 import argparse
 import runpy
 import sys
 import traceback
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import Unavailable, UsageError
 from ..flags import OPTIONS
 from ..results.summary import FAILED, NOTHING_CHECKED
 from ..text import plural
+from ..toolchain.frontend import installed_compilers
 from ..toolchain.modes import EMULATED, choose_mode, hooks_enabled
-from .dsv4_fallback import StandIn
+from .dsv4_fallback import Dsv4Fallback
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not arguments.script.is_file():
         raise UsageError(f"{arguments.script}: no such file. Name a Python script.")
-    if find_spec("cutlass") is None:
-        raise UsageError("CuTe DSL is not installed: pip install 'attention-difftest[cute]'.")
+    try:
+        installed_compilers()
+    except Unavailable as remedy:
+        raise UsageError(f"{remedy}.") from None
     hooks_enabled()  # A bad value is reported on any machine.
     import torch
 
@@ -40,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _say("running natively")
         return _run(arguments.script, arguments.arguments)
 
-    from ..toolchain.cute.session import Session
+    from ..toolchain.session import Session
 
     # A script that calls FlashAttention 4 should get its Blackwell kernel too.
     import_module("difftest.impls.flash_attention_4").choose_blackwell_kernel("cuda")
@@ -60,10 +62,10 @@ def _say(text: str) -> None:
 
 
 def _run(script: Path, arguments: list[str]) -> int:
-    """As `python script` would."""
+    """Run the script as `python script` would, and return its exit code."""
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
-    sys.meta_path.append(stand_in := StandIn(script, _say))
+    sys.meta_path.append(fallback := Dsv4Fallback(script, _say))
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as stop:
@@ -75,6 +77,6 @@ def _run(script: Path, arguments: list[str]) -> int:
         traceback.print_exc()
         return FAILED
     finally:
-        if whose := stand_in.whose():
-            _say(f"FmhaKernel was {whose}")
+        if origin := fallback.origin():
+            _say(f"FmhaKernel was {origin}")
     return 0

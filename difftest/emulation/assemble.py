@@ -21,7 +21,7 @@ _HERE = Path(__file__).parent
 
 @functools.cache
 def identity() -> str:
-    """Changes whenever the lowering or one of its tools does."""
+    """Return a digest of the lowering's sources and of its tools' versions."""
     sources = sorted(path for suffix in ("py", "cu", "cuh") for path in _HERE.glob(f"*.{suffix}"))
     versions = [_checked(*nvrtc.nvrtcVersion()), nvjitlink.version()]
     for package in ("nvidia-cuda-nvrtc", "nvidia-nvjitlink"):
@@ -65,7 +65,7 @@ def runtime_ptx() -> str:
 
 
 def assemble(lowered: Lowered) -> bytes:
-    # The runtime's header names a PTX version that this assembler knows, which the DSL's may not.
+    # The runtime's header names a PTX version that this assembler knows, which the kernel's may not.
     ptx = (runtime_ptx() + lowered.body).encode() + b"\0"
     options = ["-arch=sm_90a", f"-maxrregcount={lowered.registers}"]
     linker = nvjitlink.create(len(options), options)

@@ -47,7 +47,7 @@ def enum_header() -> str:
 
 
 def explain(report: Sequence[int], ptx: str) -> KernelFault | Refusal:
-    """`report` holds the words of `Report` in runtime.cu, and `ptx` names the file that its lines are of."""
+    """Return the error for the words of a `Report` of runtime.cu. Its line numbers are of the file `ptx`."""
     code, line, x, y, z, warp, *details = (word & 0xFFFFFFFF for word in report)
     name = list(CODES)[code - 1]
     if name in REFUSALS:

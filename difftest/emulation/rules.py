@@ -63,7 +63,7 @@ def three_inputs(instruction: Instruction, block: Block) -> None:
 
 @rule("st.global.v4.b64")
 def wide_store(instruction: Instruction, block: Block) -> None:
-    """256 bits become twice 128."""
+    """Split a 256-bit access into two of 128 bits."""
     (base, offset), values = address(instruction.operands[0]), vector(instruction.operands[1])
     if "_" in values:
         raise Refusal(f"{instruction.opcode} with a sink")

@@ -33,15 +33,15 @@ struct Cta {
   u32 origin, running, exited, steals;
 };
 
-struct Machine {
+struct DeviceState {
   u32 seed, records;  // set by the host
   volatile u32 reported, pulse;  // pulse changes whenever any warp gets something done
   u32 taken[MOST_RECORDS];
   Cta ctas[1];
 };
-static_assert(sizeof(Cta) <= RECORD_BYTES && sizeof(Report) == 4 * REPORT_WORDS, "see machine.py");
+static_assert(sizeof(Cta) <= RECORD_BYTES && sizeof(Report) == 4 * REPORT_WORDS, "see state.py");
 
-// The host replaces these in the cubin by the addresses of its Machine and its Report.
+// The host replaces these in the cubin by the addresses of its DeviceState and its Report.
 __device__ volatile u64 dt_anchors[2] = {ANCHOR_MACHINE, ANCHOR_REPORT};
 // Cluster launch control: a bit for each CTA that has started or been cancelled.
 __device__ u32 dt_claimed[STEALABLE / 32], dt_cancels, dt_retired;
@@ -50,14 +50,14 @@ __device__ u64 dt_launch;
 #define SPECIAL(type, constraint, name) \
   ([] { type value; asm volatile("mov." #type " %0, %%" #name ";" : "=" constraint(value)); return value; }())
 
-INLINE Machine* machine() { return reinterpret_cast<Machine*>(dt_anchors[0]); }
+INLINE DeviceState* device_state() { return reinterpret_cast<DeviceState*>(dt_anchors[0]); }
 INLINE u32 thread_index() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
 INLINE u32 warp_index() { return thread_index() / 32; }
 INLINE u32 cluster_size() { return SPECIAL(u32, "r", cluster_nctarank); }
 INLINE u64 grid_size() { return u64(gridDim.x) * gridDim.y * gridDim.z; }
 INLINE u32 cta_index() { return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z); }
 INLINE u64 now() { return SPECIAL(u64, "l", globaltimer); }
-INLINE void beat() { machine()->pulse = SPECIAL(u32, "r", clock); }
+INLINE void beat() { device_state()->pulse = SPECIAL(u32, "r", clock); }
 
 INLINE u32 in_cta(u32 shared_address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(shared_address) : "r"(rank));
@@ -77,7 +77,7 @@ INLINE void merge(u32 mask = FULL_WARP) {
 
 // Only a launch's first fault is reported. The caller skips the operation, and the kernel goes on.
 __device__ __noinline__ void report(Cta* cta, Fault fault, u32 line, u32 a = 0, u32 b = 0, u32 c = 0, u32 d = 0) {
-  if (atomicCAS(const_cast<u32*>(&machine()->reported), 0, 1)) return;
+  if (atomicCAS(const_cast<u32*>(&device_state()->reported), 0, 1)) return;
   volatile u32* out = reinterpret_cast<u32*>(dt_anchors[1]);
   const u32 words[] = {line, blockIdx.x, blockIdx.y, blockIdx.z, warp_index(), a, b, c, d};
   for (int i = 0; i < 9; i++) out[1 + i] = words[i];
@@ -85,13 +85,13 @@ __device__ __noinline__ void report(Cta* cta, Fault fault, u32 line, u32 a = 0, 
   __threadfence_system();
   out[0] = fault;
   __threadfence_system();
-  machine()->reported = 2;
+  device_state()->reported = 2;
 }
 
 // A wait that cannot end has no way on: named barriers would hold the other warps for ever.
 INLINE void give_up(Cta* cta, Fault fault, u32 line, u32 a = 0, u32 d = 0) {
   report(cta, fault, line, a, 0, 0, d);
-  for (u32 i = 0; i < DEADLOCK_POLLS && machine()->reported != 2; i++) __nanosleep(POLL_NANOSECONDS);
+  for (u32 i = 0; i < DEADLOCK_POLLS && device_state()->reported != 2; i++) __nanosleep(POLL_NANOSECONDS);
   __trap();
 }
 
@@ -103,7 +103,7 @@ INLINE u32 mix(u32 x, u32 y) {
 
 // Under a seed, half of the (actor, line) pairs of each CTA are slow, by a different time at each step.
 INLINE u32 delay(u32 actor, u32 line, u32 step) {
-  u32 seed = machine()->seed, choice = mix(mix(mix(seed, cta_index()), actor), line);
+  u32 seed = device_state()->seed, choice = mix(mix(mix(seed, cta_index()), actor), line);
   return seed && choice & 1 ? mix(choice, step) % LONGEST_DELAY_NANOSECONDS : 0;
 }
 
@@ -184,7 +184,7 @@ INLINE u32 enqueue(Cta* cta, const Mma& mma, u32 line) {
 EXPORT u64 dt_idle(Cta* cta, u64 state, u32 barrier, u32 parity, u32 line) {
   u32 mask = __activemask();
   if (!state) beat();
-  u32 pulse = machine()->pulse, polls = pulse == u32(state >> 32) ? u32(state) + 1 : 1;
+  u32 pulse = device_state()->pulse, polls = pulse == u32(state >> 32) ? u32(state) + 1 : 1;
   // Another CTA's pulse must not keep a lone thread from its own queue, so its patience is a matter of chance.
   bool turn = mask == FULL_WARP || mix(SPECIAL(u32, "r", clock), 0) % LONE_POLLS == 0;
   if (!(__shfl_sync(mask, turn, __ffs(mask) - 1) && run_queue(cta, mask))) __nanosleep(POLL_NANOSECONDS);
@@ -224,8 +224,8 @@ EXPORT void dt_alloc(Cta* cta, u32 destination, u32 count, u32 line) {
   }
   if (lane == 0) {
     for (u32 polls = 0, pulse = 0; !reserve(cta, first, count); first = (first + count) % COLUMNS) {
-      polls = pulse == machine()->pulse ? polls + 1 : 0;
-      pulse = machine()->pulse;
+      polls = pulse == device_state()->pulse ? polls + 1 : 0;
+      pulse = device_state()->pulse;
       if (polls == DEADLOCK_POLLS) give_up(cta, EXHAUSTED, line, count, cta->allocated);
       __nanosleep(POLL_NANOSECONDS);
     }
@@ -346,7 +346,7 @@ EXPORT void dt_try_cancel(Cta* cta, u32 answer, u32 barrier, u32 multicast) {
 
 // The index of a free record, plus 1; or 0 if this CTA has been cancelled.
 INLINE u32 open_record(bool steals) {
-  Machine* m = machine();
+  DeviceState* m = device_state();
   if (steals) {
     u64 launch = SPECIAL(u64, "l", gridid) + 1, other = atomicCAS(&dt_launch, 0, launch);
     if (other && other != launch) report(nullptr, CONCURRENT_STEALING, 0);
@@ -375,7 +375,7 @@ EXPORT Cta* dt_begin(u32 uses_launch_control) {
   u32 mine = thread_index() == 0 ? open_record(steals) : 0, shared = 0;
   // A bit at a time, because the kernel may need every byte of shared memory.
   for (u32 bit = 1; bit <= MOST_RECORDS; bit *= 2) shared |= __syncthreads_or(mine & bit) ? bit : 0;
-  return shared ? &machine()->ctas[shared - 1] : nullptr;
+  return shared ? &device_state()->ctas[shared - 1] : nullptr;
 }
 
 EXPORT void dt_end(Cta* cta) {
@@ -385,5 +385,5 @@ EXPORT void dt_end(Cta* cta) {
   if (cta->steals) retire();
   beat();
   __threadfence();
-  atomicExch(&machine()->taken[cta - machine()->ctas], 0);
+  atomicExch(&device_state()->taken[cta - device_state()->ctas], 0);
 }

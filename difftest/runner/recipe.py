@@ -31,7 +31,7 @@ def recipe(impl: Implementation, cases: Sequence[Case]) -> dict[str, Any]:
     unusual = {key: x for key in _DECLARED if (x := getattr(declared, key)) != getattr(usual, key)}
     return {
         "declared": {key: sorted(x) if isinstance(x, frozenset) else x for key, x in unusual.items()},
-        "cute_arch": declared.cute_arch,
+        "cute_arch": declared.arch,
         "probe": declared.probe is not None,
         "calls": {case.id: _calls(impl, case) for case in cases},
     }

@@ -119,7 +119,7 @@ class Server:
         return {
             "info": info.to_json(),
             "files": impl.files,
-            "buildable": bool(impl.declared.cute_arch),
+            "buildable": bool(impl.declared.arch),
             # Two kernels may import one helper, and configure it or find it in different ways.
             "affects_imports": bool(impl.on_import or impl.files[1:]) or impl.mentions("sys.path"),
         }
@@ -273,14 +273,14 @@ def _choose_device(asked: str | None) -> str:
 
 
 def _is_buildable(impl: Implementation) -> bool:
-    arch = impl.declared.cute_arch
+    arch = impl.declared.arch
     return bool(arch and (arch != "native" or named_target()))
 
 
 def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: bool) -> None:
     buildable = _is_buildable(impl)
     if compile_only and not buildable:
-        raise Unavailable('--compile-only builds only what declares cute_arch="sm_100a" or "sm_90a"')
+        raise Unavailable('--compile-only builds only what declares arch="sm_100a" or "sm_90a"')
     # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.
     if buildable and device == "cpu" and not (named or compile_only):
         raise Unavailable(f"{NEEDS_A_GPU}; without one, --compile-only builds it")

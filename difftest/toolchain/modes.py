@@ -1,4 +1,4 @@
-"""How a CuTe DSL kernel gets to run on the machine at hand."""
+"""Chooses whether a kernel runs natively, runs emulated, or is only compiled."""
 
 import os
 
@@ -11,7 +11,7 @@ HOOKS = "DIFFTEST_DSL_HOOKS"
 
 
 def hooks_enabled() -> bool:
-    """Whether difftest may patch CuTe DSL, as the cache, emulation and compile-only do."""
+    """Whether difftest may patch compilers, as the cache, emulation and compile-only do."""
     if (value := os.environ.get(HOOKS) or "1") not in ("0", "1"):
         raise UsageError(f"{HOOKS}={value}: use 0 to leave CuTe DSL unpatched, or 1.")
     return value == "1"
@@ -22,7 +22,7 @@ def runs_natively(arch: str, capability: tuple[int, int]) -> bool:
 
 
 def choose_mode(arch: str, capability: tuple[int, int] | None) -> str:
-    """`capability` is None when there is no GPU to use."""
+    """Return the mode, or raise Unavailable. `capability` is None when there is no GPU to use."""
     hooks = hooks_enabled()
     if capability and runs_natively(arch, capability):
         return NATIVE

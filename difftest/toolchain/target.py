@@ -18,7 +18,7 @@ class Target(NamedTuple):
 
     @property
     def arch(self) -> str:
-        """The architecture that CuTe DSL compiles for on this GPU."""
+        """The architecture to compile for on this GPU."""
         major, minor = self.capability
         asked = os.environ.get("CUTE_DSL_ARCH", "")
         return asked if asked.startswith(f"sm_{major}") else f"sm_{major}{minor}{'a' * (major >= 9)}"
@@ -40,7 +40,7 @@ H100 = Target((9, 0), 132)
 
 
 def named_target() -> Target | None:
-    """The one that the environment variable names, if it is set."""
+    """The GPU that DIFFTEST_COMPILE_FOR names, if it is set."""
     if not (text := os.environ.get(VARIABLE)):
         return None
     if not (match := re.fullmatch(r"([89]|1[0-9])\.([0-9]):([1-9][0-9]{0,3})", text)):

@@ -16,7 +16,7 @@ from support import KERNELS, difftest, impl, results, run, statuses
 
 from difftest.emulation.emit import Refusal
 from difftest.emulation.faults import KernelFault
-from difftest.toolchain.cute.session import Session
+from difftest.toolchain.session import Session
 
 pytestmark = pytest.mark.hopper
 needs_cutlass = pytest.mark.skipif("CUTLASS_PATH" not in os.environ, reason="needs CUTLASS_PATH")

@@ -14,7 +14,7 @@ from difftest import implementation
 from difftest.adapter.function import Implementation
 from difftest.cli import exec as exec_command
 from difftest.emulation.faults import KernelFault
-from difftest.toolchain.cute import session
+from difftest.toolchain import session
 
 pytestmark = pytest.mark.hopper
 
@@ -50,7 +50,7 @@ def capture():
 
 
 def emulated(seed=0):
-    impl = Implementation(implementation(cute_arch="sm_100a")(lambda q, k, v: q))
+    impl = Implementation(implementation(arch="sm_100a")(lambda q, k, v: q))
     impl.probe("cuda", seed)
     return impl
 
@@ -72,7 +72,7 @@ def test_a_call_that_only_replays_counts_and_has_its_own_seed(graph):
     with emulated(seed=7).running():
         graph.replay()
     assert graph.state.tolist() == [0, 1]
-    assert session._machine()._memory[0] == 7
+    assert session._device_state()._memory[0] == 7
 
 
 @pytest.mark.parametrize(

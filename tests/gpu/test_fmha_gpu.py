@@ -11,8 +11,8 @@ from difftest.impls.fmha.blackwell import Blackwell
 from support import copy_fmha_as_dsv4, difftest, results, run, statuses
 
 from difftest import Case, assert_attention_close
-from difftest.toolchain.cute.session import Session
 from difftest.toolchain.modes import choose_mode
+from difftest.toolchain.session import Session
 
 pytestmark = pytest.mark.gpu
 

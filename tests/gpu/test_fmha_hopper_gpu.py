@@ -13,8 +13,8 @@ from support import copy_fmha_as_dsv4, python
 from test_fmha_gpu import noise, view
 
 from difftest import assert_attention_close
-from difftest.toolchain.cute.session import Session
 from difftest.toolchain.modes import choose_mode
+from difftest.toolchain.session import Session
 
 pytestmark = pytest.mark.hopper
 

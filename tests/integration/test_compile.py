@@ -15,9 +15,9 @@ from support import LUCKY, difftest, results, statuses
 
 from difftest import Unavailable, cache, implementation
 from difftest.adapter.function import Implementation
-from difftest.toolchain.cute import build
-from difftest.toolchain.cute.absent_gpu import absent_gpu
-from difftest.toolchain.cute.session import Kernel
+from difftest.toolchain import session
+from difftest.toolchain.absent_gpu import absent_gpu
+from difftest.toolchain.cute.hooks import Kernel
 from difftest.toolchain.modes import choose_mode
 
 KERNEL = """
@@ -132,7 +132,7 @@ def test_the_mode_follows_the_gpu():
 
 def test_compute_capability_10_gets_the_unlowered_kernel(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
-    monkeypatch.setattr(build, "hopper_cubin", lambda ptx: pytest.fail("lowered on Blackwell"))
+    monkeypatch.setattr(session, "hopper_cubin", lambda ptx: pytest.fail("lowered on Blackwell"))
 
     def attention(q, k, v):
         with absent_gpu():

@@ -48,7 +48,7 @@ def pinned(script, *path, before="", elsewhere=()):
         start = (
             f"import sys\nsys.path += {list(map(str, path))}\n{before}\nfrom difftest.adapter import pin\n"
         )
-        start += "pin.install()\npin.attend(pin.Spec('mine', 'pkg:f', None, True))\n"
+        start += "pin.install()\npin.log_as(pin.Spec('mine', 'pkg:f', None, True))\n"
         done = python("-P", "-B", "-c", start + script, **side.variables)
         run = Run("", "cpu", {}, [ImplInfo("mine", "mine", True)])
         side.attest(run)

@@ -31,8 +31,9 @@ from difftest.inputs.problem import outline
 from difftest.runner import build_ahead, builders
 from difftest.runner.server import Server
 from difftest.runner.worker_slot import WorkerSlot
-from difftest.toolchain.cute import session
-from difftest.toolchain.cute.absent_gpu import absent_gpu
+from difftest.toolchain import session
+from difftest.toolchain.absent_gpu import absent_gpu
+from difftest.toolchain.cute.hooks import Kernel
 
 
 def forget_fa4():
@@ -162,7 +163,7 @@ def test_a_default_sweep_on_a_b200_runs_fa4s_kernels_once_and_builds_them_ahead(
 
 
 def declared(arch):
-    return implementation(cute_arch=arch)(lambda q, k, v: q)
+    return implementation(arch=arch)(lambda q, k, v: q)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_compile_only_builds_for_the_local_gpu_if_that_can_run_it(monkeypatch, l
 def test_without_hooks_a_native_kernel_runs_on_an_untouched_dsl(monkeypatch):
     fake_gpu(monkeypatch, (10, 0))
     compile_before = Compiler.compile
-    for module in ("session", "build", "export", "absent_gpu"):
+    for module in ("hooks", "build", "export"):
         monkeypatch.setitem(sys.modules, f"difftest.toolchain.cute.{module}", None)
     with pytest.raises(Unavailable, match="DIFFTEST_DSL_HOOKS=0"):
         probed(declared("sm_100a"))
@@ -218,7 +219,7 @@ def test_a_replay_of_an_emulated_kernel_is_counted_seeded_and_checked(monkeypatc
     fake_gpu(monkeypatch, (9, 0))
     machine, capturing = Mock(), Mock(return_value=True)
     graph = type("Graph", (), {"capture_end": lambda _: None, "replay": lambda _: None})()
-    monkeypatch.setattr(session, "_machine", functools.cache(lambda: machine))
+    monkeypatch.setattr(session, "_device_state", functools.cache(lambda: machine))
     monkeypatch.setattr(session, "_in_graphs", set(), raising=False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", type(graph))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
@@ -226,7 +227,7 @@ def test_a_replay_of_an_emulated_kernel_is_counted_seeded_and_checked(monkeypatc
     impl.probe("cuda", delay_seed=7)
 
     def capture():
-        session.Kernel(None, (Mock(), Mock()), "kernel.ptx")()
+        Kernel(None, (Mock(), Mock()), "kernel.ptx")()
         capturing.return_value = False
         graph.capture_end()
 

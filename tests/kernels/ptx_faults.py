@@ -9,7 +9,7 @@ import re
 from difftest.impls.cutlass_blackwell import cutlass_blackwell as cutlass
 from difftest.impls.flash_attention_4 import fa4_sm100
 
-from difftest.toolchain.cute.session import Session
+from difftest.toolchain.session import Session
 
 __all__ = ["FAULTS", "cutlass", "fa4_sm100"]
 

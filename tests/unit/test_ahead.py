@@ -15,7 +15,7 @@ KERNEL = """
 import os, time
 import difftest
 from cutlass import cute
-from difftest.cute import cache
+from difftest import cache
 
 def note(text):
     with open("events", "a") as events:
@@ -31,7 +31,7 @@ def fill(out: cute.Tensor):
 def launch(out: cute.Tensor):
     fill(out).launch(grid=(1, 1, 1), block=(1, 1, 1))
 
-@difftest.implementation(cute_arch="sm_90a")
+@difftest.implementation(arch="sm_90a")
 def mine(q, k, v):
     if cache.builder == "ahead" and q.shape[3] == 32:
         os.abort()

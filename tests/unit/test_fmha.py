@@ -18,9 +18,9 @@ from support import copy_fmha_as_dsv4, difftest, python, results, statuses, suit
 
 from difftest.adapter.registry import resolve
 from difftest.errors import UsageError
-from difftest.toolchain.cute import build, export
-from difftest.toolchain.cute.absent_gpu import absent_gpu
-from difftest.toolchain.cute.session import Session
+from difftest.toolchain.absent_gpu import absent_gpu
+from difftest.toolchain.cute import export
+from difftest.toolchain.session import Session, hopper_cubin
 
 TILE = "bf16-sq128-sk256-d64"
 
@@ -41,10 +41,10 @@ def empty(*shape, dtype=torch.bfloat16):
 def test_each_head_dim_and_p_path_compiles_for_sm_100a(session, head_dim, smem_p):
     x = empty(1, 1, 128, head_dim, dtype=torch.float16 if head_dim == 128 else torch.bfloat16)
     attention(x, x, x, use_smem_p=smem_p)
-    assert ".target sm_100a" in session._ptx
-    assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session._ptx)) != smem_p
-    assert "cp.async.bulk.tensor.4d.global" in session._ptx
-    assert build.hopper_cubin(session._ptx).startswith(b"\x7fELF")
+    assert ".target sm_100a" in session.frontends[0]._ptx
+    assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session.frontends[0]._ptx)) != smem_p
+    assert "cp.async.bulk.tensor.4d.global" in session.frontends[0]._ptx
+    assert hopper_cubin(session.frontends[0]._ptx).startswith(b"\x7fELF")
 
 
 def test_both_call_forms_survive_the_export_that_emulation_needs(session):
@@ -67,7 +67,7 @@ def test_the_first_call_leaves_no_length_in_the_compiled_kernel(session):
     for tokens, keys in ((1, 77), (256, 4096)):
         entries._compiled.clear()
         attention(empty(2, 8, tokens, 64), *empty(2, 2, keys, 64), causal=tokens > 1)
-        programs.add(session._ptx)
+        programs.add(session.frontends[0]._ptx)
     assert len(programs) == 1
 
 

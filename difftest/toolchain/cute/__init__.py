@@ -1,1 +1,1 @@
-"""Building and launching CuTe DSL kernels: natively, emulated on Hopper, or compiled only."""
+"""The front end for CuTe DSL."""

@@ -1,4 +1,4 @@
-"""The two cached steps: the DSL's own pipeline, and the lowering of its PTX."""
+"""Runs the DSL's compile pipeline through the cache."""
 
 import io
 import re
@@ -24,7 +24,7 @@ def _bytecode(module: Any) -> bytes:
 
 
 def _program(module: Any, pipeline: str) -> str | bytes:
-    """Paths and line numbers count only if they reach the binary, so that two checkouts share entries."""
+    """Return the text to hash. It has paths only if the binary will, so that checkouts share entries."""
     if "preserve-line-info=false" in pipeline and "enable-assertions=false" in pipeline:
         return str(module.operation.get_asm(enable_debug_info=False, print_generic_op_form=True))
     return _bytecode(module)
@@ -72,11 +72,3 @@ def run_pipeline(module: Any, pipeline: str, run: Callable[[Any, str], Any]) -> 
             build,
         )
     return ir.Module.parse(entry["module"], module.context), entry["ptx"].decode()
-
-
-def hopper_cubin(ptx: str) -> bytes:
-    """Raises Refusal if the kernel cannot be emulated."""
-    from ...emulation.assemble import assemble, identity
-    from ...emulation.rewrite import lower
-
-    return cache.fetch(cache.key(ptx, identity()), lambda: {"cubin": assemble(lower(ptx))})["cubin"]

@@ -1,4 +1,4 @@
-"""The host side of the runtime: the memory that stands in for TMEM, and the report of a fault."""
+"""The host side of the runtime: the memory that emulates TMEM, and the report of a fault."""
 
 import struct
 
@@ -12,8 +12,8 @@ _CTAS_ON_AN_SM = 4
 _SEED, _RECORDS, _REPORTED = range(3)
 
 
-class Machine:
-    """One for each process. It belongs to the GPU that is current when it is made."""
+class DeviceState:
+    """The runtime's memory, one for each process, on the GPU that is current when it is made."""
 
     def __init__(self) -> None:
         self._device = torch.device("cuda", torch.cuda.current_device())

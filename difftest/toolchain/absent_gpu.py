@@ -1,4 +1,4 @@
-"""What an adapter asks of a GPU on its way to `cute.compile`, answered without one."""
+"""A fake CUDA device, which answers what an adapter asks on its way to compiling a kernel."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from cutlass.utils import HardwareInfo
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ..target import H100
+from .frontend import frontends
+from .target import H100
 
 
 class _WithoutDeviceGuard(TorchFunctionMode):
@@ -46,21 +46,12 @@ def _relabel(values: list[Any], device: str) -> None:
 def absent_gpu(sms: int = H100.sms) -> Iterator[None]:
     """Tensors made within have shapes and strides on a "cuda" device, and no memory."""
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
-    answers = (
-        (torch.cuda, "current_stream", lambda device=None: stream),
-        (torch.cuda, "current_device", lambda: 0),
-        (torch.cuda, "synchronize", lambda device=None: None),
-        (HardwareInfo, "__init__", lambda self, device_id=0: None),
-        (HardwareInfo, "get_device_multiprocessor_count", lambda self: sms),
-        (
-            HardwareInfo,
-            "get_max_active_clusters",
-            lambda self, cluster_size, stream=None: sms // cluster_size,
-        ),
-    )
     with ExitStack() as stack:
-        for owner, name, answer in answers:
-            stack.enter_context(patch.object(owner, name, answer))
+        stack.enter_context(patch.object(torch.cuda, "current_stream", lambda device=None: stream))
+        stack.enter_context(patch.object(torch.cuda, "current_device", lambda: 0))
+        stack.enter_context(patch.object(torch.cuda, "synchronize", lambda device=None: None))
+        for frontend in frontends():
+            stack.enter_context(frontend.without_gpu(sms))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))

@@ -1,0 +1,117 @@
+"""The front end for CuTe DSL.
+
+It wraps two of the DSL's methods, in this process only. Every compile passes through both, whether
+it comes from `cute.compile` or from a direct call of a `@cute.jit` function.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from cutlass.base_dsl.compiler import Compiler
+from cutlass.base_dsl.dsl import BaseDSL
+from cutlass.cutlass_dsl import CuTeDSL
+from cutlass.utils import HardwareInfo
+
+from ..modes import COMPILED, NATIVE
+from ..session import Session, launch
+from . import build, export
+
+_NO_PASSES = "builtin.module()"
+
+
+class Cute:
+    def __init__(self, session: Session) -> None:
+        self._session, self._ptx = session, ""
+        self._direct_calls: dict[str, Kernel] = {}
+
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(Compiler, "compile", self._cached(Compiler.compile)))
+            if self._session.mode != NATIVE:
+                stack.enter_context(patch.object(CuTeDSL._get_dsl().envar, "_arch", self._session.arch))
+                cross_compile = self._cross_compiled(BaseDSL.compile_and_cache)
+                stack.enter_context(patch.object(BaseDSL, "compile_and_cache", cross_compile))
+            yield
+
+    @staticmethod
+    def without_gpu(sms: int) -> AbstractContextManager[object]:
+        return patch.multiple(
+            HardwareInfo,
+            __init__=lambda self, device_id=0: None,
+            get_device_multiprocessor_count=lambda self: sms,
+            get_max_active_clusters=lambda self, cluster_size, stream=None: sms // cluster_size,
+        )
+
+    def _cached(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def compile(compiler: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
+            def run(module: Any, pipeline: str) -> Any:
+                with patch.object(compiler, "_post_compile_hook", None):
+                    return real(compiler, module, pipeline, *args, **kwargs)
+
+            compiled, self._ptx = build.run_pipeline(module, pipeline, run)
+            # The DSL's hook adds a TVM-FFI entry that depends on more than the module, so it is never cached.
+            return real(compiler, compiled, _NO_PASSES)
+
+        return compile
+
+    def _cross_compiled(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def compile_and_cache(*args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(real).bind(*args, **kwargs)
+            dsl, identity = call.arguments["self"], call.arguments["module_hash"]
+            if dsl.num_kernels == 0:
+                return real(*args, **kwargs)
+            if identity in self._direct_calls:
+                return self._direct_calls[identity]
+            reusable, self._ptx = not call.arguments["no_cache"], ""
+            # The DSL's own caches must never hold a lowered kernel.
+            call.arguments.update(no_cache=True, no_jit_engine=True)
+            kernel = self._finish(dsl, real(*call.args, **call.kwargs), call.arguments)
+            if reusable:
+                self._direct_calls[identity] = kernel
+            return kernel
+
+        return compile_and_cache
+
+    def _finish(self, dsl: Any, compiled: Any, arguments: dict[str, Any]) -> "Kernel":
+        if not self._ptx:
+            raise RuntimeError(
+                "CuTe DSL gave no PTX for this kernel. docs/emulation.md lists the releases that work."
+            )
+        cubin, ptx_file = self._session.prepare(self._ptx)
+        if self._session.mode == COMPILED:
+            return Kernel(compiled, (None, None), ptx_file)
+        if cubin is not None:
+            export.replace_binary(compiled, cubin)
+        if dsl.compile_options.enable_tvm_ffi:
+            names = ("function_name", "sig", "full_args", "full_kwargs")
+            calls = export.load_tvm_ffi(
+                compiled, *dsl._tvm_ffi_args_spec_converter(*map(arguments.get, names))[1:]
+            )
+        else:
+            calls = export.load_plain(compiled)
+        return Kernel(compiled, calls, ptx_file)
+
+
+class Kernel:
+    """What `cute.compile` returns in a session that is not native."""
+
+    def __init__(self, compiled: Any, calls: tuple[Callable[..., Any] | None, ...], ptx_file: str) -> None:
+        self._compiled, self._calls, self._ptx_file = compiled, calls, ptx_file
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("export_to_c", "dump_to_object"):
+            raise RuntimeError("an emulated kernel works only in this process, so it cannot be exported")
+        return getattr(self._compiled, name)
+
+    def to(self, device: object = None) -> "Kernel":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return launch(self._ptx_file, self._calls[0], *args, **kwargs)
+
+    def run_compiled_program(self, prepared: list[Any]) -> Any:
+        return launch(self._ptx_file, self._calls[1], prepared)
