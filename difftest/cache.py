@@ -1,13 +1,12 @@
 """The disk cache of compiled kernels. Any number of processes may share it."""
 
-import fcntl
 import hashlib
 import os
 import tempfile
 import time
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 Entry = dict[str, bytes]
@@ -17,7 +16,7 @@ builder = "on-demand"
 
 
 def folder() -> Path:
-    """A cache holds code that will run, so without a private folder each process gets its own."""
+    """Return the cache's folder. It holds code that will run, so the fallback is private to this process."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = Path(os.environ.get("DIFFTEST_CACHE") or Path(home, "difftest"))
     with suppress(OSError):
@@ -38,14 +37,15 @@ def key(*parts: str | bytes) -> str:
 
 
 def fetch(name: str, build: Callable[[], Entry]) -> Entry:
-    """The stored entry, or a new one. While one process builds it, the others wait for it."""
+    """Return the stored entry, or build it. While one process builds it, the others wait for it."""
     path = folder() / f"{name}.zip"
     if (entry := _read(path)) is not None:
         return entry
-    lock_path = path.with_suffix(".lock")
-    with lock_path.open("a") as lock:
-        with suppress(OSError):  # With no locks, it is only built twice.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    from filelock import FileLock  # It is slow to import, and only a build needs it.
+
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # With no locks, it is only built twice.
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
         if (entry := _read(path)) is None:
             started = time.monotonic()
             entry = build()
@@ -53,7 +53,6 @@ def fetch(name: str, build: Callable[[], Entry]) -> Entry:
                 with path.with_name(LOG).open("a") as log:
                     log.write(f"{name} {'+'.join(entry)} {builder} {time.monotonic() - started:.2f}\n")
                 _write(path, entry)
-        lock_path.unlink(missing_ok=True)
     return entry
 
 
@@ -76,7 +75,7 @@ def keep_text(name: str, text: str) -> Path:
 
 
 def _read(path: Path) -> Entry | None:
-    """A damaged entry fails its checksums, and counts as missing."""
+    """Return the entry, or None if it is missing or fails its checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
             return {name: archive.read(name) for name in archive.namelist()}

@@ -42,6 +42,7 @@ def _probe(device: str) -> str:
     lse_base=2,
     supports=cutlass_examples.declines,
     probe=_probe,
+    known_failures="../cases/known.toml",
 )
 def cutlass_blackwell(
     q: Tensor,

@@ -43,6 +43,7 @@ def _supports(case: difftest.Case) -> str | None:
     arch="sm_90a",
     supports=_supports,
     probe=_probe,
+    known_failures="../cases/known.toml",
 )
 def cutlass_hopper(
     q: Tensor,

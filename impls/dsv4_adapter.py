@@ -95,6 +95,7 @@ def variant(direct: bool = False, smem_p: bool = False) -> Callable[..., tuple[T
         normalized=direct,
         supports=declines,
         probe=_probe,
+        variants=variant,
     )
     def dsv4(
         q: Tensor,

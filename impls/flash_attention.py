@@ -55,6 +55,7 @@ def _fa2_supports(case: Case) -> str | None:
     nondeterministic="dq",
     supports=_fa2_supports,
     probe=_probe_fa2,
+    known_failures="../cases/known.toml",
 )
 def fa2(
     q: Tensor,
@@ -138,6 +139,7 @@ def _fa3_supports(case: Case) -> str | None:
     nondeterministic=("dq", "dk", "dv"),
     supports=_fa3_supports,
     probe=_probe_fa3,
+    known_failures="../cases/known.toml",
 )
 def fa3(
     q: Tensor,

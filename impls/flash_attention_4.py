@@ -188,6 +188,11 @@ def _fa4_sm100_supports(case: Case) -> str | None:
     return None
 
 
+def _same_as_fa4(device: str) -> str | None:
+    on_blackwell = device == "cuda" and torch.cuda.get_device_capability()[0] == 10
+    return "on this GPU, fa4 runs the same kernels" if on_blackwell else None
+
+
 fa4 = difftest.implementation(
     arch="native",
     dtypes=("bf16", "fp16", "fp8"),
@@ -196,6 +201,7 @@ fa4 = difftest.implementation(
     nondeterministic=("dq", "dk", "dv"),
     supports=lambda case: fa4_declines(case, torch.cuda.get_device_capability()[0]),
     probe=_probe_fa4,
+    known_failures="../cases/known.toml",
 )(_fa4)
 fa4_sm100 = difftest.implementation(
     arch="sm_100a",
@@ -205,4 +211,7 @@ fa4_sm100 = difftest.implementation(
     nondeterministic=("dq", "dk", "dv"),
     supports=_fa4_sm100_supports,
     probe=_probe_fa4_sm100,
+    own_process=True,  # FlashAttention 4 settles on one architecture for each process.
+    skip_unless_named=_same_as_fa4,
+    known_failures="../cases/known.toml",
 )(_fa4)

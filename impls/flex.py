@@ -32,7 +32,12 @@ def _compiled() -> Callable[..., Any]:
 
 
 @difftest.implementation(
-    dtypes=("bf16", "fp16", "fp32"), devices="cuda", backward=True, supports=_supports, probe=_probe
+    dtypes=("bf16", "fp16", "fp32"),
+    devices="cuda",
+    backward=True,
+    supports=_supports,
+    probe=_probe,
+    known_failures="../cases/known.toml",
 )
 def flex(
     q: Tensor,

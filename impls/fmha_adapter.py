@@ -17,7 +17,14 @@ def _probe(device: str) -> str:
     return f"{needs.installed('nvidia-cutlass-dsl') or 0}+source.{needs.digest(package)}"
 
 
-def adapter(arch: str, smem_p: bool, unnormalized: bool, unpacked: bool, chooses_splits: bool) -> Adapter:
+def adapter(
+    variants: Callable[..., Adapter],
+    arch: str,
+    smem_p: bool,
+    unnormalized: bool,
+    unpacked: bool,
+    chooses_splits: bool,
+) -> Adapter:
     def declines(case: difftest.Case) -> str | None:
         if chooses_splits and case.batch_invariant and not case.splits:
             return "chooses its splits by the batch; +unsplit is batch invariant"
@@ -31,6 +38,7 @@ def adapter(arch: str, smem_p: bool, unnormalized: bool, unpacked: bool, chooses
         normalized=not unnormalized,
         supports=declines,
         probe=_probe,
+        variants=variants,
     )
     def fmha(
         q: Tensor,
@@ -70,7 +78,7 @@ def adapter(arch: str, smem_p: bool, unnormalized: bool, unpacked: bool, chooses
 
 
 def variant(smem_p: bool = False, unnormalized: bool = False, unpacked: bool = False) -> Adapter:
-    return adapter("sm_100a", smem_p, unnormalized, unpacked, chooses_splits=False)
+    return adapter(variant, "sm_100a", smem_p, unnormalized, unpacked, chooses_splits=False)
 
 
 fmha = variant()

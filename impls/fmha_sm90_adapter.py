@@ -4,7 +4,7 @@ from .fmha_adapter import Adapter, adapter
 
 
 def variant(unnormalized: bool = False, unpacked: bool = False, unsplit: bool = False) -> Adapter:
-    return adapter("sm_90a", False, unnormalized, unpacked, chooses_splits=not unsplit)
+    return adapter(variant, "sm_90a", False, unnormalized, unpacked, chooses_splits=not unsplit)
 
 
 fmha_sm90 = variant()

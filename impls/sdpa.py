@@ -82,7 +82,13 @@ def _tokens_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(-3, -2) for x in tensors]
 
 
-@difftest.implementation(dtypes=ALL_DTYPES, backward=True, supports=fits, probe=needs.torch_version)
+@difftest.implementation(
+    dtypes=ALL_DTYPES,
+    backward=True,
+    supports=fits,
+    probe=needs.torch_version,
+    known_failures="../cases/known.toml",
+)
 def math(
     q: Tensor,
     k: Tensor,
@@ -115,7 +121,13 @@ def _flash_on_a_cpu(
     return out, _without_zero_lse(lse, bias)
 
 
-@difftest.implementation(dtypes=ALL_DTYPES, backward=True, nondeterministic="dq", probe=needs.torch_version)
+@difftest.implementation(
+    dtypes=ALL_DTYPES,
+    backward=True,
+    nondeterministic="dq",
+    probe=needs.torch_version,
+    known_failures="../cases/known.toml",
+)
 def flash(
     q: Tensor,
     k: Tensor,
@@ -163,7 +175,12 @@ def flash(
 
 
 @difftest.implementation(
-    dtypes=ALL_DTYPES, devices="cuda", backward=True, nondeterministic="dq", probe=needs.torch_version
+    dtypes=ALL_DTYPES,
+    devices="cuda",
+    backward=True,
+    nondeterministic="dq",
+    probe=needs.torch_version,
+    known_failures="../cases/known.toml",
 )
 def efficient(
     q: Tensor,
@@ -231,7 +248,12 @@ def _cudnn_supports(case: difftest.Case) -> str | None:
 
 # Its decode kernel merges the LSE in no fixed order: with 64 heads over 600 keys, the last bit varies.
 @difftest.implementation(
-    devices="cuda", deterministic=False, backward=True, supports=_cudnn_supports, probe=needs.torch_version
+    devices="cuda",
+    deterministic=False,
+    backward=True,
+    supports=_cudnn_supports,
+    probe=needs.torch_version,
+    known_failures="../cases/known.toml",
 )
 def cudnn(
     q: Tensor,

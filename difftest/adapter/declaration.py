@@ -2,9 +2,11 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ..errors import UsageError, shown, suggest
@@ -13,6 +15,7 @@ from ..spec import values
 from ..spec.axes import READERS
 from ..spec.case import DTYPES, TILE, Case
 from ..toolchain.modes import ARCHS
+from .variants import options_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "_difftest_declaration"
@@ -42,6 +45,10 @@ class Declaration:
     lse_invariant: bool = False
     backward: bool = False
     nondeterministic: tuple[str, ...] = ()
+    variants: Callable[..., Any] | None = None
+    own_process: bool = False
+    known_failures: Path | None = None
+    skip_unless_named: Callable[[str], str | None] | None = None
 
     def may_vary(self, output: str) -> bool:
         return not self.deterministic or output in self.nondeterministic
@@ -71,6 +78,10 @@ def implementation(
     lse_invariant: bool = False,
     backward: bool = False,
     nondeterministic: Iterable[str] = (),
+    variants: Callable[..., Any] | None = None,
+    own_process: bool = False,
+    known_failures: str | Path | None = None,
+    skip_unless_named: Callable[[str], str | None] | None = None,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
@@ -96,14 +107,29 @@ def implementation(
         lse_invariant: Check on every case that `return_lse=False` gives the same bits.
         backward: Its output is differentiable by torch's autograd, and backward cases should check that.
         nondeterministic: The gradients that may differ between repeats: "dq", "dk", "dv" or "dsinks".
+        variants: A function of flags that default to False, which returns this adapter with those options.
+            `--impl NAME+a+b` runs `variants(a=True, b=True)`.
+        own_process: It must not share a worker process with any other implementation.
+        known_failures: A file of its known failures, relative to the file that calls this decorator.
+        skip_unless_named: Given "cpu" or "cuda", returns None, or why to run it only if `--impl` names it.
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
     if (lse_base := values.real("lse_base", lse_base)) not in (math.e, 2, 10):
         raise values.invalid("lse_base", lse_base, "math.e, 2 or 10")
-    for key, hook in (("supports", supports), ("probe", probe)):
+    hooks = {
+        "supports": supports,
+        "probe": probe,
+        "variants": variants,
+        "skip_unless_named": skip_unless_named,
+    }
+    for key, hook in hooks.items():
         if hook and not callable(hook):
             raise values.invalid(key, hook, "a function, or None")
+    options_of(variants or None)
+    if not isinstance(known_failures, str | Path | None):
+        raise values.invalid("known_failures", known_failures, "the path of a file")
+    folder = Path(sys._getframe(1).f_code.co_filename).absolute().parent
     for key, value in (("arch", arch), ("cute_arch", cute_arch)):
         if value:
             _chosen(key, [value], ARCHS)
@@ -131,6 +157,10 @@ def implementation(
         lse_invariant=values.truth("lse_invariant", lse_invariant),
         backward=values.truth("backward", backward),
         nondeterministic=_chosen("nondeterministic", nondeterministic, GRADIENTS),
+        variants=variants or None,
+        own_process=values.truth("own_process", own_process),
+        known_failures=folder / known_failures if known_failures else None,
+        skip_unless_named=skip_unless_named,
     )
     if max(declaration.tile_m, declaration.tile_n) > MAX_TILE:
         raise UsageError(f"a tile is too large. Use a tile_m and a tile_n of up to {MAX_TILE:,}.")
@@ -144,16 +174,24 @@ def implementation(
             raise UsageError(
                 f"@difftest.implementation(...) was put on {shown(function)}. Put it on a function."
             )
-
-        # A new function, so that one kernel can be declared several times, as variants.
-        @functools.wraps(function, updated=())
-        def declared(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-        setattr(declared, ATTRIBUTE, declaration)
-        return cast(F, declared)
+        return with_declaration(function, declaration)
 
     return decorate
+
+
+def declaration_of(function: Callable[..., Any]) -> Declaration:
+    return getattr(function, ATTRIBUTE, Declaration())
+
+
+def with_declaration(function: F, declaration: Declaration) -> F:
+    """Return a new function, so that one kernel can be declared several times."""
+
+    @functools.wraps(function, updated=())
+    def declared(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    setattr(declared, ATTRIBUTE, declaration)
+    return cast(F, declared)
 
 
 def checked_numerics(names: Any) -> frozenset[str]:

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import Unavailable
 from ..spec.case import Case
-from ..toolchain import frontend
+from ..toolchain.frontend import NAMES, installed_compilers
 from ..toolchain.modes import COMPILED, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
 from ..toolchain.session import Session
 from ..toolchain.target import H100, local_target, named_target
@@ -37,7 +37,7 @@ class Implementation(Support):
         if device != "cuda" and arch == "native" and not named_target():
             raise Unavailable(NEEDS_A_GPU)
         self.mode = choose_mode(arch, torch.cuda.get_device_capability() if device == "cuda" else None)
-        frontend.installed_compilers()
+        installed_compilers()
         if not hooks_enabled():
             return
         native = False
@@ -63,9 +63,7 @@ class Implementation(Support):
         if session.fault:
             raise session.fault
         if self.mode != NATIVE and not session.reached_a_kernel:
-            raise RuntimeError(
-                f"it declares arch, but called no {frontend.NAMES} kernel that it had compiled"
-            )
+            raise RuntimeError(f"it declares arch, but called no {NAMES} kernel that it had compiled")
 
     def declines(self, case: Case) -> str | None:
         with self._on_target():

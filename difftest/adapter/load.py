@@ -8,26 +8,29 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..errors import UsageError, suggest
-from . import pin
-from .registry import Spec, import_root
+from ..errors import Unavailable, UsageError, shown, suggest
+from ..results.known_failures import read_ledger
+from . import pin, variants
+from .declaration import Declaration, declaration_of, with_declaration
+from .registry import Spec, import_root, registered, split_alias
 
 _FRAMEWORK = Path(__file__).resolve().parents[1]
+_read_once = functools.cache(read_ledger)
 
 
 def load_function(spec: Spec) -> Callable[..., Any]:
+    """Import the spec's function. For `+all`, return the first variant that it stands for."""
     source, _, attribute = spec.target.rpartition(":")
     pin.log_as(spec)
     try:
         module = _import_file(spec.file.resolve()) if spec.file else _import_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(f"{source} failed to import: {describe(error)}. {_remedy(error)}") from None
-    if spec.variant:
-        return module.variant(**dict.fromkeys(spec.variant.split("+"), True))
     try:
         function = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -36,11 +39,44 @@ def load_function(spec: Spec) -> Callable[..., Any]:
         raise UsageError(f"{source} has no function {attribute!r}. {advice}") from None
     if not callable(function):
         raise UsageError(f"{attribute} is a {type(function).__name__}. Name a function.")
-    return function
+    return _variant(spec, function) if spec.variant else function
+
+
+def _variant(spec: Spec, plain: Callable[..., Any]) -> Callable[..., Any]:
+    base = declaration_of(plain)
+    adapter = variants.split(split_alias(spec.argument)[1])[0]
+    options = variants.expand(adapter, spec.variant, variants.options_of(base.variants))[0].split("+")[1:]
+    if not (options and base.variants):
+        return plain
+    try:
+        function = base.variants(**dict.fromkeys(options, True))
+    except Unavailable:
+        raise
+    except Exception as error:
+        raise UsageError(f"its variants function raised {describe(error)}. {_remedy(error)}") from None
+    if not callable(function):
+        raise UsageError(f"its variants function returned {shown(function)}. Return the adapter.")
+    shared = ("name", "variants", "own_process", "known_failures", "skip_unless_named")
+    inherited = {key: getattr(base, key) for key in shared}
+    return with_declaration(function, replace(declaration_of(function), **inherited))
+
+
+def known_failure_tables(spec: Spec, declared: Declaration) -> dict[str, list[dict[str, Any]]]:
+    """Return the `known` and `tested` tables that name this adapter in its own file of known failures.
+
+    The name in results plays no part, so an alias keeps them, and a user's own `fa4` does not gain them.
+    """
+    names = {declared.name, spec.target.rpartition(":")[2]}
+    names |= {name for name, target in registered() if target == spec.target}
+    return {
+        kind: [table for table in _read_once(declared.known_failures, kind) if table["impl"] in names]
+        for kind in ("known", "tested")
+        if declared.known_failures
+    }
 
 
 def describe(error: BaseException) -> str:
-    """An exception in one line, with the innermost place that is not ours or torch's."""
+    """Return an exception as one line, with the innermost place that is not ours or torch's."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

@@ -1,7 +1,7 @@
 """Pins a worker to one revision's worktree, and logs what it loads.
 
 An import that would reach the user's checkout, or an installed copy of what the repository holds, is sent
-to the worktree. Whatever cannot be sent there is logged as a stray, for the gate to refuse.
+to the worktree. Whatever cannot be sent there is logged as unpinned, and the gate refuses the run.
 """
 
 import json
@@ -21,16 +21,16 @@ from typing import Any
 from .registry import Spec
 
 VARIABLE = "DIFFTEST_PIN"  # names a file that holds a Pin
-LOADED, STRAY, OUTSIDE = "loaded", "stray", "outside"
+LOADED, UNPINNED, OUTSIDE = "loaded", "unpinned", "outside"
 CODE = (".py", ".pyc", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".ptx", ".cubin", ".fatbin")
 _FRAMEWORK = str(Path(__file__).resolve().parents[1])
-_STAMPS = ("_version", "version", "__version__")  # A build writes these, and they hold no kernel.
+_VERSION_MODULES = ("_version", "version", "__version__")  # A build writes these, and they hold no kernel.
 _CACHES = ("CACHE", "TORCH_EXTENSIONS_DIR", "TMPDIR")
 _NOT_BUILT_HERE = (
     "is compiled code that was not built from this revision. Build it when it is imported, "
     "or build and run each revision yourself and give the gate the two folders"
 )
-_guard: "_Guard | None" = None
+_redirector: "_ImportRedirector | None" = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Pin:
 
 
 def keep_apart(specs: Sequence[Spec]) -> list[Spec]:
-    """A process for each target that is not a file of the worktree, so that the log shows what it loads."""
+    """Give a process to each target that is not a file of the worktree, so the log shows what it loads."""
     return [
         spec if spec.file and not spec.file.is_absolute() else replace(spec, process=spec.target)
         for spec in specs
@@ -54,24 +54,24 @@ def keep_apart(specs: Sequence[Spec]) -> list[Spec]:
 
 
 def install() -> None:
-    global _guard
+    global _redirector
     if path := os.environ.get(VARIABLE):
-        _guard = _Guard(Pin(**json.loads(Path(path).read_text())))
-        _guard.install()
+        _redirector = _ImportRedirector(Pin(**json.loads(Path(path).read_text())))
+        _redirector.install()
 
 
 def log_as(spec: Spec) -> None:
-    """What is loaded from now on is this implementation's."""
-    if _guard:
-        _guard.argument = spec.argument
+    """Log what is loaded from now on as this implementation's."""
+    if _redirector:
+        _redirector.argument = spec.argument
         if spec.file:
-            _guard.touched(spec.file)
+            _redirector.log_read(spec.file)
 
 
 def check_libraries() -> None:
-    """The dynamic linker loads what no hook of Python's sees."""
-    if _guard:
-        _guard.check_libraries()
+    """Log the shared libraries loaded from the checkout, which no hook of Python's sees."""
+    if _redirector:
+        _redirector.check_libraries()
 
 
 def paths_used(event: str, arguments: tuple[Any, ...]) -> list[str]:
@@ -90,10 +90,10 @@ def _under(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-class _Guard:
+class _ImportRedirector:
     def __init__(self, pin: Pin) -> None:
         self._pin, self._tracked, self.argument = pin, frozenset(pin.tracked), ""
-        self._log = os.open(pin.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._fd = os.open(pin.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._logged: set[tuple[str, ...]] = set()
         self._originals: dict[str, str] = {}  # a package's folder in the worktree -> the one it stands for
         places = [sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages()]
@@ -105,10 +105,10 @@ class _Guard:
     def install(self) -> None:
         # An entry that is no path may be an editable install's name for its own finder.
         entries = (os.path.abspath(entry) if os.path.exists(entry or ".") else entry for entry in sys.path)
-        sys.path[:] = map(self._moved, list(entries))
+        sys.path[:] = map(self._in_worktree, list(entries))
         for key, value in list(os.environ.items()):
             if key != VARIABLE and key != "PATH" and self._pin.checkout in value:
-                os.environ[key] = os.pathsep.join(map(self._moved, value.split(os.pathsep)))
+                os.environ[key] = os.pathsep.join(map(self._in_worktree, value.split(os.pathsep)))
         os.chdir(self._pin.cwd)
         for name, module in list(sys.modules.items()):
             file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
@@ -117,7 +117,7 @@ class _Guard:
             real = os.path.realpath(file)
             plain = any(self._at_a_root(name, each) for each in self._pin.held.get(name, ()))
             if (plain or self._in_checkout(real)) and self._is_copy(name, real):
-                self._note(STRAY, file, "was imported before the worktree could take its place")
+                self._log(UNPINNED, file, "was imported before the worktree could take its place")
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
 
@@ -134,47 +134,47 @@ class _Guard:
             return self._namespace(spec)
         origin = os.path.realpath(spec.origin or "")
         if _under(origin, self._pin.tree):
-            self._note(LOADED, os.path.relpath(origin, self._pin.tree))
+            self._log(LOADED, os.path.relpath(origin, self._pin.tree))
         elif self._is_copy(name, origin):
             return self._redirect(name, spec, origin)
         elif "." not in name and name not in sys.stdlib_module_names:
-            self._note(OUTSIDE, origin, name)
+            self._log(OUTSIDE, origin, name)
         return spec
 
-    def touched(self, path: str | Path) -> None:
-        """A file is being read, or handed to a compiler, outside the import system."""
+    def log_read(self, path: str | Path) -> None:
+        """Log a file that is read, or handed to a compiler, outside the import system."""
         real = os.path.realpath(path)
         own = self._in_checkout(real)
-        if not os.path.isfile(real) or os.path.basename(real).partition(".")[0] in _STAMPS:
+        if not os.path.isfile(real) or os.path.basename(real).partition(".")[0] in _VERSION_MODULES:
             return
         if _under(real, self._pin.tree) and real.endswith(CODE):
-            self._note(LOADED, os.path.relpath(real, self._pin.tree))
+            self._log(LOADED, os.path.relpath(real, self._pin.tree))
         elif own and (own in self._tracked or real.endswith(CODE)):
-            self._note(STRAY, real, "was read from your checkout. Name it relative to the kernel's file")
+            self._log(UNPINNED, real, "was read from your checkout. Name it relative to the kernel's file")
 
     def check_libraries(self) -> None:
         with open("/proc/self/maps", errors="surrogateescape") as maps:
             paths = {line.split(maxsplit=5)[-1].rstrip("\n") for line in maps if self._pin.checkout in line}
         for path in paths:
             if ".so" in os.path.basename(path) and self._in_checkout(path):
-                self._note(STRAY, path, _NOT_BUILT_HERE)
+                self._log(UNPINNED, path, _NOT_BUILT_HERE)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         for path in paths_used(event, arguments):
-            self.touched(path)
+            self.log_read(path)
 
     def _in_checkout(self, real: str) -> str:
-        """Its path there, or nothing."""
+        """Return the path relative to the user's checkout, or "" if it lies elsewhere."""
         if not _under(real, self._pin.checkout) or any(
             _under(real, p) for p in (self._pin.tree, *self._exempt)
         ):
             return ""
         return os.path.relpath(real, self._pin.checkout)
 
-    def _moved(self, path: str) -> str:
+    def _in_worktree(self, path: str) -> str:
         own = self._in_checkout(os.path.realpath(path)) if os.path.isabs(path) else ""
-        twin = os.path.normpath(os.path.join(self._pin.tree, own))
-        return twin if own and os.path.exists(twin) else path
+        pinned = os.path.normpath(os.path.join(self._pin.tree, own))
+        return pinned if own and os.path.exists(pinned) else path
 
     def _is_copy(self, name: str, origin: str) -> bool:
         if _under(origin, _FRAMEWORK) or _under(origin, self._pin.tree):
@@ -183,62 +183,62 @@ class _Guard:
             return True
         if name.partition(".")[0] in sys.stdlib_module_names and _under(origin, sysconfig.get_path("stdlib")):
             return False
-        return any(self._twins(name, origin, held) for held in (self._pin.held, self._pin.held_elsewhere))
+        return any(self._matches(name, origin, held) for held in (self._pin.held, self._pin.held_elsewhere))
 
     def _at_a_root(self, name: str, file: str) -> bool:
         return str(Path(file).parents[name.count(".") + file.endswith("/__init__.py")]) in self._pin.roots
 
-    def _twins(self, name: str, origin: str, held: dict[str, list[str]]) -> list[str]:
-        """A folder of tests may share a package's name. It does not share the names of its files."""
+    def _matches(self, name: str, origin: str, held: dict[str, list[str]]) -> list[str]:
+        """Return the files that may be this module. A folder must share file names too, unlike tests."""
         package = os.path.basename(origin).startswith("__init__.")
-        twins = []
+        matches = []
         for file in held.get(name, ()):
             if self._at_a_root(name, file):
                 return [file]
             if package and file.endswith("/__init__.py"):
                 theirs = {path.stem for path in Path(origin).parent.glob("*.py")} - {"__init__"}
                 if 2 * sum(f"{name}.{stem}" in held for stem in theirs) >= len(theirs):
-                    twins.append(file)
+                    matches.append(file)
             elif not package and not file.endswith("/__init__.py"):
-                twins.append(file)
-        return twins
+                matches.append(file)
+        return matches
 
     def _redirect(self, name: str, spec: ModuleSpec, origin: str) -> ModuleSpec:
         own = self._in_checkout(origin)
         files = [os.path.join(self._pin.tree, file) for file in self._candidates(name, origin, own)]
         if not files:
             if own and own not in self._tracked:
-                if name.rpartition(".")[2] in _STAMPS:
+                if name.rpartition(".")[2] in _VERSION_MODULES:
                     return spec
-                self._note(STRAY, origin, _why_untracked(origin))
+                self._log(UNPINNED, origin, _why_untracked(origin))
             raise ModuleNotFoundError(f"this revision has no module named {name!r}", name=name)
         if files[1:]:
-            self._note(STRAY, origin, "may be a copy of any of several files here. Put one on PYTHONPATH")
+            self._log(UNPINNED, origin, "may be a copy of any of several files here. Put one on PYTHONPATH")
         found = spec_from_file_location(name, files[0])
         assert found is not None
         for folder in found.submodule_search_locations or ():
             self._originals[folder] = os.path.dirname(origin)
-        self._note(LOADED, os.path.relpath(files[0], self._pin.tree))
+        self._log(LOADED, os.path.relpath(files[0], self._pin.tree))
         return found
 
     def _candidates(self, name: str, origin: str, own: str) -> list[str]:
-        """The module may have become a package, or moved."""
+        """Return the worktree's files for a module, which may have become a package, or moved."""
         stem = own.removesuffix(".py").removesuffix("/__init__")
         for file in (f"{stem}/__init__.py", f"{stem}.py", own) if own else ():
             real = os.path.realpath(os.path.join(self._pin.tree, file))
             if _under(real, self._pin.tree) and os.path.isfile(real):
                 return [file]
-        return self._twins(name, origin, self._pin.held)
+        return self._matches(name, origin, self._pin.held)
 
     def _namespace(self, spec: ModuleSpec) -> ModuleSpec:
         if spec.submodule_search_locations is not None:
             folders = list(spec.submodule_search_locations)
-            if (moved := list(map(self._moved, folders))) != folders:
+            if (moved := list(map(self._in_worktree, folders))) != folders:
                 spec.submodule_search_locations = moved
         return spec
 
     def _missing(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        """A kernel may fall back quietly when its built part is absent, and the fallback would be tested."""
+        """Log a module that only the checkout has, as a kernel may quietly fall back without it."""
         found = PathFinder.find_spec(name, list(self._originals_of(sys.path if path is None else path)))
         if found is None or not found.has_location:
             return None
@@ -246,10 +246,10 @@ class _Guard:
         own = self._in_checkout(origin)
         if own in self._tracked or name in self._pin.held_elsewhere:
             return None
-        if name.rpartition(".")[2] in _STAMPS:
+        if name.rpartition(".")[2] in _VERSION_MODULES:
             return found
         if own or origin.endswith(tuple(EXTENSION_SUFFIXES)):
-            self._note(STRAY, origin, _why_untracked(origin))
+            self._log(UNPINNED, origin, _why_untracked(origin))
         return None
 
     def _originals_of(self, folders: Sequence[str]) -> Iterator[str]:
@@ -258,11 +258,11 @@ class _Guard:
                 if isinstance(folder, str) and _under(folder, ours):
                     yield theirs + folder.removeprefix(ours)
 
-    def _note(self, kind: str, path: str, detail: str = "") -> None:
-        """Written at once, since the process may die in the next call."""
+    def _log(self, kind: str, path: str, detail: str = "") -> None:
+        """Append to the log at once, since the process may die in the next call."""
         if (entry := (kind, self.argument, path, detail)) not in self._logged:
             self._logged.add(entry)
-            os.write(self._log, json.dumps(entry).encode() + b"\n")
+            os.write(self._fd, json.dumps(entry).encode() + b"\n")
 
 
 def _why_untracked(path: str) -> str:

@@ -1,9 +1,9 @@
-"""From what a user names to import strings. Nothing is imported here: that is a worker's job."""
+"""Turns `--impl` arguments into import strings. It imports nothing: only a worker does."""
 
 import os
 import stat
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -29,8 +29,6 @@ BUILT_IN = {
     "fmha-sm90": "difftest.impls.fmha_sm90_adapter:fmha_sm90",
     "dsv4": "difftest.impls.dsv4_adapter:dsv4",
 }
-# FlashAttention 4 settles on one architecture for each process.
-_OWN_PROCESS = (BUILT_IN["fa4-sm100"],)
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,8 @@ class Spec:
     name: str | None  # None until the function is loaded, as it may declare one
     named: bool  # the user asked for it, so it has to check something
     process: str = ""  # implementations with different values get different worker processes
-    variant: str = ""  # its options, joined by +
+    variant: str = ""  # its options, as in +smem_p+unpacked; only a worker can check or expand them
+    suite: str = field(default="", compare=False)  # the one that asked for this variant, for messages
 
     @property
     def built_in(self) -> bool:
@@ -51,6 +50,17 @@ class Spec:
         source = self.target.rpartition(":")[0]
         return Path(source) if source.endswith(".py") else None
 
+    @property
+    def aliased(self) -> bool:
+        return self.name not in (None, self.argument)
+
+    def as_variant(self, variant: str) -> "Spec":
+        """Return the spec of the same adapter with these options. An alias stays as it is."""
+        if self.aliased:
+            return replace(self, variant=variant)
+        argument = self.argument.removesuffix(self.variant) + variant
+        return replace(self, variant=variant, argument=argument, name=self.name and argument)
+
 
 def registered() -> list[tuple[str, str]]:
     """(name, target) of the built-in implementations, and of those that packages register."""
@@ -58,26 +68,34 @@ def registered() -> list[tuple[str, str]]:
     return [*BUILT_IN.items(), *sorted(found - set(BUILT_IN.items()))]
 
 
-def resolve(arguments: Sequence[str], swept: Sequence[str] = ()) -> list[Spec]:
+def resolve(arguments: Sequence[str], swept: Mapping[str, str] | None = None) -> list[Spec]:
     """The implementations that `--impl` arguments name or, with none, every registered one.
 
-    Each variant in `swept` joins them if its adapter is among them.
+    `swept` maps variants to the suites that list them. Each joins them if its adapter is among them.
     """
     if not arguments:
         specs = [Spec(name, target, name, named=False) for name, target in registered()]
     else:
-        specs = _keep_apart([spec for argument in dict.fromkeys(arguments) for spec in _resolve(argument)])
-    bases = {spec.argument: spec for spec in specs}
-    specs += [_variant(name, base.named) for name in swept if (base := bases.get(name.partition("+")[0]))]
-    return [
-        replace(spec, process=spec.target) if spec.target in _OWN_PROCESS else spec
-        for spec in dict.fromkeys(specs)
-    ]
+        named = (_resolve(argument, f"--impl {argument}") for argument in dict.fromkeys(arguments))
+        specs = _keep_apart([spec for each in named for spec in each])
+    plain = {_adapter(spec): spec for spec in specs if not (spec.variant or spec.aliased)}
+    for name, suite in (swept or {}).items():
+        with at(f"{suite}: variants"):
+            listed = _resolve(name, name)
+            if listed[0].aliased:
+                raise UsageError(f"{name}: a variant in a suite takes no NAME=. Leave that out.")
+        specs += [
+            replace(base.as_variant(spec.variant), suite=suite)
+            for spec in listed
+            if (base := plain.get(_adapter(spec)))
+        ]
+    return list(dict.fromkeys(specs))
 
 
-def _variant(name: str, named: bool) -> Spec:
-    base, _, options = name.partition("+")
-    return Spec(name, BUILT_IN[base], name, named, variant=options)
+def _adapter(spec: Spec) -> tuple[object, ...]:
+    """Return what is the same for all variants of an adapter, however its path is spelt."""
+    file = spec.file and spec.file.resolve()
+    return (file, spec.target.rpartition(":")[2]) if file else (spec.argument.removesuffix(spec.variant),)
 
 
 def split_alias(argument: str, is_file: Callable[[str], object] = os.path.isfile) -> tuple[str, str]:
@@ -101,27 +119,24 @@ def split_alias(argument: str, is_file: Callable[[str], object] = os.path.isfile
     return "", f"./{argument}"
 
 
-def _resolve(argument: str) -> list[Spec]:
-    name, target = split_alias(argument)
+def _resolve(argument: str, place: str) -> list[Spec]:
+    alias, text = split_alias(argument)
+    known = registered()
+    target, variant = (text, "") if text in dict(known) else variants.split(text)
     if ":" in target:
-        spec = Spec(argument if name else target, target, name or None, named=True)
+        spec = Spec(argument if alias else text, target, alias or None, named=True, variant=variant)
         with at("--impl"):
             missing = spec.file and not stat.S_ISREG(file_mode(spec.file))
         if missing:
-            other = f" or {name}={spec.file}" if name else ""
-            raise UsageError(f"--impl {argument}: there is no file {spec.file}{other}. Check the path.")
+            other = f" or {alias}={spec.file}" if alias else ""
+            raise UsageError(f"{place}: there is no file {spec.file}{other}. Check the path.")
         return [spec]
-    if target.endswith(".py"):
-        raise UsageError(f"--impl {argument}: name the function too, as {target}:FUNC.")
-    known = registered()
-    if specs := [Spec(argument, path, name or key, named=True) for key, path in known if key == target]:
-        return specs
-    if "+" in target:
-        with at(f"--impl {argument}"):
-            specs = [_variant(each, named=True) for each in variants.expand(target)]
-        return [replace(spec, name=name, argument=argument) for spec in specs] if name else specs
+    if text.endswith(".py"):
+        raise UsageError(f"{place}: name the function too, as {text}:FUNC.")
+    if paths := [path for key, path in known if key == target]:
+        return [Spec(argument, path, alias or text, named=True, variant=variant) for path in paths]
     raise UsageError(
-        f"--impl {argument}: no implementation has that name. {suggest(target, dict(known))} "
+        f"{place}: no implementation has that name. {suggest(target, dict(known))} "
         "For your own, use FILE.py:FUNC or MODULE:FUNC."
     )
 

@@ -41,6 +41,14 @@ def fingerprint(files: Iterable[str]) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
+def known_failure_files(file: Path) -> Iterator[Path]:
+    """Find the files that a source gives as `known_failures="..."`, without importing it."""
+    for node in _nodes(file):
+        match node:
+            case ast.keyword("known_failures", ast.Constant(str(name))) if os.path.isfile(file.parent / name):
+                yield Path(os.path.normpath(file.parent / name))
+
+
 class LoadedSources:
     """Records the code files that this process really loads, reads or compiles, outside installed packages.
 
@@ -112,13 +120,14 @@ def _is_own(path: str) -> bool:
     return not path.startswith(_INSTALLED) and "-packages/" not in path
 
 
+def _nodes(file: Path) -> Iterator[ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        yield from ast.walk(ast.parse(file.read_bytes()))
+
+
 def _imported_by(file: Path) -> Iterator[Path]:
     """The files near this one that its import statements name, wherever they stand."""
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return
-    for node in nodes:
+    for node in _nodes(file):
         if isinstance(node, ast.Import):
             base, names = import_root(file), [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..adapter.variants import OPTIONS as VARIANTS
 from ..flags import OPTIONS
 
 
@@ -25,9 +24,11 @@ def execute(arguments: argparse.Namespace) -> int:
     named_target()
     found = discover(resolve(arguments.impl or []), arguments.device, Limits())
     rows = []
-    for info in (subject.info for subject in found.subjects):
+    for subject in found.subjects:
+        info = subject.info
         takes = " ".join(info.dtypes) + "; " + (" ".join(info.features) or "no options")
-        takes += "; variants: +" + " +".join(VARIANTS[info.argument]) if info.argument in VARIANTS else ""
+        if subject.options and not subject.spec.variant:
+            takes += "; variants: +" + " +".join(subject.options)
         status = (
             "unavailable"
             if info.unavailable

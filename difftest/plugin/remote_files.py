@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import cache
 from ..adapter.registry import Spec, import_root
-from ..adapter.sources import fingerprint, source_files
+from ..adapter.sources import fingerprint, known_failure_files, source_files
 from ..errors import UsageError
 from ..spec import captures
 
@@ -90,6 +90,7 @@ def _sources(file: Path) -> dict[str, bytes]:
             root / folder / "__init__.py" for path in new for folder in path.relative_to(root).parents
         )
         unread |= {path for path in packages if path.is_file() and path.parent != root} - found
+    found |= {path for each in found for path in known_failure_files(each) if path.is_relative_to(root)}
     return {str(path.relative_to(root)): path.read_bytes() for path in found}
 
 

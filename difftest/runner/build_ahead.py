@@ -26,15 +26,15 @@ _CANDIDATES = 32
 
 
 def builder_count(slot: WorkerSlot, on_gpu: bool) -> int:
-    """The first worker on each machine starts them all."""
+    """Return how many builders this worker starts. The first worker on each machine starts them all."""
     asked = os.environ.get(VARIABLE, "")
     if asked and not (asked.isdecimal() and int(asked) <= 1024):
         raise UsageError(f"{VARIABLE}={asked}: use a number of processes up to 1024, or 0 for none.")
     target.named_target()  # A bad value stops the run, whichever kernels it has.
     if not hooks_enabled() or slot.index or not (asked or on_gpu):
         return 0
-    room = psutil.virtual_memory().available - slot.count * _BYTES_LEFT_FOR_A_WORKER
-    spare = min(usable_cores() - slot.count, room // _BYTES_FOR_A_BUILDER, _MOST_BUILDERS)
+    memory = psutil.virtual_memory().available - slot.count * _BYTES_LEFT_FOR_A_WORKER
+    spare = min(usable_cores() - slot.count, memory // _BYTES_FOR_A_BUILDER, _MOST_BUILDERS)
     return int(asked) if asked else max(0, spare)
 
 
@@ -50,17 +50,17 @@ def build_ahead(
 
 
 def jobs(cases: Sequence[str], workers: int, subjects: Sequence[Subject]) -> Iterator[Job]:
-    """For each likely kernel, in the order in which so many workers will come to them."""
+    """Yield a job for each likely kernel, in the order in which the workers will need them."""
     kernels: dict[tuple[object, ...], list[str]] = {}
-    for _, case_id in sorted(zip(_turns(len(cases), workers), cases, strict=True), key=lambda pair: pair[0]):
+    for _, case_id in sorted(zip(_starts(len(cases), workers), cases, strict=True), key=lambda pair: pair[0]):
         if not (case := Case.parse(case_id)).backward:  # Autograd needs a GPU.
             kernels.setdefault(likely_kernel(case), []).append(case_id)
-    for alike in kernels.values():
-        yield from (Job(subject, alike[:_CANDIDATES]) for subject in subjects)
+    for ids in kernels.values():
+        yield from (Job(subject, ids[:_CANDIDATES]) for subject in subjects)
 
 
-def _turns(total: int, workers: int) -> list[int]:
-    """About when each case starts. xdist gives each worker a quarter of its share of what is left."""
+def _starts(total: int, workers: int) -> list[int]:
+    """Estimate when each case starts. xdist gives each worker a quarter of its share of what is left."""
     turns: list[int] = []
     while left := total - len(turns):
         start, size = len(turns) // workers, max(2, left // workers // 4)

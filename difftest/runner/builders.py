@@ -17,11 +17,11 @@ _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREADS, "1")}
 
 class Job(NamedTuple):
     subject: Subject
-    cases: list[str]  # They probably need one kernel, so the first that is not declined is enough.
+    cases: list[str]  # They probably need one kernel, so the first supported one is enough.
 
 
 class Builders:
-    """They start at once. Whatever goes wrong here is left for the sweep to meet and report.
+    """Starts `count` processes that compile jobs. It ignores errors: the sweep will meet and report them.
 
     `gpu` is the sweep's, as DIFFTEST_COMPILE_FOR takes it, or is empty.
     """
@@ -32,44 +32,44 @@ class Builders:
         self._gpu, self._stopped = gpu, False
         self._jobs: deque[Job] = deque()
         environment = _ENVIRONMENT | {target.VARIABLE: gpu}
-        self._crews = [Workers(limits, environment, fork_server) for _ in range(count)]
-        self._foreman = threading.Thread(target=self._oversee, args=(plan,), daemon=True)
-        self._foreman.start()
+        self._pools = [Workers(limits, environment, fork_server) for _ in range(count)]
+        self._thread = threading.Thread(target=self._run_jobs, args=(plan,), daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._stopped = True
-        while self._foreman.is_alive():
-            for crew in self._crews:
-                for worker in list(crew.started.values()):
+        while self._thread.is_alive():
+            for pool in self._pools:
+                for worker in list(pool.started.values()):
                     worker.kill()
-            self._foreman.join(0.02)
+            self._thread.join(0.02)
 
-    def _oversee(self, plan: Callable[[], Iterable[Job]]) -> None:
-        self._jobs.extend(job for job in plan() if not cache.is_marked(self._mark(job)))
-        threads = [threading.Thread(target=self._work, args=(crew,), daemon=True) for crew in self._crews]
+    def _run_jobs(self, plan: Callable[[], Iterable[Job]]) -> None:
+        self._jobs.extend(job for job in plan() if not cache.is_marked(self._done_key(job)))
+        threads = [threading.Thread(target=self._work, args=(pool,), daemon=True) for pool in self._pools]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
 
-    def _work(self, crew: Workers) -> None:
+    def _work(self, pool: Workers) -> None:
         # No job is left, the machine has no room for a process, or the controller has died.
         with suppress(IndexError, OSError, KeyboardInterrupt):
             while not self._stopped:
                 with suppress(WorkerLost):
-                    self._build(self._jobs.popleft(), crew)
-        crew.close()
+                    self._build(self._jobs.popleft(), pool)
+        pool.close()
 
-    def _build(self, job: Job, crew: Workers) -> None:
+    def _build(self, job: Job, pool: Workers) -> None:
         subject = job.subject
-        reply = crew[subject.spec.process].ask(
+        reply = pool[subject.spec.process].ask(
             "build", cases=job.cases, name=subject.info.name, **subject.source
         )
         if reply["done"]:
-            cache.mark(self._mark(job))
+            cache.mark(self._done_key(job))
 
-    def _mark(self, job: Job) -> str:
-        """It spares a warm run the tracing. A stale one only leaves a build to the sweep."""
+    def _done_key(self, job: Job) -> str:
+        """Return the key that lets a warm run skip this job. A stale one only leaves a build to the sweep."""
         subject, info = job.subject, job.subject.info
         kernel = info.argument, subject.spec.variant, info.version, info.fingerprint, info.mode
         return cache.key(repr((*kernel, self._gpu)), *job.cases)

@@ -1,11 +1,12 @@
 """Before a sweep: ask a worker what the machine has, and what each implementation is."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ..adapter import variants
 from ..adapter.registry import Spec
 from ..errors import UsageError
 from ..results.records import ImplInfo
@@ -21,6 +22,8 @@ class Subject:
     info: ImplInfo
     files: list[str]
     buildable: bool = False  # with no GPU
+    options: list[str] = field(default_factory=list)  # of its variants
+    known: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # its own known and tested tables
 
     @property
     def source(self) -> dict[str, Any]:
@@ -32,7 +35,8 @@ class Subject:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Subject":
-        return cls(Spec(**data["spec"]), ImplInfo.from_json(data["info"]), data["files"], data["buildable"])
+        parts: dict[str, Any] = {"spec": Spec(**data["spec"]), "info": ImplInfo.from_json(data["info"])}
+        return cls(**data | parts)
 
 
 @dataclass
@@ -79,11 +83,13 @@ def describe_machine(workers: Workers, device: str | None) -> Discovery:
 def inspect_all(
     workers: Workers, specs: Sequence[Spec], device: str, compile_only: bool, *, lenient: bool
 ) -> list[Subject]:
-    """If `lenient`, an implementation that does not load is unavailable, even though it was named.
+    """Load each spec in a worker that suits it, and return a subject for each variant that it stands for.
 
+    If `lenient`, an implementation that does not load is unavailable, even though it was named.
     The workers that are left have loaded what they will run, and nothing that broke while it loaded.
     """
-    subjects, spoiled = [], set()
+    subjects: dict[Spec, Subject] = {}
+    waiting, broken = deque(specs), set()
     # For each process, the users' sources that it holds, and whether each may affect another's imports.
     held: dict[str, dict[str, bool]] = defaultdict(dict)
 
@@ -91,25 +97,36 @@ def inspect_all(
         worker = workers[spec.process]
         return _ask(worker, "inspect", spec=asdict(spec), device=device, compile_only=compile_only)
 
-    for spec in specs:
+    while waiting:
+        if (spec := (asked := waiting.popleft())) in subjects:
+            continue
         source = spec.target.rpartition(":")[0]
         others = [] if spec.built_in else [x for other, x in held[spec.process].items() if other != source]
         reply = {} if any(others) or source in held else inspect(spec)
-        if others and reply.get("affects_imports"):
+        # One that needs its own process may fail to import beside another, before it can say so.
+        if others and (reply.get("affects_imports") or "usage" in reply):
             workers[spec.process].close()
             reply = {}
         if not reply:
             reply = inspect(spec := replace(spec, process=source))
+        if reply.get("own_process"):
+            if not spec.built_in:  # Importing it may have changed that process.
+                workers[spec.process].close()
+            reply = inspect(spec := replace(spec, process=spec.target + spec.variant))
         if not spec.built_in:
             held[spec.process][source] = reply.get("affects_imports", False)
-        subjects.append(_subject(spec, reply, lenient))
         if "usage" in reply:
-            spoiled.add(spec.process)
-    _check_names(subjects)
-    useful = {subject.spec.process for subject in subjects if not subject.info.unavailable} - spoiled
+            broken.add(spec.process)
+        elif "options" in reply:
+            asked, *rest = map(asked.as_variant, variants.expand("", asked.variant, reply["options"]))
+            waiting.extendleft(reversed(rest))
+        subjects.setdefault(asked, _subject(replace(asked, process=spec.process), reply, lenient))
+    found = list(subjects.values())
+    _check_names(found)
+    useful = {subject.spec.process for subject in found if not subject.info.unavailable} - broken
     for process in workers.started.keys() - useful:
         workers.started[process].close()
-    return subjects
+    return found
 
 
 def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
@@ -122,9 +139,14 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
 
 def _subject(spec: Spec, reply: dict[str, Any], lenient: bool) -> Subject:
     if "usage" not in reply:
-        return Subject(spec, ImplInfo.from_json(reply["info"]), reply["files"], reply.get("buildable", False))
-    if spec.named and not lenient:
-        raise UsageError(f"--impl {spec.argument}: {reply['usage']}")
+        info = ImplInfo.from_json(reply["info"])
+        info.name, info.argument = spec.name or info.name + spec.variant, spec.argument
+        declared = {key: reply[key] for key in reply.keys() & {"buildable", "options", "known"}}
+        return Subject(spec, info, reply["files"], **declared)
+    # In a gate, one revision of a user's adapter may lack an option that the other has.
+    if (spec.named and not lenient) or (reply.get("unknown_variant") and (spec.built_in or not lenient)):
+        place = f"{spec.suite}: variants" if spec.suite else f"--impl {spec.argument}"
+        raise UsageError(f"{place}: {reply['usage']}")
     # Someone else's broken package must not stop a sweep that did not ask for it.
     info = ImplInfo(spec.name or spec.argument, spec.argument, spec.named, unavailable=reply["usage"])
     return Subject(spec, info, [])

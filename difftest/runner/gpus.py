@@ -1,6 +1,7 @@
 """What the driver says of this machine's GPUs. It answers without torch, and long before torch is imported.
 
-It is asked by a script in a process of its own, because asking opens a context on each GPU.
+It is asked by a script in a process of its own, because asking opens a context on each GPU. NVML
+would not do: it ignores CUDA_VISIBLE_DEVICES, numbers GPUs differently, and cannot tell if `cuInit` fails.
 """
 
 import ctypes
@@ -10,12 +11,12 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _NO_GPU = (34, 100)  # CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE
 
 
 def free_bytes() -> list[int]:
-    """For each visible GPU. Empty if there is none, or if the driver does not answer."""
+    """Return the free memory of each visible GPU. Empty if there is none, or no driver answers."""
     return _driver()[1]
 
 
@@ -49,7 +50,7 @@ def _output(command: list[str]) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         ).stdout
     except (subprocess.SubprocessError, OSError):
         return ""

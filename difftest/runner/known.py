@@ -1,33 +1,24 @@
-"""Matches the ledgers of known failures to the implementations and the machine of a run."""
+"""Matches known failures to the implementations and the machine of a run."""
 
-import functools
 import re
 from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
-from ..adapter.registry import BUILT_IN, registered
+from ..adapter.registry import registered
 from ..errors import UsageError
-from ..results.known_failures import parse_scope, read_ledger
-from ..spec.files import shipped
-from ..spec.suite import LEDGER_FILE
+from ..results.known_failures import parse_scope
 from .discovery import Subject
 
 
-@functools.cache
-def _shipped(kind: str) -> list[dict[str, Any]]:
-    return read_ledger(shipped(LEDGER_FILE), kind)
-
-
 def shipped_tables(subject: Subject, kind: str) -> list[dict[str, Any]]:
-    """They follow the adapter and not the name, so they never excuse a user's own `fa4`."""
-    tables = (table for table in _shipped(kind) if subject.spec.target == BUILT_IN[table["impl"]])
-    return [table | {"impl": subject.info.name} for table in tables]
+    """Return the `known` or `tested` tables that the adapter ships, under its name in this run."""
+    return [table | {"impl": subject.info.name} for table in subject.known.get(kind, [])]
 
 
 def untested(subject: Subject, own: Sequence[dict[str, Any]], device: str, capability: str) -> str:
-    """How its version or GPU goes beyond what the shipped ledger, or the user's `own`, was written for."""
+    """Say how its version or GPU goes beyond its shipped known failures, or the user's `own`."""
     info = subject.info
     tested = [parse_scope(table) for table in shipped_tables(subject, "tested")]
     here = [scope for scope in tested if scope.covers_device(device, capability)]

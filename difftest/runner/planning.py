@@ -18,7 +18,6 @@ from ..results.records import Result, Run
 from ..spec import captures
 from ..spec.case import Case
 from ..spec.draws import Draws, captures_of
-from ..spec.files import at
 from ..spec.suite import MAX_CASES, Suite, load_suite
 from .discovery import discover
 from .known import check_names
@@ -172,14 +171,11 @@ def _as_before(request: Request, run: Run) -> Request:
     )
 
 
-def _swept(suites: list[Suite], earlier: Earlier | None) -> list[str]:
-    """The variants that the suites ask for, or that the suites of a resumed run did."""
+def _swept(suites: list[Suite], earlier: Earlier | None) -> dict[str, str]:
+    """The variants that the suites ask for, or that the suites of a resumed run did, and who asks."""
     names = [info.argument for info in earlier[0].impls if not info.named] if earlier else []
-    names = [name for name in names if name.partition("+")[0] in variants.OPTIONS]
-    for suite in suites:
-        with at(f"{suite.path}: variants"):
-            names += [each for name in suite.variants for each in variants.expand(name)]
-    return names
+    resumed = {name: "--resume" for name in names if variants.split(name)[1]}
+    return resumed | {name: str(suite.path) for suite in suites for name in suite.variants}
 
 
 def _gather(suites: list[Suite], named: list[Case]) -> list[Case]:

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ..adapter import facts, pin
+from ..adapter import facts, pin, variants
 from ..adapter.call import Call
 from ..adapter.function import Implementation
-from ..adapter.load import describe
+from ..adapter.load import describe, known_failure_tables
 from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint
 from ..check.case_check import CaseCheck
@@ -94,8 +94,13 @@ class Server:
         """Load an implementation, and say what it is."""
         wanted = Spec(**spec)
         info = ImplInfo(wanted.name or wanted.target.rpartition(":")[2], wanted.argument, wanted.named)
+        declared: dict[str, Any] = {}
         try:
             impl = IsolatedImplementation(wanted)
+            if impl.declared.own_process and wanted.process != wanted.target + wanted.variant:
+                return {"own_process": True}
+            declared["options"] = variants.options_of(impl.declared.variants)
+            declared["known"] = known_failure_tables(wanted, impl.declared)
             info.name = wanted.name or impl.declared.name or info.name
             info.features = [*impl.parameters, *["backward"] * impl.declared.backward]
             info.dtypes = list(impl.declared.dtypes)
@@ -105,20 +110,21 @@ class Server:
             info.tile_m, info.tile_n = impl.declared.tile_m, impl.declared.tile_n
             _check_wanted(impl, wanted.named, device, compile_only)
             info.version = impl.probe(device)
-            if wanted.argument == "fa4-sm100" and not wanted.named and impl.mode == NATIVE:
-                raise Unavailable("on this GPU, fa4 runs the same kernels; --impl fa4-sm100 runs it too")
+            if not wanted.named and (skip := impl.declared.skip_unless_named) and (reason := skip(device)):
+                raise Unavailable(f"{reason}; --impl {wanted.argument} runs it too")
             info.mode = "" if impl.mode == NATIVE else impl.mode
         except Unavailable as remedy:
             info.unavailable = str(remedy) or "its probe gave no reason"
-            return {"info": info.to_json(), "files": []}
+            return {"info": info.to_json(), "files": [], **declared}
         except (UsageError, NotRestored) as error:
-            return {"usage": str(error)}
+            return {"usage": str(error), "unknown_variant": isinstance(error, variants.UnknownVariant)}
         except Exception as error:
             return {"usage": f"its probe raised {describe(error)}. Raise difftest.Unavailable instead."}
         info.fingerprint, info.changed = fingerprint(impl.files), list(impl.on_import)
         return {
             "info": info.to_json(),
             "files": impl.files,
+            **declared,
             "buildable": bool(impl.declared.arch),
             # Two kernels may import one helper, and configure it or find it in different ways.
             "affects_imports": bool(impl.on_import or impl.files[1:]) or impl.mentions("sys.path"),

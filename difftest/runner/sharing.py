@@ -16,7 +16,7 @@ _HOST_BYTES_FOR_A_WORKER = {"cpu": GIB, "cuda": 3 * GIB}
 
 
 def usable_cores() -> int:
-    """Within a container, its CPU quota counts too."""
+    """Return the cores that this process may use, within any CPU quota of its container."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -26,8 +26,8 @@ def usable_cores() -> int:
 
 def gpu_slots(free: Sequence[int]) -> list[int]:
     """The GPU for each worker in turn: round robin over those with room, or the emptiest if none has any."""
-    room = [min(_WORKERS_FOR_A_GPU, size // _GPU_BYTES_FOR_A_WORKER) for size in free]
-    slots = [gpu for turn in range(max(room, default=0)) for gpu, size in enumerate(room) if turn < size]
+    fits = [min(_WORKERS_FOR_A_GPU, size // _GPU_BYTES_FOR_A_WORKER) for size in free]
+    slots = [gpu for turn in range(max(fits, default=0)) for gpu, size in enumerate(fits) if turn < size]
     return slots or ([free.index(max(free))] if free else [])
 
 
@@ -43,7 +43,7 @@ def visible_device(gpu: int) -> str:
 
 
 class DeviceLock:
-    """Workers hold it together while they run a case. One that needs the GPU alone waits for the rest."""
+    """A lock on a GPU: shared while a case runs, and exclusive for a worker that needs it alone."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -55,7 +55,7 @@ class DeviceLock:
     @contextmanager
     def hold(self, *, alone: bool) -> Iterator[None]:
         with self._path.open("a") as lock:
-            # Everyone passes the gate, so a worker that waits in it keeps newcomers out.
+            # A waiter holds this second lock, so new shared holders cannot starve an exclusive one.
             with self._path.with_suffix(".gate").open("a") as gate:
                 fcntl.flock(gate, fcntl.LOCK_EX)
                 fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)

@@ -75,9 +75,7 @@ class Session:
             _device_state().set_seed(self.delay_seed)
         graph = torch.cuda.CUDAGraph
         try:
-            with patch.multiple(
-                graph, capture_end=_recording(graph.capture_end), replay=_checked(graph.replay)
-            ):
+            with patch.multiple(graph, capture_end=_tagged(graph.capture_end), replay=_checked(graph.replay)):
                 yield
         finally:
             with suppress(Exception):  # It is kept in `fault`, and must not hide the caller's own error.
@@ -128,7 +126,7 @@ class Session:
         return ptx
 
 
-def _recording(capture_end: Callable[[Any], None]) -> Callable[[Any], None]:
+def _tagged(capture_end: Callable[[Any], None]) -> Callable[[Any], None]:
     """Wrap `capture_end`, so that the graph knows its emulated kernels. They count once it is replayed."""
 
     def end(graph: Any) -> None:

@@ -157,7 +157,8 @@ def test_a_kernel_built_ahead_has_the_key_that_the_gpu_asks_for(monkeypatch, nam
 def test_a_default_sweep_on_a_b200_runs_fa4s_kernels_once_and_builds_them_ahead(monkeypatch):
     fake_gpu(monkeypatch, (10, 0))
     specs = [spec for spec in resolve([]) if spec.name.startswith("fa4")] + resolve(["fa4-sm100"])
-    replies = [Server(Deaf()).inspect(vars(spec), "cuda", compile_only=False) for spec in specs]
+    alone = [vars(spec) | {"process": spec.target} for spec in specs]
+    replies = [Server(Deaf()).inspect(spec, "cuda", compile_only=False) for spec in alone]
     assert [bool(reply["info"].get("unavailable")) for reply in replies] == [False, True, False]
     assert replies[0]["buildable"]
 

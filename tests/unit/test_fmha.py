@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ from difftest.impls.fmha import FmhaKernel, attention, entries, tensors
 from difftest.impls.fmha.config import HEAD_DIMS, Config
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import copy_fmha_as_dsv4, difftest, python, results, statuses, suite
+from support import Deaf, copy_fmha_as_dsv4, difftest, python, results, statuses, suite
 
 from difftest.adapter.registry import resolve
 from difftest.errors import UsageError
+from difftest.runner.discovery import inspect_all
+from difftest.runner.server import Server
 from difftest.toolchain.absent_gpu import absent_gpu
 from difftest.toolchain.cute import export
 from difftest.toolchain.session import Session, hopper_cubin
@@ -138,10 +141,20 @@ def test_without_emulation_hopper_gets_the_remedy(monkeypatch):
         attention(*empty(3, 1, 1, 8, 64))
 
 
+class InProcess:
+    def ask(self, method, **arguments):
+        return getattr(Server(Deaf()), method)(**arguments)
+
+
 def test_variants_have_one_name_each():
-    names = [spec.name for spec in resolve(["fmha+unpacked+smem_p", "fmha+smem_p+all", "x=dsv4+direct"])]
+    workers = Mock(started={}, __getitem__=lambda _, process: InProcess())
+
+    def names_of(*arguments):
+        return [s.info.name for s in inspect_all(workers, resolve(*arguments), "cpu", True, lenient=False)]
+
+    names = names_of(["fmha+unpacked+smem_p", "fmha+smem_p+all", "x=dsv4+direct"])
     assert (names[0], names[-1], len(names)) == ("fmha+smem_p+unpacked", "x", 5)
-    assert [spec.name for spec in resolve(["fp32", "fmha"], ["dsv4+direct", "fmha+smem_p"])][2:] == [
+    assert names_of(["fp32", "fmha"], {"dsv4+direct": "s.toml", "fmha+smem_p": "s.toml"})[2:] == [
         "fmha+smem_p"
     ]
     for wrong, advice in (
@@ -150,7 +163,7 @@ def test_variants_have_one_name_each():
         ("fmha+", "no option"),
     ):
         with pytest.raises(UsageError, match=advice):
-            resolve([wrong])
+            names_of([wrong])
 
 
 def test_a_suite_sweeps_both_call_forms_of_the_users_package(project):

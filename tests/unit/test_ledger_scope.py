@@ -6,6 +6,8 @@ import pytest
 from support import UNLUCKY, run
 
 from difftest import Case
+from difftest.adapter.declaration import declaration_of
+from difftest.adapter.load import known_failure_tables, load_function
 from difftest.adapter.registry import resolve
 from difftest.errors import UsageError
 from difftest.results.known_failures import parse_entry
@@ -19,7 +21,9 @@ ENTRY = {"impl": "mine", "when": "causal", "reason": "why"}
 
 
 def subject(name, version=None, argument="fp32"):
-    return Subject(resolve([argument])[0], ImplInfo(name, argument, True, version), [])
+    (spec,) = resolve([argument])
+    known = known_failure_tables(spec, declaration_of(load_function(spec)))
+    return Subject(spec, ImplInfo(name, argument, True, version), [], known=known)
 
 
 @pytest.mark.parametrize(

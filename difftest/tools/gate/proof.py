@@ -13,7 +13,8 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path, PurePath
 from urllib.parse import unquote, urlparse
 
-from ...adapter.pin import LOADED, OUTSIDE, STRAY, Pin
+from ...adapter import variants
+from ...adapter.pin import LOADED, OUTSIDE, UNPINNED, Pin
 from ...results.records import Run
 from .git import Repository, Worktree
 
@@ -60,7 +61,7 @@ def attest(run: Run, pin: Pin, side: str) -> None:
     """Record in the run what each implementation loaded, and any reason to doubt that it was tested."""
     log = Path(pin.log)
     entries = {tuple(json.loads(line)) for line in log.read_text().splitlines()} if log.exists() else set()
-    doubts = [f"{path} {detail}" for kind, _, path, detail in entries if kind == STRAY]
+    doubts = [f"{path} {detail}" for kind, _, path, detail in entries if kind == UNPINNED]
     doubts += _installed_builds(pin, {(detail, path) for kind, _, path, detail in entries if kind == OUTSIDE})
     run.doubts = [
         f"The {side} cannot be shown to run its own source: {text}." for text in sorted(set(doubts))
@@ -82,7 +83,7 @@ def _target(argument: str) -> str:
     """Aliases and variants of one adapter share its imports."""
     alias, equals, target = argument.partition("=")
     target = target if equals and "/" not in alias else argument
-    return target if ":" in target else target.partition("+")[0]
+    return variants.split(target)[0]
 
 
 def _installed_builds(pin: Pin, modules: set[tuple[str, str]]) -> Iterator[str]:

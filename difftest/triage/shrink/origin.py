@@ -64,7 +64,7 @@ def choose(folder: Path, case: Case | None, impl: str | None) -> Stored | None:
 
 def _name_in(argument: str) -> str:
     spec = resolve([argument])[0]
-    return spec.name or spec.target.rpartition(":")[2]
+    return spec.name or spec.argument.rpartition(":")[2]
 
 
 def _work(case_id: str) -> tuple[bool, int]:

@@ -37,6 +37,8 @@ class Runner:
         self._fork_server = ForkServer.start(self._environment)
         try:
             found = discover([spec], device, limits, compile_only, self._fork_server)
+            if (count := len(found.subjects)) > 1:
+                raise UsageError(f"--impl {spec.argument} stands for {count} implementations. Name one.")
         except BaseException:
             self._fork_server.close()
             raise
