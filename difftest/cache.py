@@ -43,9 +43,10 @@ def fetch(name: str, build: Callable[[], Entry]) -> Entry:
         return entry
     from filelock import FileLock  # It is slow to import, and only a build needs it.
 
+    lock_path = path.with_suffix(".lock")
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):  # With no locks, it is only built twice.
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+            stack.enter_context(FileLock(lock_path))
         if (entry := _read(path)) is None:
             started = time.monotonic()
             entry = build()
@@ -53,6 +54,7 @@ def fetch(name: str, build: Callable[[], Entry]) -> Entry:
                 with path.with_name(LOG).open("a") as log:
                     log.write(f"{name} {'+'.join(entry)} {builder} {time.monotonic() - started:.2f}\n")
                 _write(path, entry)
+        lock_path.unlink(missing_ok=True)
     return entry
 
 

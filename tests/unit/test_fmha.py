@@ -1,6 +1,7 @@
 """FmhaKernel and its adapters, with no GPU."""
 
 import contextlib
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -48,6 +49,25 @@ def test_each_head_dim_and_p_path_compiles_for_sm_100a(session, head_dim, smem_p
     assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session.frontends[0]._ptx)) != smem_p
     assert "cp.async.bulk.tensor.4d.global" in session.frontends[0]._ptx
     assert hopper_cubin(session.frontends[0]._ptx).startswith(b"\x7fELF")
+
+
+def test_emulation_swaps_in_the_lowered_cubin_and_checks_each_launch(monkeypatch):
+    """The host's side alone: the compile and the lowering are real, and the GPU is a mock."""
+    state, function, binaries = Mock(bind=lambda cubin: b"bound" + cubin), Mock(), []
+    monkeypatch.setattr(entries, "_compiled", {})
+    monkeypatch.setattr("difftest.toolchain.session._device_state", functools.cache(lambda: state))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(export, "replace_binary", lambda _, cubin: binaries.append(cubin))
+    for name in ("load_plain", "load_tvm_ffi"):
+        monkeypatch.setattr(export, name, lambda *_: (function, function))
+    session = Session("emulated", "sm_100a", delay_seed=7)
+    with absent_gpu(), session.active():
+        attention(*empty(3, 1, 1, 128, 64))
+    ptx = session.frontends[0]._ptx
+    assert binaries == [b"bound" + hopper_cubin(ptx)]
+    assert (function.call_count, session.launches) == (1, 1)
+    state.set_seed.assert_called_with(7)
+    assert Path(state.finish.call_args.args[0]).read_text() == ptx
 
 
 def test_both_call_forms_survive_the_export_that_emulation_needs(session):
