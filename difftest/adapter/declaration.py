@@ -190,7 +190,7 @@ def with_declaration(function: F, declaration: Declaration) -> F:
     def declared(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    setattr(declared, ATTRIBUTE, declaration)
+    vars(declared).update({ATTRIBUTE: declaration, "variants": declaration.variants})  # for repro scripts
     return cast(F, declared)
 
 

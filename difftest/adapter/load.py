@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import Unavailable, UsageError, shown, suggest
+from ..results.failures import Code, Failure
 from ..results.known_failures import read_ledger
 from . import pin, variants
 from .declaration import Declaration, declaration_of, with_declaration
@@ -75,17 +76,17 @@ def known_failure_tables(spec: Spec, declared: Declaration) -> dict[str, list[di
     }
 
 
-def describe(error: BaseException) -> str:
-    """Return an exception as one line, with the innermost place that is not ours or torch's."""
+def describe(error: BaseException) -> Failure:
+    """Return an exception as a failure, with the innermost place that is not ours or torch's."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
     ]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    place = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # Some compilers colour their errors.
     text = text if len(text) <= 2000 else text[:2000] + " ..."
-    return f"{type(error).__name__}: {text}".removesuffix(": ") + place
+    return Failure(Code.EXCEPTION, data={"type": type(error).__name__, "message": text, "place": place})
 
 
 def _remedy(error: BaseException) -> str:

@@ -33,7 +33,7 @@ def adapter_of(spec: Spec) -> tuple[Name, str]:
     module = f"{ADAPTERS}.{source.rpartition('.')[2]}"
     if not spec.variant:
         return Name(module, function), ""
-    options = ", ".join(f"{option}=True" for option in spec.variant.split("+"))
+    options = ", ".join(f"{option}=True" for option in spec.variant.split("+")[1:])
     return Name(module, "variant"), f"({options})"
 
 
