@@ -147,7 +147,7 @@ def test_a_kernel_built_ahead_has_the_key_that_the_gpu_asks_for(monkeypatch, nam
 
     forget_fa4()
     fake_gpu(monkeypatch, tuple(map(int, capability.split("."))))
-    impl = Server(Deaf())._load(name, torch.device("cuda"), delay_seed=0, **source)
+    impl = Server(Deaf())._impl(name, torch.device("cuda"), delay_seed=0, **source)
     with pytest.raises(Traced):
         call(impl, case_id)
     assert impl.mode == "native"
