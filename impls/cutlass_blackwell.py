@@ -34,7 +34,7 @@ def _probe(device: str) -> str:
 
 
 @difftest.implementation(
-    cute_arch="sm_100a",
+    arch="sm_100a",
     dtypes=("bf16", "fp16", "fp8"),
     head_dims=(32, 64, 128),
     layout="bshd",
@@ -42,6 +42,7 @@ def _probe(device: str) -> str:
     lse_base=2,
     supports=cutlass_examples.declines,
     probe=_probe,
+    known_failures="../cases/known.toml",
 )
 def cutlass_blackwell(
     q: Tensor,

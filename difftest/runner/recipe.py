@@ -31,7 +31,7 @@ def recipe(impl: Implementation, case: Case, device: str, folder: str | None) ->
             describe_call(call)
             | {"case": each.id, "repeats": repeats, "file": file}
             | {"out_dtype": str(call.form("out")[1]), "axes": declared.layout}
-            | {"has_probe": declared.probe is not None, "cute_arch": declared.cute_arch}
+            | {"has_probe": declared.probe is not None, "cute_arch": declared.arch}
         )
     return calls
 

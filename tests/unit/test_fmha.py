@@ -1,9 +1,11 @@
 """FmhaKernel and its adapters, with no GPU."""
 
 import contextlib
+import functools
 import itertools
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,13 +16,15 @@ from difftest.impls.fmha import FmhaKernel, attention, entries, tensors
 from difftest.impls.fmha.config import HEAD_DIMS, Config
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import copy_fmha_as_dsv4, difftest, python, results, statuses, suite
+from support import Deaf, copy_fmha_as_dsv4, difftest, python, results, statuses, suite
 
 from difftest.adapter.registry import resolve
 from difftest.errors import UsageError
-from difftest.toolchain.cute import build, export
-from difftest.toolchain.cute.absent_gpu import absent_gpu
-from difftest.toolchain.cute.session import Session
+from difftest.runner.discovery import inspect_all
+from difftest.runner.server import Server
+from difftest.toolchain.absent_gpu import absent_gpu
+from difftest.toolchain.cute import export
+from difftest.toolchain.session import Session, hopper_cubin
 
 TILE = "bf16-sq128-sk256-d64"
 
@@ -41,10 +45,29 @@ def empty(*shape, dtype=torch.bfloat16):
 def test_each_head_dim_and_p_path_compiles_for_sm_100a(session, head_dim, smem_p):
     x = empty(1, 1, 128, head_dim, dtype=torch.float16 if head_dim == 128 else torch.bfloat16)
     attention(x, x, x, use_smem_p=smem_p)
-    assert ".target sm_100a" in session._ptx
-    assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session._ptx)) != smem_p
-    assert "cp.async.bulk.tensor.4d.global" in session._ptx
-    assert build.hopper_cubin(session._ptx).startswith(b"\x7fELF")
+    assert ".target sm_100a" in session.frontends[0]._ptx
+    assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session.frontends[0]._ptx)) != smem_p
+    assert "cp.async.bulk.tensor.4d.global" in session.frontends[0]._ptx
+    assert hopper_cubin(session.frontends[0]._ptx).startswith(b"\x7fELF")
+
+
+def test_emulation_swaps_in_the_lowered_cubin_and_checks_each_launch(monkeypatch):
+    """The host's side alone: the compile and the lowering are real, and the GPU is a mock."""
+    state, function, binaries = Mock(bind=lambda cubin: b"bound" + cubin), Mock(), []
+    monkeypatch.setattr(entries, "_compiled", {})
+    monkeypatch.setattr("difftest.toolchain.session._device_state", functools.cache(lambda: state))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(export, "replace_binary", lambda _, cubin: binaries.append(cubin))
+    for name in ("load_plain", "load_tvm_ffi"):
+        monkeypatch.setattr(export, name, lambda *_: (function, function))
+    session = Session("emulated", "sm_100a", delay_seed=7)
+    with absent_gpu(), session.active():
+        attention(*empty(3, 1, 1, 128, 64))
+    ptx = session.frontends[0]._ptx
+    assert binaries == [b"bound" + hopper_cubin(ptx)]
+    assert (function.call_count, session.launches) == (1, 1)
+    state.set_seed.assert_called_with(7)
+    assert Path(state.finish.call_args.args[0]).read_text() == ptx
 
 
 def test_both_call_forms_survive_the_export_that_emulation_needs(session):
@@ -67,7 +90,7 @@ def test_the_first_call_leaves_no_length_in_the_compiled_kernel(session):
     for tokens, keys in ((1, 77), (256, 4096)):
         entries._compiled.clear()
         attention(empty(2, 8, tokens, 64), *empty(2, 2, keys, 64), causal=tokens > 1)
-        programs.add(session._ptx)
+        programs.add(session.frontends[0]._ptx)
     assert len(programs) == 1
 
 
@@ -138,10 +161,20 @@ def test_without_emulation_hopper_gets_the_remedy(monkeypatch):
         attention(*empty(3, 1, 1, 8, 64))
 
 
+class InProcess:
+    def ask(self, method, **arguments):
+        return getattr(Server(Deaf()), method)(**arguments)
+
+
 def test_variants_have_one_name_each():
-    names = [spec.name for spec in resolve(["fmha+unpacked+smem_p", "fmha+smem_p+all", "x=dsv4+direct"])]
+    workers = Mock(started={}, __getitem__=lambda _, process: InProcess())
+
+    def names_of(*arguments):
+        return [s.info.name for s in inspect_all(workers, resolve(*arguments), "cpu", True, lenient=False)]
+
+    names = names_of(["fmha+unpacked+smem_p", "fmha+smem_p+all", "x=dsv4+direct"])
     assert (names[0], names[-1], len(names)) == ("fmha+smem_p+unpacked", "x", 5)
-    assert [spec.name for spec in resolve(["fp32", "fmha"], ["dsv4+direct", "fmha+smem_p"])][2:] == [
+    assert names_of(["fp32", "fmha"], {"dsv4+direct": "s.toml", "fmha+smem_p": "s.toml"})[2:] == [
         "fmha+smem_p"
     ]
     for wrong, advice in (
@@ -150,7 +183,7 @@ def test_variants_have_one_name_each():
         ("fmha+", "no option"),
     ):
         with pytest.raises(UsageError, match=advice):
-            resolve([wrong])
+            names_of([wrong])
 
 
 def test_a_suite_sweeps_both_call_forms_of_the_users_package(project):

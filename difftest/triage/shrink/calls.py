@@ -31,10 +31,6 @@ def import_folder(spec: Spec) -> Path | None:
 def import_lines(spec: Spec, variable: str) -> Iterator[str]:
     """Yields the statements that bind `variable` to the kernel."""
     module, _, function = spec.target.rpartition(":")
-    if spec.variant:
-        yield f"from {module} import variant"
-        yield f"{variable} = variant({', '.join(f'{option}=True' for option in spec.variant.split('+'))})"
-        return
     if spec.file:
         file = spec.file.resolve()
         parts = file.relative_to(import_root(file)).with_suffix("").parts
@@ -54,6 +50,9 @@ def import_lines(spec: Spec, variable: str) -> Iterator[str]:
         yield "import importlib, operator"
         imported = f"importlib.import_module({literal(module)})"
         yield f"{variable} = operator.attrgetter({literal(function)})({imported})"
+    if spec.variant:
+        options = ", ".join(f"{option}=True" for option in spec.variant.split("+")[1:])
+        yield f"{variable} = {variable}.variants({options})"
 
 
 def call_lines(call: Mapping[str, Any], start: str) -> list[str]:

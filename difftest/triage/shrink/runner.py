@@ -33,6 +33,9 @@ class Runner:
         plan = Plan.of([spec], device, limits, compile_only=compile_only, delay_seed=delay_seed)
         # A known failure can be shrunk too, so its own status is wanted.
         self._runner = runner.Runner(plan, excuses_known_failures=False)
+        if (count := len(plan.subjects)) > 1:
+            self._runner.close()
+            raise UsageError(f"--impl {spec.argument} stands for {count} implementations. Name one.")
         self._runner.restart()
         self.device, self.environment, self.subject = plan.run.device, plan.run.environment, plan.subjects[0]
         self.subjects = {self.subject.info.name: self.subject}
