@@ -45,7 +45,7 @@ class Failure:
 
     def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
         case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
-        dense = not (case.packed or case.page_size or case.dtype == "fp8")
+        dense = not (case.packed or case.page_size or self.problem.quantized)
         strided = [buffers[name] for name in "qkv" if dense and name in buffers]
         context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
         clean = self.oracle.unspoiled(outputs)

@@ -1,13 +1,15 @@
 """Whether a case fits in this machine's memory."""
 
+import math
 import os
 
 import psutil
 import torch
 
+from ..inputs.extras import mask_form
 from ..results.records import TOO_BIG
 from ..spec.case import Case
-from ..spec.features import MASK_LAYOUTS
+from ..spec.dtypes import DTYPES
 
 
 def _bytes_needed(case: Case) -> float:
@@ -24,11 +26,7 @@ def _bytes_needed(case: Case) -> float:
     if case.page_size:
         need += 12 * (case.batch + 3) * case.heads_kv * case.page_size * widths
     if case.mask:
-        sizes = [
-            1 if axis in MASK_LAYOUTS[case.mask_layout] else n
-            for axis, n in enumerate((case.batch, case.heads_q, case.seqlen_q))
-        ]
-        need += 24 * sizes[0] * sizes[1] * sizes[2] * case.seqlen_k
+        need += 24 * math.prod(mask_form(case)[0])
     return need + 40 * case.batch * case.seqlen_q * (case.topk or 0)
 
 
@@ -36,8 +34,13 @@ def too_big(case: Case, device: torch.device) -> str | None:
     """The reason why this machine cannot check the case, if it can't."""
     on_gpu, need = device.type == "cuda", _bytes_needed(case)
     if case.far:
-        wide = case.dtype == "fp32" or (case.far.startswith("mask") and case.mask_dtype == "fp32")
-        need += 2**32 * 8 / 7 * (4 if wide else 2) * (1 if on_gpu else 2)
+        # No operand is wider than the output.
+        size = (
+            4
+            if case.far.startswith("mask") and case.mask_dtype == "fp32"
+            else DTYPES[case.dtype].itemsize("out")
+        )
+        need += 2**32 * 8 / 7 * size * (1 if on_gpu else 2)
     # A GPU that runs out raises, and the case is tried again alone. A host kills some process.
     sharers = 1 if on_gpu else int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     have = (torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total) / sharers

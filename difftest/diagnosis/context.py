@@ -24,7 +24,7 @@ def dense_strides(x: Tensor, order: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def restrided(x: Tensor, strides: tuple[int, ...]) -> Tensor | None:
-    """What these strides would read, if that is something else and lies inside the buffer."""
+    """Returns x read with these strides, or None if they change nothing or leave its buffer."""
     last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True))
     differs = any(size > 1 and a != b for size, a, b in zip(x.shape, strides, x.stride(), strict=True))
     inside = last * x.element_size() < x.untyped_storage().nbytes()

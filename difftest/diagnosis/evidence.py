@@ -69,7 +69,7 @@ class Evidence:
         usual = list(dict.fromkeys((self.tile_n, 128, 64)))
         if self.problem.k.shape[2] > 8192:
             return [] if self.odd_tiles else usual[:1]
-        if self.odd_tiles and self.problem.q_scale is not None:
+        if self.odd_tiles and self.problem.quantized:
             return []  # FP8's bounds are so wide that one of many sizes would fit by luck.
         return [tile for tile in range(256, 0, -16) if tile not in usual] if self.odd_tiles else usual
 

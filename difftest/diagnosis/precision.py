@@ -134,7 +134,7 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
                 return
         return
     # The replay has no P in FP8, and within FP8's bounds every suspect would agree.
-    if evidence.problem.q_scale is not None or not (got - right).norm() <= _NEAR * right.norm():
+    if evidence.problem.quantized or not (got - right).norm() <= _NEAR * right.norm():
         return
     heads = sorted(evidence.sample, key=lambda rows: -int(evidence.at(rows, evidence.wrong).sum()))
     worst = evidence.at(heads[0], evidence.wrong).sum(-1).argsort(descending=True, stable=True)

@@ -1,4 +1,4 @@
-"""Hypotheses about where a sequence's keys lie: its length, its offset among packed ones, and its pages."""
+"""Hypotheses about where a sequence's keys lie: its length, its offset in a varlen batch, and its pages."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,14 +14,15 @@ Address = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 
 def _read(rows: Rows, evidence: Evidence, names: str, address: Address, count: int = 0) -> Rows:
-    """With K, V or both from those places, and zeros from outside the buffer."""
+    """Returns the rows with K, V or both read from that address, and zeros from outside the buffer."""
     buffers, found = evidence.context.buffers, {}
     for name in names:
         x = buffers.get(name, buffers["k"])
         outer, row = address(rows.batch, torch.arange(max(count, len(rows.k)), device=x.device))
         inside = (outer >= 0) & (outer < len(x)) & (row >= 0) & (row < x.shape[2])
         # Bytes can be indexed whatever the dtype.
-        read = x[:, rows.kv_head].view(torch.uint8)[outer * inside, row * inside].view(x.dtype).double()
+        read = x[:, rows.kv_head, ..., None].view(torch.uint8)[outer * inside, row * inside]
+        read = read.view(x.dtype)[..., 0].double()
         read = read.masked_fill(~inside[:, None], 0).to(rows.k.device)
         read[count or rows.sight.length :] = 0
         scale = getattr(rows.problem, f"{name}_scale")
@@ -52,12 +53,13 @@ def _with_shift(rows: Rows, shift: int) -> Rows:
 
 
 def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
-    problem, case = evidence.problem, evidence.context.case
-    if not (problem.sequences and case and evidence.context.buffers["k"].numel()):
+    problem, buffers = evidence.problem, evidence.context.buffers
+    if not (problem.sequences and "k" in buffers and buffers["k"].numel()):
         return
+    cached, seqlen_q, seqlen_k = "seqlens_k" in buffers, problem.q.shape[2], problem.k.shape[2]
     queries, keys = zip(*problem.sequences, strict=True)
     aligned = (problem.causal or problem.window is not None) and not problem.top_left
-    for shift in {max(keys) - max(queries), case.seqlen_k - case.seqlen_q} if aligned else ():
+    for shift in {max(keys) - max(queries), seqlen_k - seqlen_q} if aligned else ():
         text = "the mask's diagonal comes from the longest lengths, and not from the entry's own"
         yield Hypothesis("mask_alignment", text, partial(_with_shift, shift=shift))
     mistakes: dict[str, Callable[[int, int], int]] = {
@@ -67,12 +69,13 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
         "is one too short": lambda n, batch: n - 1,
         "is one too long": lambda n, batch: n + 1,
     }
-    if case.cached:
-        mistakes["is ignored: the whole cache counts"] = lambda n, batch: case.seqlen_k
-    if page := case.page_size:
+    if cached:
+        mistakes["is ignored: the whole cache counts"] = lambda n, batch: seqlen_k
+    if "page_table" in buffers:
+        page = buffers["k"].shape[2]
         mistakes["is rounded up to whole pages"] = lambda n, batch: n + -n % page
         mistakes["is rounded down to whole pages"] = lambda n, batch: n - n % page * (n > page)
-    for tile in () if case.cached else evidence.tiles:
+    for tile in () if cached else evidence.tiles:
         words = f"is rounded up to a tile of {tile}, so the next sequence leaks in"
         mistakes[words] = partial(lambda n, batch, tile: n + -n % tile, tile=tile)
     for words, mistake in mistakes.items():
@@ -82,7 +85,8 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
 
 
 def _wrong_offsets(evidence: Evidence) -> dict[str, Address]:
-    of_q, of_k = (evidence.context.buffers[f"cu_seqlens_{side}"].flatten() for side in "qk")
+    buffers = evidence.context.buffers
+    of_q, of_k = (buffers.get(f"cu_seqlens_{side}", buffers["cu_seqlens_k"]).flatten() for side in "qk")
     starts = {
         "its offset in Q": of_q,
         "the entry's number times the longest length": torch.arange(len(of_k)).to(of_k) * of_k.diff().max(),

@@ -1,4 +1,4 @@
-"""The inputs besides q, k and v: masks, top-k indices and FP8's scales.
+"""The inputs besides q, k and v: sinks, masks, top-k indices and quantisation scales.
 
 Like the patterns, they use only exact operations, and stored case ids depend on their values.
 """
@@ -8,15 +8,30 @@ import math
 import torch
 from torch import Tensor
 
-from .raw import RawInputs
+from ..spec.case import Case
+from ..spec.features import MASK_LAYOUTS
+from .raw import RawInputs, operand_dtype
 
-FP8 = torch.float8_e4m3fn
 # Each is above every length, so stepping by one of them meets no key twice.
 _PRIMES = (16777259, 28657019, 39916801, 47326693, 53471161, 67867979, 79999987, 98764321)
 
 
-def mask_values(t: RawInputs, shape: tuple[int, ...], dtype: torch.dtype, exact_in: torch.dtype) -> Tensor:
-    """True, or a finite logit to add, where a key is visible. An additive value is exact in `exact_in`."""
+def sink_logits(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
+    """float32, with values that survive a kernel's conversion to the input dtype."""
+    return t.sinks.to(operand_dtype(t.case, "out")).float()
+
+
+def mask_form(case: Case) -> tuple[tuple[int, ...], torch.dtype]:
+    sizes = (case.batch, case.heads_q, case.seqlen_q, case.seqlen_k)
+    shape = tuple(1 if axis in MASK_LAYOUTS[case.mask_layout] else size for axis, size in enumerate(sizes))
+    return shape, {"bool": torch.bool, "same": operand_dtype(case, "out"), "fp32": torch.float32}[
+        case.mask_dtype
+    ]
+
+
+def mask_values(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
+    """True, or a finite logit to add, where a key is visible. A logit is exact in the output's dtype."""
+    dtype, exact_in = mask_form(t.case)[1], operand_dtype(t.case, "out")
     kind, (batch, heads, rows, keys) = t.case.mask, shape
     row, key = t.rows[-rows:, None], t.keys
     entry = torch.arange(batch, device=key.device).view(-1, 1, 1, 1)
@@ -45,13 +60,13 @@ def mask_values(t: RawInputs, shape: tuple[int, ...], dtype: torch.dtype, exact_
     return bias.clamp(min=torch.finfo(exact_in).min).to(exact_in).to(dtype).masked_fill(hidden, fill)
 
 
-def topk_indices(t: RawInputs, lengths: list[int]) -> Tensor:
+def topk_indices(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
     """(B, Sq, topk). No row lists a key twice, nor one that its window holds or its causal mask hides.
 
     One slot in 8 is -1. Every fourth row also ends in -1s, and every 16th has nothing else.
     """
     case, device = t.case, t.keys.device
-    count = case.topk or 0
+    count, lengths = shape[2], [keys for _, keys in case.sequences]
     keys, slot = torch.tensor(lengths, device=device).view(-1, 1, 1), torch.arange(count, device=device)
     start, step, used = t.integers("topk", (1, len(lengths), len(t.rows), 3), 2**30)[0].split(1, -1)
     indices = (start + slot * torch.tensor(_PRIMES, device=device)[step % 8]) % keys.clamp(min=1)
@@ -67,13 +82,15 @@ def topk_indices(t: RawInputs, lengths: list[int]) -> Tensor:
 
 
 def quantized(t: RawInputs, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor, Tensor]:
-    """The values that FP8 and a scale for each (batch entry, KV head) can hold, and those scales.
-
-    A scale has four significant bits, as FP8 has, so every product is exact in bf16.
+    """The nearest values that the operand's dtype and a scale for each (batch entry, KV head) can hold,
+    and those scales. A scale has four significant bits, so its product with FP8 is exact in bf16.
     """
+    dtype = operand_dtype(t.case, name)
+    # 127 is float32's exponent bias. The largest value lands just under the dtype's largest power of two.
+    bias = 127 - int(math.log2(torch.finfo(dtype).max))
     grouped = x.reshape(len(x), heads_kv, -1)
     exponent = torch.frexp(grouped.abs().amax(-1).clamp(min=2.0**-30)).exponent.long()
     random = t.integers(f"scale {name}", (len(x), heads_kv, 1, 1), 24)[..., 0, 0]
-    scale = (((exponent + random // 8 + 119) << 23) + (random % 8 << 20)).int().view(torch.float32)
-    values = (grouped / scale[..., None]).to(FP8).float() * scale[..., None]
+    scale = (((exponent + random // 8 + bias) << 23) + (random % 8 << 20)).int().view(torch.float32)
+    values = (grouped / scale[..., None]).to(dtype).float() * scale[..., None]
     return values.view(x.shape), scale

@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 
 from ..spec.case import Case
+from ..spec.dtypes import DTYPES
 from . import noise
 
 # The query's value in the channel that shifts logits. It keeps the key's value inside fp16's range.
-_LEVER = 16
+_SHIFT_QUERY = 16
 
 Normal = Callable[[int, str, Sequence[int], torch.device], Tensor]
+
+
+def operand_dtype(case: Case, operand: str) -> torch.dtype:
+    return getattr(torch, DTYPES[case.dtype].of(operand))
 
 
 class RawInputs:
@@ -38,8 +43,8 @@ class RawInputs:
     def shift_logits(self, shifts: Tensor) -> None:
         """Add `shifts[j]` to every logit of key j, through channel 0 of q and k."""
         scale = self.case.softmax_scale or 1 / math.sqrt(self.case.head_dim)
-        self.q[..., 0] = _LEVER
-        self.k[..., 0] = (shifts.double() * (1 / (_LEVER * scale))).float()
+        self.q[..., 0] = _SHIFT_QUERY
+        self.k[..., 0] = (shifts.double() * (1 / (_SHIFT_QUERY * scale))).float()
 
     def shift_all(self, shift: float) -> None:
         """Move every logit by `shift`, and the sinks with them."""

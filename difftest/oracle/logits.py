@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..inputs.problem import Problem
-from .numerics import PRECISIONS, Precision
+from .numerics import Precision
+from .numerics import precision_of as precision_of
 
 LOG2E = 1 / math.log(2)
 # A key this far below the row's best has a weight that float32 cannot hold.
@@ -21,10 +21,6 @@ class Logits(NamedTuple):
     error: Tensor  # (heads, rows, 1): e_s
     flips: Tensor | None  # (heads, rows, keys): how far a declared rounding may go the other way
     noise: Tensor | None = None  # (heads, rows, 1): e_n, from a narrow accumulator
-
-
-def precision_of(problem: Problem) -> Precision:
-    return PRECISIONS[str(problem.q.dtype if problem.q_scale is None else torch.float8_e4m3fn)]
 
 
 def masked_logits(

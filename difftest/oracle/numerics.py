@@ -1,9 +1,12 @@
 """What is known about a kernel's arithmetic: the dtype's constants, and the choices that it declares."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from ..inputs.problem import Problem
 
 
 class Precision(NamedTuple):
@@ -32,6 +35,11 @@ NUMERICS = {
     "round_qk": "q.k is rounded to the input dtype before it is scaled",
     "round_logits": "the logits are rounded to the input dtype before the softmax",
 }
+
+
+def precision_of(problem: "Problem") -> Precision:
+    """The precision of the dtype in which a kernel gets q, and so multiplies."""
+    return PRECISIONS[str(problem.dtype_of("q"))]
 
 
 def read_numerics(names: str | Iterable[str]) -> frozenset[str]:

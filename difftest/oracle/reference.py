@@ -83,9 +83,9 @@ def reference_block(
     e_a = (s.visible.double() / precision.block + 8) * 2.0**-23
     t = 2 * p.clamp(max=precision.underflow)
     if precision.narrow:
-        # FP8 holds P relative to the row's maximum, with full precision down to 2^-6 of it.
+        # FP8 holds P relative to the row's maximum, with full precision down to its least normal number.
         top = torch.maximum(p.amax(-1, keepdim=True), p_sink * normalized)
-        t = p.minimum(precision.underflow * top) * (p < 16 * precision.underflow * top)
+        t = p.minimum(precision.underflow * top) * (p < precision.underflow / precision.rounding * top)
     t_sum = t.sum(-1, keepdim=True)
     # The last term lets a kernel flush fp32 subnormals.
     F = (e_a + 2.0**-21 * M) * L1 + t @ v_abs + 2.0**-126

@@ -1,5 +1,6 @@
 """The values of a case's `dtype`, each with the dtypes that it gives the operands."""
 
+import re
 from typing import NamedTuple
 
 
@@ -10,6 +11,19 @@ class DType(NamedTuple):
     kv: str
     out: str
     spellings: tuple[str, ...] = ()  # that a suite may use, besides the key and torch's name
+
+    def of(self, operand: str) -> str:
+        """The dtype of "q", "k", "v" or "out"."""
+        return self.kv if operand in ("k", "v") else getattr(self, operand)
+
+    def itemsize(self, operand: str) -> int:
+        """The bytes of one element. The first number in torch's name is its bits."""
+        return int(re.findall(r"\d+", self.of(operand))[0]) // 8
+
+    @property
+    def quantized(self) -> tuple[str, ...]:
+        """The operands that come with scales."""
+        return tuple(name for name in "qkv" if self.of(name) != self.out)
 
 
 DTYPES = {

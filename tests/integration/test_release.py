@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import release
 import torch
+from difftest.adapter.arguments import Arguments
 from support import ROOT, run, statuses, suite
 
 from difftest import Case
-from difftest.adapter.arguments import Arguments
 from difftest.adapter.declaration import Declaration
 from difftest.cli import main
 from difftest.inputs.problem import generate

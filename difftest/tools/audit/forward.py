@@ -9,8 +9,6 @@ from .scores import capped, descale, masked
 from .sequences import Entry, Options, entries, part
 from .tiled import LOG2E
 
-_FP8_LARGEST = 448.0
-
 
 def forward(options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     on, dtype = options.on, q.dtype if options.descales is None else torch.bfloat16
@@ -45,7 +43,7 @@ def _splits(options: Options, length: int) -> list[range]:
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    saturated = x.clamp(-_FP8_LARGEST, _FP8_LARGEST) if dtype == torch.float8_e4m3fn else x
+    saturated = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max) if dtype.itemsize == 1 else x
     return saturated.to(dtype).float()
 
 

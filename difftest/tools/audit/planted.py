@@ -97,7 +97,7 @@ NEEDS: dict[str, Callable[[Case], bool]] = {
     "boolean masks": FEATURES["boolean mask"],
     "additive masks": FEATURES["additive mask"],
     "top-k": FEATURES["top-k"],
-    "FP8": lambda case: case.dtype == "fp8",
+    "FP8": lambda case: bool(DTYPES[case.dtype].quantized),
     "the backward pass": FEATURES["backward"],
     "a lost NaN": FEATURES["NaN in an input"],
     "a missing refusal": FEATURES["shapes to refuse"],

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...adapter.call import Outputs
-from ...inputs.extras import FP8
 from ...inputs.problem import Problem
 from ...oracle.exact import ExactOracle
 from ...oracle.visibility import added_bias, hidden_keys
@@ -39,7 +38,7 @@ def _eager_rows(problem: Problem, rows: Tensor, inputs: dict[str, Tensor]) -> Te
     if "sinks" in inputs:
         lse = torch.logaddexp(lse, inputs["sinks"][:, None, None])
     p = rounded((s - lse).exp().masked_fill(empty, 0).nan_to_num())
-    return rounded((p if problem.q_scale is None else p.to(FP8).float()) @ v)
+    return rounded((p.to(problem.dtype_of("q")).float() if problem.quantized else p) @ v)
 
 
 def _eager(problem: Problem) -> Outputs:

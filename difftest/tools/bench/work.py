@@ -1,6 +1,7 @@
 """How much a case asks of a kernel, whatever the kernel really does."""
 
 from ...spec.case import MAX_WINDOW, Case
+from ...spec.dtypes import DTYPES
 
 
 def _clamped_sum(first: int, count: int, top: int) -> int:
@@ -46,5 +47,5 @@ def bytes_moved(case: Case) -> int:
     keys = heads_kv * sum(_keys_read(case, *lengths) for lengths in case.sequences)
     rows = case.heads_q * sum(queries for queries, _ in case.sequences)
     inputs = rows * case.head_dim + keys * (case.head_dim + (0 if case.k_is_v else case.head_dim_v))
-    size = {"fp32": 4, "fp8": 1}.get(case.dtype, 2)
+    size = DTYPES[case.dtype].itemsize("kv")
     return (inputs * size + rows * case.head_dim_v * max(size, 2)) * (2 if case.backward else 1)

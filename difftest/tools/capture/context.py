@@ -20,7 +20,7 @@ def capture(folder: str | os.PathLike[str] = "captures", *, limit: int = 64) -> 
     calls that were left out.
     """
     from .recorder import SUITE, Recorder
-    from .sdpa import Listener
+    from .sdpa import SdpaInterceptor
 
     limit = values.positive("limit", limit)
     if not isinstance(folder, str | os.PathLike):
@@ -28,7 +28,7 @@ def capture(folder: str | os.PathLike[str] = "captures", *, limit: int = 64) -> 
     if file_mode(suite := Path(folder, SUITE)):
         raise FileExistsError(f"{suite} holds an earlier capture. Name another folder.")
     record = Recorder(Path(folder).absolute(), limit)
-    with Listener(record):
+    with SdpaInterceptor(record):
         yield record
     skipped = "; ".join(f"{count} because {why}" for why, count in record.skipped.items())
     if not record.calls:

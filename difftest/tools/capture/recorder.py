@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from ...check.assertion import check_finite, check_problem, checked_mask, checked_options
 from ...errors import WriteError
 from ...inputs.captured import digest
+from ...inputs.from_call import check_finite, read_call
+from ...inputs.problem import OPTIONS
 from ...results.store import write_atomically, writing
 from ...spec.captures import SUFFIX
 from ...spec.case import Case
@@ -23,7 +24,7 @@ _DTYPES = {torch.bfloat16: ["bf16"], torch.float16: ["fp16"], torch.float32: ["f
 
 
 def _as_logits(mask: Tensor) -> Tensor:
-    """Models hide a key with any large negative number, and such a row may see no other."""
+    """Returns an additive float32 mask that hides with -inf. Models hide with any large negative number."""
     hidden = ~mask if mask.dtype == torch.bool else mask <= HIDDEN
     return (
         (torch.zeros_like(hidden) if mask.dtype == torch.bool else mask)
@@ -60,25 +61,33 @@ class Recorder:
         if self.full:
             self.skipped[f"the limit of {self._limit} was reached"] += 1
             return
-        check_problem(q, k, v, sinks)
-        scale, causal, top_left, window, softcap = checked_options(scale, causal, top_left, window, softcap)
-        check_finite(q, k, v)
-        mask = checked_mask(mask, q, k)
+        options = {
+            "scale": scale,
+            "causal": causal,
+            "top_left": top_left,
+            "window": window,
+            "softcap": softcap,
+        }
+        problem = read_call(q, k, v, options | {"sinks": sinks, "mask": mask}).problem
+        if problem.quantized:
+            raise ValueError(
+                f"q, k and v must share bf16, fp16 or fp32, not {q.dtype}, {k.dtype} and {v.dtype}"
+            )
+        check_finite(problem)
+        mask = problem.mask
         named = {"q": q, "k": k, "v": v, "sinks": sinks, "mask": None if mask is None else _as_logits(mask)}
         tensors = {
             name: x.detach().to("cpu", copy=True).contiguous() for name, x in named.items() if x is not None
         }
-        default = scale is None or abs(scale * q.shape[3] ** 0.5 - 1) < 1e-12
+        default = abs(problem.scale * q.shape[3] ** 0.5 - 1) < 1e-12
         fields: dict[str, Any] = {
             **dict(zip(("batch", "heads_q", "seqlen_q", "head_dim"), q.shape, strict=True)),
             **dict(zip(("heads_kv", "seqlen_k", "head_dim_v"), v.shape[1:], strict=True)),
-            "scale": None if default else scale,
-            "causal": causal,
-            "window": window,
+            **{name: getattr(problem, name) for name in OPTIONS},
+            "scale": None if default else problem.scale,
             # With equal lengths the two alignments are one, and more kernels take bottom-right.
-            "top_left": top_left and q.shape[2] != k.shape[2],
+            "top_left": problem.top_left and q.shape[2] != k.shape[2],
             "sinks": sinks is not None,
-            "softcap": softcap,
             "k_is_v": k is v,
             "layout": "bshd" if q.shape[1] > 1 and q.stride(1) < q.stride(2) else "bhsd",
             "capture": digest(tensors),
@@ -99,7 +108,7 @@ class Recorder:
         self._store([Case(dtype=dtype, **fields).id for dtype in dtypes], fields["capture"], tensors)
 
     def _store(self, ids: list[str], name: str, tensors: dict[str, Tensor]) -> None:
-        """On a full disk, the folder keeps the earlier calls and nothing of this one."""
+        """Writes the tensors and the suite. On a full disk, the folder keeps only the earlier calls."""
         file, calls = self._folder / f"{name}{SUFFIX}", self.calls | {ids[0]: ids}
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)

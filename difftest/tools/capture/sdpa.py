@@ -1,4 +1,4 @@
-"""Hears each call of torch's scaled_dot_product_attention, and puts it in the one convention."""
+"""Intercepts calls of torch's scaled_dot_product_attention, and records them in the adapters' convention."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def _band(mask: Tensor, rows: int, keys: int) -> dict[str, Any] | None:
     return None
 
 
-class Listener(TorchFunctionMode):
+class SdpaInterceptor(TorchFunctionMode):
     def __init__(self, record: Recorder) -> None:
         super().__init__()
         self._record = record
@@ -44,14 +44,14 @@ class Listener(TorchFunctionMode):
         returned = func(*args, **(kwargs or {}))
         if func is torch.nn.functional.scaled_dot_product_attention:
             try:
-                self._hear(dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {}), returned.dtype)
+                self._record_call(dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {}), returned.dtype)
             except WriteError:
                 raise
             except ValueError as error:
                 self._record.skipped[str(error)] += 1
         return returned
 
-    def _hear(self, given: dict[str, Any], dtype: torch.dtype) -> None:
+    def _record_call(self, given: dict[str, Any], dtype: torch.dtype) -> None:
         """`dtype` is the output's, to which autocast has cast the inputs."""
         q, k, v = (given[name] for name in _ARGUMENTS[:3])
         if any(x.is_nested or x.dim() not in (3, 4) for x in (q, k, v)):
