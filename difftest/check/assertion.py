@@ -53,7 +53,7 @@ def assert_attention_close(
         remedy = suggest(name, [*KEYWORDS, "lse", "normalized", "numerics"])
         raise TypeError(f"assert_attention_close() got an unexpected keyword argument {name!r}. {remedy}")
     keywords.update(scale=scale, causal=causal, top_left=top_left, window=window, softcap=softcap)
-    problem, stored, buffers = read_call(q, k, v, keywords | {"sinks": sinks, "mask": mask})
+    problem, stored, buffers = read_call(q, k, v, sinks=sinks, mask=mask, **keywords)
     declared, normalized = checked_numerics(numerics), values.truth("normalized", normalized)
     casting = torch.is_autocast_enabled(q.device.type)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():

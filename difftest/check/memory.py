@@ -34,12 +34,8 @@ def too_big(case: Case, device: torch.device) -> str | None:
     """The reason why this machine cannot check the case, if it can't."""
     on_gpu, need = device.type == "cuda", _bytes_needed(case)
     if case.far:
-        # No operand is wider than the output.
-        size = (
-            4
-            if case.far.startswith("mask") and case.mask_dtype == "fp32"
-            else DTYPES[case.dtype].itemsize("out")
-        )
+        fp32_mask = case.far.startswith("mask") and case.mask_dtype == "fp32"
+        size = 4 if fp32_mask else DTYPES[case.dtype].itemsize("out")  # No operand is wider.
         need += 2**32 * 8 / 7 * size * (1 if on_gpu else 2)
     # A GPU that runs out raises, and the case is tried again alone. A host kills some process.
     sharers = 1 if on_gpu else int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))

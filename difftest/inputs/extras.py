@@ -24,9 +24,8 @@ def sink_logits(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
 def mask_form(case: Case) -> tuple[tuple[int, ...], torch.dtype]:
     sizes = (case.batch, case.heads_q, case.seqlen_q, case.seqlen_k)
     shape = tuple(1 if axis in MASK_LAYOUTS[case.mask_layout] else size for axis, size in enumerate(sizes))
-    return shape, {"bool": torch.bool, "same": operand_dtype(case, "out"), "fp32": torch.float32}[
-        case.mask_dtype
-    ]
+    dtypes = {"bool": torch.bool, "same": operand_dtype(case, "out"), "fp32": torch.float32}
+    return shape, dtypes[case.mask_dtype]
 
 
 def mask_values(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
@@ -82,8 +81,9 @@ def topk_indices(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
 
 
 def quantized(t: RawInputs, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor, Tensor]:
-    """The nearest values that the operand's dtype and a scale for each (batch entry, KV head) can hold,
-    and those scales. A scale has four significant bits, so its product with FP8 is exact in bf16.
+    """Returns x rounded to the operand's dtype times a scale for each (batch entry, KV head), and the scales.
+
+    A scale has four significant bits, so its product with an FP8 value is exact in bf16.
     """
     dtype = operand_dtype(t.case, name)
     # 127 is float32's exponent bias. The largest value lands just under the dtype's largest power of two.

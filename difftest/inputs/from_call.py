@@ -14,11 +14,11 @@ from .problem import OPTIONS, TENSOR_FIELDS, Problem
 from .storage import SEQUENCE_KEYWORDS, PaddedCache, PagedCache, Quantized, Storage, Varlen, slots_in_use
 
 # These are valid in a call, and have no bearing on the right answer.
-_HINTS = {"return_lse": values.truth} | dict.fromkeys(
-    ("num_splits", "max_seqlen_q", "max_seqlen_k"), values.whole
-)
+_COUNTS = ("num_splits", "max_seqlen_q", "max_seqlen_k")
+_HINTS = {"return_lse": values.truth} | dict.fromkeys(_COUNTS, values.whole)
 KEYWORDS = (*OPTIONS, *TENSOR_FIELDS, *SEQUENCE_KEYWORDS, *_HINTS)
 _INTEGERS = (torch.int32, torch.int64)
+_DENSE_AXES = "(batch, heads, length, head dim)"
 
 
 class GivenCall(NamedTuple):
@@ -28,27 +28,22 @@ class GivenCall(NamedTuple):
 
 
 @torch.no_grad()
-def read_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> GivenCall:
+def read_call(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> GivenCall:
     """Reads the arguments that an adapter gets, or raises ValueError. `check_finite` is a separate step."""
-    given = {name: x for name, x in keywords.items() if x is not None}
-    tensors = {"q": q, "k": k, "v": v} | {
-        name: x for name, x in given.items() if name not in OPTIONS | _HINTS
-    }
+    readers, given = OPTIONS | _HINTS, {name: x for name, x in keywords.items() if x is not None}
+    tensors = {"q": q, "k": k, "v": v} | {name: x for name, x in given.items() if name not in readers}
     for name, x in tensors.items():
         _check_tensor(name, x, q)
     buffers = {name: x[(None,) * (4 - x.dim())] for name, x in tensors.items() if name not in TENSOR_FIELDS}
     _check_shapes(q, k, v, given)
     dtypes = _dtypes(q, k, v)
-    given |= {name: read(name, given[name]) for name, read in (OPTIONS | _HINTS).items() if name in given}
+    given |= {name: read(name, given[name]) for name, read in readers.items() if name in given}
     fields = {name: x for name, x in given.items() if name in OPTIONS or name in TENSOR_FIELDS}
     problem = Problem(q, k, v, **{"scale": 1 / math.sqrt(q.shape[-1])} | fields)
 
     sequences, of_q, of_k = _sequences(problem, given)
-    # Bytes can be gathered whatever the dtype.
-    dense: dict[str, Any] = {
-        name: rows.load(x.view(torch.uint8) if x.element_size() == 1 else x).view(x.dtype)
-        for name, rows, x in zip("qkv", (of_q, of_k, of_k), buffers.values(), strict=False)
-    }
+    dense: dict[str, Any] = {"q": _load(of_q, buffers["q"]), "k": _load(of_k, buffers["k"])}
+    dense["v"] = dense["k"] if v is k else _load(of_k, buffers["v"])
     problem = replace(problem, **dense, sequences=sequences if given.keys() & SEQUENCE_KEYWORDS else None)
     problem = replace(problem, mask=_broadcast_mask(problem))
     _check_tensor_fields(problem, [keys for _, keys in sequences])
@@ -59,6 +54,11 @@ def read_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Give
 def check_finite(problem: Problem) -> None:
     if not all(x.isfinite().all() for x in (problem.q, problem.k, problem.v)):
         raise ValueError("q, k and v must be finite")
+
+
+def _load(rows: Storage, x: Tensor) -> Tensor:
+    # Bytes can be gathered whatever the dtype.
+    return rows.load(x.view(torch.uint8)).view(x.dtype) if x.element_size() == 1 else rows.load(x)
 
 
 def _check_tensor(name: str, x: object, q: Tensor) -> None:
@@ -80,9 +80,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Non
         if offsets in given and (x.dim() != 3 or 0 in x.shape[::2] or not q.numel()):
             raise ValueError(f"{offsets} needs non-empty tensors of (heads, total, head dim), but {shapes}")
         if offsets not in given and (x.dim() != 4 or not x.numel()):
-            raise ValueError(
-                f"q, k and v must be non-empty and (batch, heads, length, head dim), but {shapes}"
-            )
+            raise ValueError(f"q, k and v must be non-empty and {_DENSE_AXES}, but {shapes}")
     other_batch = not given.keys() & SEQUENCE_KEYWORDS and len(q) != len(k)
     if other_batch or k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or q.shape[-3] % k.shape[-3]:
         raise ValueError(f"expected (B, Hq, Sq, D), (B, Hkv, Sk, D) and (B, Hkv, Sk, Dv), but {shapes}")
@@ -103,18 +101,16 @@ def _lengths(side: str, x: Tensor, given: dict[str, Any]) -> tuple[list[int], St
         return [x.shape[2]] * len(x), Storage()
     lengths = offsets.diff().tolist()
     if offsets[0] != 0 or offsets[-1] != x.shape[1] or min(lengths, default=-1) < 0:
-        raise values.invalid(
-            name, offsets.tolist(), f"offsets that rise from 0 to {side}'s {x.shape[1]} rows"
-        )
+        raise values.invalid(name, offsets.tolist(), f"offsets that rise from 0 to the {x.shape[1]} rows")
     if given.keys() & ({"mask", "indices"} if side == "q" else {"seqlens_k", "page_table"}):
         raise ValueError(f"{name} does not go with {'mask or indices' if side == 'q' else 'a KV cache'}")
     return lengths, Varlen(name, lengths, max(1, *lengths))
 
 
-def _sequences(given_as: Problem, given: dict[str, Any]) -> tuple[list[tuple[int, int]], Storage, Storage]:
-    """The queries and keys of each sequence, and the storage of q and of k."""
-    k, table = given_as.k, given.get("page_table")
-    (queries, of_q), (keys, of_k) = _lengths("q", given_as.q, given), _lengths("k", k, given)
+def _sequences(stored: Problem, given: dict[str, Any]) -> tuple[list[tuple[int, int]], Storage, Storage]:
+    """The queries and keys of each sequence, and the storage of q and of k, which are still as given."""
+    k, table = stored.k, given.get("page_table")
+    (queries, of_q), (keys, of_k) = _lengths("q", stored.q, given), _lengths("k", k, given)
     batches = {"q": len(queries)} | ({"k": len(keys)} if table is None else {"page_table": len(table)})
     if "seqlens_k" in given:
         keys, slots = given["seqlens_k"].tolist(), k.shape[2] * (1 if table is None else table.shape[1])
@@ -127,12 +123,12 @@ def _sequences(given_as: Problem, given: dict[str, Any]) -> tuple[list[tuple[int
     if len(set(batches.values())) > 1:
         raise ValueError(f"the number of sequences differs between the arguments: {batches}")
     for name, longest in (("max_seqlen_q", max(queries)), ("max_seqlen_k", max(keys))):
-        if 0 < given.get(name, 0) < longest or given.get(name, 0) < 0:
+        if given.get(name, longest) < longest:
             raise values.invalid(name, given[name], f"at least the longest length, {longest}")
     sequences = list(zip(queries, keys, strict=True))
     if table is not None:
-        size, masked = k.shape[2], () if given_as.mask is None else given_as.mask.shape[-1:]
-        used = slots_in_use(sequences, size, given_as.left_reach)
+        size, masked = k.shape[2], () if stored.mask is None else stored.mask.shape[-1:]
+        used = slots_in_use(sequences, size, stored.left_reach)
         for pages, (start, stop) in zip(table.tolist(), used, strict=True):
             if not all(0 <= page < len(k) for page in pages[start // size : -(-stop // size)]):
                 raise ValueError(f"page_table must name pages from 0 to {len(k) - 1} wherever they are used")
@@ -162,9 +158,8 @@ def _check_tensor_fields(problem: Problem, keys: list[int]) -> None:
             continue
         # An axis such as `topk` may have any size.
         shape = tuple(sizes.get(axis, axis) for axis in declared.axes(x))
-        if x.dim() != len(shape) or any(
-            n != m for n, m in zip(x.shape, shape, strict=True) if m not in declared.axes(x)
-        ):
+        pairs = zip(x.shape, shape, strict=False)
+        if x.dim() != len(shape) or any(isinstance(size, int) and n != size for n, size in pairs):
             raise ValueError(f"{name} must have shape {shape}, not {tuple(x.shape)}")
         if declared.dtype in _INTEGERS and x.dtype not in _INTEGERS:
             raise ValueError(f"{name} must be {declared.dtype}, not {x.dtype}")

@@ -5,7 +5,6 @@ import torch
 from difftest.impls import eager
 
 from difftest import Case, assert_attention_close, capture
-from difftest.adapter.function import Implementation
 from difftest.adapter.support import Support
 from difftest.inputs.arguments import Arguments
 from difftest.inputs.from_call import KEYWORDS, read_call
@@ -63,7 +62,8 @@ def test_a_fault_of_storage_is_named(case, words):
 @pytest.mark.parametrize("case_id", FAULTS)
 def test_the_problem_comes_back_from_its_arguments(case_id):
     case, given = Case.parse(case_id), arguments(case_id)
-    right, found = generate(case, CPU), read_call(*map(given.pop, "qkv"), given).problem
+    right, found = generate(case, CPU), read_call(**given).problem
+    assert (found.k is found.v) == (case.k_is_v and not right.quantized)
     assert (found.sequences, found.quantized) == (right.sequences, right.quantized)
     for entry, (queries, keys) in enumerate(case.sequences):
         seen = slice(max(0, keys - queries - case.window[0]) if case.window else 0, keys)
@@ -82,7 +82,7 @@ def test_an_outline_has_the_shapes_and_dtypes_of_the_problem(case_id):
 
 
 def test_it_takes_every_keyword_of_an_adapter():
-    assert set(Implementation(eager.fp32).parameters) | set(arguments(VARLEN)) <= {"q", "k", "v", *KEYWORDS}
+    assert set(Support(eager.fp32).parameters) | set(arguments(VARLEN)) <= {"q", "k", "v", *KEYWORDS}
 
 
 def test_scales_with_all_their_bits_are_not_rounded():
@@ -91,7 +91,7 @@ def test_scales_with_all_their_bits_are_not_rounded():
         given[name] = given[name] * torch.tensor([1.0371, 0.9137])
     assert_attention_close(**run(eager.fp32, given), **given)
     q, k, v = map(given.pop, "qkv")
-    problem = read_call(q, k, v, given).problem
+    problem = read_call(q, k, v, **given).problem
     logits = q[1, 3].double() @ k[1, 1].double().T * given["q_scale"][1, 1] * given["k_scale"][1, 1]
     found = problem.q[1, 3].double() @ problem.k[1, 1].double().T
     torch.testing.assert_close(found, logits, rtol=0, atol=1e-5)

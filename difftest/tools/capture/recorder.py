@@ -61,18 +61,10 @@ class Recorder:
         if self.full:
             self.skipped[f"the limit of {self._limit} was reached"] += 1
             return
-        options = {
-            "scale": scale,
-            "causal": causal,
-            "top_left": top_left,
-            "window": window,
-            "softcap": softcap,
-        }
-        problem = read_call(q, k, v, options | {"sinks": sinks, "mask": mask}).problem
+        band: dict[str, Any] = {"causal": causal, "top_left": top_left, "window": window}
+        problem = read_call(q, k, v, scale=scale, sinks=sinks, softcap=softcap, mask=mask, **band).problem
         if problem.quantized:
-            raise ValueError(
-                f"q, k and v must share bf16, fp16 or fp32, not {q.dtype}, {k.dtype} and {v.dtype}"
-            )
+            raise ValueError(f"q, k and v must share bf16, fp16 or fp32, not {k.dtype}")
         check_finite(problem)
         mask = problem.mask
         named = {"q": q, "k": k, "v": v, "sinks": sinks, "mask": None if mask is None else _as_logits(mask)}
