@@ -11,6 +11,7 @@ from torch import Tensor
 from ..inputs.arguments import Arguments
 from ..inputs.outputs import Outputs as Outputs
 from ..inputs.problem import Problem
+from ..results.failures import Failure
 from ..spec.case import Case
 from . import facts
 from .function import Implementation
@@ -63,7 +64,7 @@ class Call:
             converted["lse"] = (outputs["lse"].double() * math.log(base)).float()
         return self._given.outputs.dense(converted)
 
-    def damage(self) -> str | None:
+    def damage(self) -> Failure | None:
         with torch.no_grad():
             return next(filter(None, (guarded.damage() for guarded in self.buffers.values())), None)
 

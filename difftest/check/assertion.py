@@ -58,10 +58,10 @@ def assert_attention_close(
     casting = torch.is_autocast_enabled(q.device.type)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():
         outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
-        for (name, x), what in zip(outputs.items(), ("the output", "the LSE"), strict=False):
+        for name, x in outputs.items():
             shape, dtype = stored.form(name)
-            if fault := form_fault(what, x, stored.own_shape(name, shape), dtype, q):
-                raise AssertionError(fault)
+            if fault := form_fault(name, x, stored.own_shape(name, shape), dtype, q):
+                raise AssertionError(str(fault))
         outputs = stored.dense({name: stored.view(name, x) for name, x in outputs.items()})
         checker = Checker(problem, declared, normalized, TILE)
         if not (verdict := checker.clear_pass(outputs)):
@@ -72,7 +72,7 @@ def assert_attention_close(
             strided = () if problem.sequences or problem.quantized else (q, k, v)
             context = Context(buffers=buffers)
             lines = diagnose(problem, checker.exact, verdict, outputs, kernel, strided, context=context).lines
-            raise AssertionError("\n".join([*lines, *verdict.failures.values()]))
+            raise AssertionError("\n".join([*lines, *map(str, verdict.failures.values())]))
         if "zeros" in checker.blind_spots(list(outputs)):
             raise AssertionError(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "

@@ -39,9 +39,8 @@ class OutputStorage:
     def form(self, name: str) -> Form:
         """The shape and dtype that a view must have. Varlen rows are one batch entry."""
         problem, rows = self.problem, self.problem.q.shape[:3]
-        shape = {"out": (*rows, problem.v.shape[3]), "lse": rows}.get(name) or getattr(
-            problem, name[1:]
-        ).shape
+        forward = {"out": (*rows, problem.v.shape[3]), "lse": rows}
+        shape = forward[name] if name in forward else getattr(problem, name.removeprefix("d")).shape
         if varlen := self._varlen(name):
             shape = (1, shape[1], sum(varlen.lengths), *shape[3:])
         return tuple(shape), torch.float32 if name in ("lse", "dsinks") else problem.q.dtype

@@ -162,6 +162,7 @@ def _places(lengths: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def packed(x: Tensor, lengths: list[int]) -> Tensor:
+    """Returns the sequences end to end."""
     entries, positions = _places(lengths, x.device)
     return x[entries, :, positions].transpose(0, 1)[None]
 
