@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 import release
 import torch
-from difftest.adapter.arguments import Arguments
 from support import ROOT, run, statuses, suite
 
 from difftest import Case
-from difftest.adapter.declaration import Declaration
 from difftest.cli import main
+from difftest.inputs.arguments import Arguments
 from difftest.inputs.problem import generate
 from difftest.oracle.fused.reference import covers
 
@@ -78,7 +77,7 @@ def test_kernels_get_the_same_calls():
     for case_id, _, digest in chosen:
         if digest != "-":
             case = Case.parse(case_id)
-            given = Arguments(case, generate(case, torch.device("cpu")), Declaration())
+            given = Arguments(case, generate(case, torch.device("cpu")))
             tensors = {name: getattr(given, name) for name in ("q", "k", "v", "dout")}
             assert release.digest_of_call(tensors | given.keywords) == digest, case_id
 
