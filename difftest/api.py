@@ -26,12 +26,11 @@ def make_inputs(case: Case | str, *, device: torch.device | str | None = None) -
     `keywords` holds those that the case uses: call `attention(x.q, x.k, x.v, **x.keywords)`.
     The device is by default the GPU, if there is one.
     """
-    from .adapter.arguments import Arguments
-    from .adapter.declaration import Declaration
+    from .inputs.arguments import Arguments
     from .inputs.problem import generate
 
     case = _case(case)
-    given = Arguments(case, generate(case, _device(device)), Declaration())
+    given = Arguments(case, generate(case, _device(device)))
     values = {name: given.keywords.get(name) for name in KEYWORDS}
     always = ("scale", "causal", *("max_seqlen_q", "max_seqlen_k") * case.packed)
     used = [name for name, needed in KEYWORDS.items() if needed(case) or name in always]

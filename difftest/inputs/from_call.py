@@ -39,7 +39,7 @@ def read_call(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> GivenCall:
     dtypes = _dtypes(q, k, v)
     given |= {name: read(name, given[name]) for name, read in readers.items() if name in given}
     fields = {name: x for name, x in given.items() if name in OPTIONS or name in TENSOR_FIELDS}
-    problem = Problem(q, k, v, **{"scale": 1 / math.sqrt(q.shape[-1])} | fields)
+    problem = Problem(q, k, v, fields.pop("scale", 1 / math.sqrt(q.shape[-1])), **fields)
 
     sequences, of_q, of_k = _sequences(problem, given)
     dense: dict[str, Any] = {"q": _load(of_q, buffers["q"]), "k": _load(of_k, buffers["k"])}

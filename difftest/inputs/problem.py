@@ -136,8 +136,9 @@ def _assemble(case: Case, tensors: dict[str, Any]) -> Problem:
     if case.nan:
         batch, heads, length, dim = tensors[case.nan].shape
         nan = case.nan, (batch - 1, heads - 1, (length * 2 // 3 + case.seed) % length, dim // 3)
+    options: dict[str, Any] = {name: getattr(case, name) for name in OPTIONS} | {"scale": case.softmax_scale}
     return Problem(
-        **tensors | {name: getattr(case, name) for name in OPTIONS} | {"scale": case.softmax_scale},
+        **tensors | options,
         sequences=case.sequences if case.lengths else None,
         quantized={name: operand_dtype(case, name) for name in DTYPES[case.dtype].quantized} or None,
         nan=nan,
