@@ -47,7 +47,7 @@ def assert_attention_close(
     from ..diagnosis.diagnose import diagnose
     from ..inputs.from_call import KEYWORDS, check_finite, read_call
     from ..oracle.checks import form_fault
-    from ..oracle.fused.checker import Checker
+    from ..oracle.fused.oracle import Oracle
 
     for name in sorted(keywords.keys() - KEYWORDS):
         remedy = suggest(name, [*KEYWORDS, "lse", "normalized", "numerics"])
@@ -63,7 +63,7 @@ def assert_attention_close(
             if fault := form_fault(name, x, stored.own_shape(name, shape), dtype, q):
                 raise AssertionError(str(fault))
         outputs = stored.dense({name: stored.view(name, x) for name, x in outputs.items()})
-        checker = Checker(problem, declared, normalized, TILE)
+        checker = Oracle(problem, declared, normalized, TILE)
         if not (verdict := checker.clear_pass(outputs)):
             check_finite(problem)
             verdict = checker.exact(outputs)

@@ -1,4 +1,4 @@
-"""Lost precision. A small error proves nothing, so a suspected rounding must reproduce the kernel's bits."""
+"""Lost precision. A small error proves nothing, so an extra rounding must reproduce the kernel's bits."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..oracle.numerics import NUMERICS
-from .evidence import Evidence, Finding, Hypothesis, spread
+from .evidence import Evidence, Finding, Hypothesis, evenly_spaced
 from .model import Rows, running_maxima
 from .softmax import LAZY
 
@@ -37,13 +37,8 @@ def _round(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.float().to(dtype).to(x.dtype)
 
 
-def _truncate(x: Tensor, bits: int, nearest: bool = False) -> Tensor:
-    unit = 1 << 23 - bits
-    return (
-        ((x.float().contiguous().view(torch.int32) + unit // 2 * nearest) & -unit)
-        .view(torch.float32)
-        .to(x.dtype)
-    )
+def _truncate(x: Tensor, bits: int) -> Tensor:
+    return (x.float().contiguous().view(torch.int32) & -(1 << 23 - bits)).view(torch.float32).to(x.dtype)
 
 
 def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
@@ -51,23 +46,17 @@ def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
 
 
 def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
-    """These change the right answer in a known way, so they are tested like any other hypothesis."""
+    """Roundings of inputs or logits. They change the reference in a known way, so need no replay."""
     for names in () if evidence.numerics else _DECLARABLE:
         text = (
             f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; "
             f"if that is intended, declare numerics={list(names)} in @difftest.implementation"
         )
-        yield Hypothesis("precision", text, partial(_declaring, numerics=frozenset(names)))
+        yield Hypothesis("precision", text, numerics=frozenset(names))
     for (words, dtype), which in itertools.product(_NARROW.items(), ("qkv", "qk", "kv", "v", "k", "q")):
         if torch.finfo(dtype).eps > torch.finfo(evidence.problem.q.dtype).eps:
             text = f"precision is lost: it rounds {', '.join(which.upper())} to {words}"
-            yield Hypothesis(
-                "precision", text, partial(_narrowed, names=which, rounding=partial(_round, dtype=dtype))
-            )
-
-
-def _declaring(rows: Rows, numerics: frozenset[str]) -> Rows:
-    return rows.but(numerics=numerics, q=rows.q)
+            yield Hypothesis("precision", text, _narrowed, names=which, rounding=partial(_round, dtype=dtype))
 
 
 def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[str, Rounding]) -> Tensor:
@@ -86,9 +75,8 @@ def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[st
         total = site("sum", total * alpha + p.sum(-1, keepdim=True))
         acc = site("accumulator", acc * site("alpha", alpha) + site("product", site("p", p) @ v))
     peak = s.amax(-1, keepdim=True)
-    top = (peak if rows.sink is None or not rows.normalized else peak.maximum(rows.sink)).nan_to_num(
-        neginf=0.0
-    )
+    top = peak if rows.sink is None or not rows.normalized else peak.maximum(rows.sink)
+    top = top.nan_to_num(neginf=0.0)
     acc, total = acc * (old - top).exp(), total * (old - top).exp()
     total = total if rows.sink is None else total + (rows.sink - top).exp()
     if rows.normalized:
@@ -96,7 +84,7 @@ def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[st
     return site("output", acc).float().to(rows.q.dtype)
 
 
-def _suspects(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
+def _extra_roundings(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
     own, truncate = partial(_round, dtype=dtype), partial(_truncate, bits=_MANTISSA[dtype])
     for site, what in (
         ("accumulator", "the accumulator is, after each tile,"),
@@ -116,10 +104,7 @@ def _suspects(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
         if narrow != dtype and narrow.itemsize == 2:
             yield f"the output passes through {words}", {"p": own, "output": partial(_round, dtype=narrow)}
     for floor in (1e-3, 1e-4, 2.0**-14):
-        yield (
-            "small values of P are flushed to 0",
-            {"p": partial(lambda p, f: own(p * (p > f)), f=floor)},
-        )
+        yield "small values of P are flushed to 0", {"p": partial(lambda p, f: own(p * (p > f)), f=floor)}
 
 
 def roundings(evidence: Evidence) -> Iterator[Finding]:
@@ -128,37 +113,38 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         return
     if evidence.of == "lse":
         for words, narrow in _NARROW.items():
-            close = (got - right).abs() <= evidence.limit + torch.finfo(narrow).eps * right.abs()
+            close = (got - right).abs() <= evidence.bound + torch.finfo(narrow).eps * right.abs()
             if got.numel() > 1 and torch.equal(got, _round(got, narrow)) and (close | (got == right)).all():
                 yield Finding("precision", f"precision is lost: the LSE is rounded to {words}")
                 return
         return
-    # The replay has no P in FP8, and within FP8's bounds every suspect would agree.
+    # The replay has no P in FP8, and within FP8's bounds every rounding would agree.
     if evidence.problem.quantized or not (got - right).norm() <= _NEAR * right.norm():
         return
     heads = sorted(evidence.sample, key=lambda rows: -int(evidence.at(rows, evidence.wrong).sum()))
     worst = evidence.at(heads[0], evidence.wrong).sum(-1).argsort(descending=True, stable=True)
     probe = evidence.rows(
-        heads[0].batch, heads[0].head, heads[0].positions[torch.cat([worst[:8], spread(worst[8:], 8)])]
+        heads[0].batch, heads[0].head, heads[0].positions[torch.cat([worst[:8], evenly_spaced(worst[8:], 8)])]
     )
 
     def agrees(rows: Rows, replayed: Tensor) -> bool:
         kernel = evidence.at(rows, got)
         # fp32 outputs never agree bit for bit.
-        same = (kernel == replayed) | ((kernel - replayed).abs() <= evidence.at(rows, evidence.limit) / 8)
-        telling = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
-        return bool(same.double().mean() >= _AGREEMENT and same[telling].sum() >= _AGREEMENT * telling.sum())
+        same = (kernel == replayed) | ((kernel - replayed).abs() <= evidence.at(rows, evidence.bound) / 8)
+        decisive = evidence.at(rows, evidence.wrong if evidence.wrong.any() else evidence.ratios > 0)
+        return bool(
+            same.double().mean() >= _AGREEMENT and same[decisive].sum() >= _AGREEMENT * decisive.sum()
+        )
 
-    walks = (
-        [] if evidence.odd_tiles else list(itertools.product(evidence.tiles[:1], (0.0, LAZY), (False, True)))
-    )
+    declared = [] if evidence.odd_tiles else evidence.tiles[:1]
+    walks = list(itertools.product(declared, (0.0, LAZY), (False, True)))
     walks += [
         (tile, 0.0, False)
         for tile in evidence.tiles
         if tile in _REPLAYED_TILES and tile != evidence.tile_n and 0 < len(probe.k) // tile <= 16
     ]
     for tile, threshold, backward in walks:
-        for words, sites in _suspects(dtype):
+        for words, sites in _extra_roundings(dtype):
             if all(
                 agrees(rows, _replay(rows, tile, backward, threshold, sites)) for rows in (probe, *heads[:2])
             ):

@@ -23,18 +23,14 @@ def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
     for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
         if threshold and tile & (tile - 1) and tile != evidence.tile_n:
             continue
-        words = (
-            f"assuming tiles of {tile} keys"
-            + ", walked backward" * backward
-            + ", lazy rescale" * bool(threshold)
-        )
-        yield tile, backward, threshold, words
+        order = ", walked backward" * backward + ", lazy rescale" * bool(threshold)
+        yield tile, backward, threshold, f"assuming tiles of {tile} keys{order}"
 
 
 def _misrescaled(
     rows: Rows, tile: int, backward: bool, threshold: float, *, o: bool, total: bool, late: bool = False
 ) -> Rows:
-    """A tile that misses its rescales keeps too much weight. One that is rescaled late has too little."""
+    """Gives a tile too much weight if it misses its rescales, or too little if it is rescaled late."""
 
     def reweigh(s: Tensor) -> tuple[Tensor, Tensor]:
         m = running_maxima(s, tile, backward, threshold)
@@ -64,19 +60,13 @@ def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
     grows = "when the row maximum grows"
     for tile, backward, threshold, words in walks(evidence):
         wrong = partial(_misrescaled, tile=tile, backward=backward, threshold=threshold)
-        yield Hypothesis(
-            "o_not_rescaled", f"O is not rescaled {grows} ({words})", partial(wrong, o=True, total=False)
-        )
-        yield Hypothesis(
-            "sum_not_rescaled",
-            f"the row sum is not rescaled {grows} ({words})",
-            partial(wrong, o=False, total=True),
-        )
+        for cause, what, o in (("o_not_rescaled", "O", True), ("sum_not_rescaled", "the row sum", False)):
+            yield Hypothesis(cause, f"{what} is not rescaled {grows} ({words})", wrong, o=o, total=not o)
         if tile in (evidence.tile_n, 64) or not (backward or threshold):
             text = f"neither O nor the row sum is rescaled {grows} ({words})"
-            yield Hypothesis("nothing_rescaled", text, partial(wrong, o=True, total=True))
+            yield Hypothesis("nothing_rescaled", text, wrong, o=True, total=True)
             text = f"O is rescaled after a tile's P V is added, and not before ({words})"
-            yield Hypothesis("rescaled_late", text, partial(wrong, o=True, total=False, late=True))
+            yield Hypothesis("rescaled_late", text, wrong, o=True, total=False, late=True)
 
     for tile, backward, threshold, words in walks(evidence):
         for step, which in ((-1, "last"), (1, "second")) if tile in (evidence.tile_n, 64) else ():
@@ -88,32 +78,26 @@ def _stale(softmax: Softmax, tile: int, backward: bool) -> Tensor:
     return running_maxima(softmax.logits, tile, backward, LAZY)[:, -1:]
 
 
-def _setting(cause: str, text: str, **changes: object) -> Hypothesis:
-    return Hypothesis(cause, text, lambda rows: rows.but(**changes))
-
-
 def division(evidence: Evidence) -> Iterator[Hypothesis]:
     if evidence.of != "output" or (probe := evidence.probe) is None:
         return
     undivided = "the output is left unnormalised, not divided by the row sum"
     if evidence.normalized:
-        yield _setting(
-            "unnormalized", f"{undivided}; if that is intended, declare normalized=False", normalized=False
-        )
-        yield _setting(
-            "unnormalized", f"{undivided}, and no maximum is subtracted", divisor=lambda x: 0 * x.peak
-        )
-        yield _setting("row_sum", "O is divided by the row sum twice", divisor=lambda x: 2 * x.lse - x.peak)
+        text = f"{undivided}; if that is intended, declare normalized=False"
+        yield Hypothesis("unnormalized", text, normalized=False)
+        text = f"{undivided}, and no maximum is subtracted"
+        yield Hypothesis("unnormalized", text, divisor=lambda x: 0 * x.peak)
+        yield Hypothesis("row_sum", "O is divided by the row sum twice", divisor=lambda x: 2 * x.lse - x.peak)
     else:
-        yield _setting(
-            "normalized", "the output is divided by the row sum, though declared not to be", normalized=True
-        )
+        text = "the output is divided by the row sum, though declared not to be"
+        yield Hypothesis("normalized", text, normalized=True)
     for backward in (False, True):
         stale = partial(_stale, tile=evidence.tile_n, backward=backward)
         if evidence.normalized:
-            yield _setting("unnormalized", f"{undivided}, and is relative to a lazy maximum", divisor=stale)
+            yield Hypothesis("unnormalized", f"{undivided}, and is relative to a lazy maximum", divisor=stale)
         else:
-            yield _setting("stale_max", "a lazy rescale never settles to the true row maximum", divisor=stale)
+            text = "a lazy rescale never settles to the true row maximum"
+            yield Hypothesis("stale_max", text, divisor=stale)
     if not evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE:
         return
     got, right = (evidence.at(probe, x)[:, evidence.columns].double() for x in (evidence.got, evidence.right))
@@ -121,18 +105,12 @@ def division(evidence: Evidence) -> Iterator[Hypothesis]:
     best = float(gains.median())
     for gain in dict.fromkeys(float(f"{best:.{digits}g}") for digits in (2, 3, 4) if abs(best) > 1e-3):
         text = f"the output is {gain:.4g} times the right one"
-        yield Hypothesis("gain", text, partial(lambda rows, by: rows.but(v=rows.v * by), by=gain))
+        yield Hypothesis("gain", text, lambda rows, by: rows.but(v=rows.v * by), by=gain)
     sums = (probe.predict("lse") - probe.logits.values.amax(-1, keepdim=True)).exp()[:, 0]
-    if (
-        evidence.normalized
-        and len(gains) > 2
-        and 0 < (extra := float(((1 / gains - 1) * sums).median())) <= 1.1
-    ):
-        yield _setting(
-            "row_sum",
-            f"about {extra:.2g} is added to the row sum",
-            divisor=lambda x: torch.logaddexp(x.lse, x.peak + math.log(extra)),
-        )
+    extra = float(((1 / gains - 1) * sums).median())
+    if evidence.normalized and len(gains) > 2 and 0 < extra <= 1.1:
+        text = f"about {extra:.2g} is added to the row sum"
+        yield Hypothesis("row_sum", text, divisor=lambda x: torch.logaddexp(x.lse, x.peak + math.log(extra)))
 
 
 def _fitted_scale(evidence: Evidence, probe: Rows, guesses: list[float]) -> float:
@@ -146,17 +124,15 @@ def _fitted_scale(evidence: Evidence, probe: Rows, guesses: list[float]) -> floa
     for _ in range(6):
         here = predict(scale)
         slope = (predict(scale * (1 + 1e-6)) - here) / 1e-6
-        scale *= 1 + float(
-            ((slope * (got - here)).sum() / slope.square().sum()).nan_to_num(0.0).clamp(-0.5, 1)
-        )
+        step = (slope * (got - here)).sum() / slope.square().sum()
+        scale *= 1 + float(step.nan_to_num(0.0).clamp(-0.5, 1))
     return scale
 
 
 def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     given, (_, _, _, head_dim) = evidence.problem.scale, evidence.problem.q.shape
-    yield _setting(
-        "flat_logits", "every visible key gets one weight: the logits are lost, or saturate", scale=0.0
-    )
+    text = "every visible key gets one weight: the logits are lost, or saturate"
+    yield Hypothesis("flat_logits", text, scale=0.0)
     rounded = float(torch.tensor(given).to(evidence.problem.q.dtype))
     known = {
         "1/sqrt(D), the default": head_dim**-0.5,
@@ -171,9 +147,8 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
     }
     for words, value in known.items():
         if value != given:
-            yield _setting(
-                "wrong_scale", f"the scale is wrong: {value:.6g} ({words}), not {given:.6g}", scale=value
-            )
+            text = f"the scale is wrong: {value:.6g} ({words}), not {given:.6g}"
+            yield Hypothesis("wrong_scale", text, scale=value)
     if evidence.probe and evidence.of == "output" and evidence.ratios.nan_to_num(0.0).max() > _FIT_ABOVE / 2:
         base = given or head_dim**-0.5
         value = _fitted_scale(evidence, evidence.probe, [-base, *(base * 2.0**n for n in range(-4, 5))])
@@ -181,7 +156,7 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
         if 1 / 64 < abs(value / base) < 64:
             for short in dict.fromkeys(float(f"{value:.{digits}g}") for digits in (2, 3, 4, 6)):
                 text = f"the scale is wrong: {short:g} fits the output, and {given:.6g} was given"
-                yield _setting("wrong_scale", text, scale=short)
+                yield Hypothesis("wrong_scale", text, scale=short)
 
 
 def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -198,13 +173,12 @@ def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
             "is counted in every tile": lambda rows: sinks[rows.head] + math.log(tiles),
         }
         for words, pick in mistakes.items():
-            yield Hypothesis(
-                "sink", f"the sink {words}", partial(lambda rows, f: rows.but(sink=f(rows)), f=pick)
-            )
+            yield Hypothesis("sink", f"the sink {words}", lambda rows, f: rows.but(sink=f(rows)), f=pick)
     if cap := problem.softcap:
-        yield _setting("softcap", "the softcap is ignored", softcap=None)
-        yield _setting("softcap", "the softcap is applied before the scale", softcap=cap * abs(problem.scale))
-        yield Hypothesis("softcap", "the softcap is applied after the mask", partial(_capped_late, cap=cap))
+        yield Hypothesis("softcap", "the softcap is ignored", softcap=None)
+        text = "the softcap is applied before the scale"
+        yield Hypothesis("softcap", text, softcap=cap * abs(problem.scale))
+        yield Hypothesis("softcap", "the softcap is applied after the mask", _capped_late, cap=cap)
 
 
 def _capped_late(rows: Rows, cap: float) -> Rows:
@@ -215,36 +189,26 @@ def lse(evidence: Evidence) -> Iterator[Hypothesis]:
     if evidence.of != "lse":
         return
     scale = evidence.problem.scale or 1.0
-    mistakes: list[tuple[str, str, Callable[[Softmax], Tensor]]] = [
-        ("lse_base", "is in base 2; if that is intended, declare lse_base=2", lambda x: x.lse * LOG2E),
-        (
-            "lse_base",
-            "is in base 10; if that is intended, declare lse_base=10",
-            lambda x: x.lse / math.log(10),
-        ),
-        ("lse_base", "is multiplied by ln(2) once too often: check lse_base", lambda x: x.lse / LOG2E),
-        (
-            "lse_base",
-            "adds a maximum in base 2 to a natural logarithm",
-            lambda x: x.lse + x.peak * (LOG2E - 1),
-        ),
-        (
-            "lse_base",
-            "adds a natural maximum to a logarithm in base 2",
-            lambda x: x.peak + (x.lse - x.peak) * LOG2E,
-        ),
-        ("lse_formula", "lacks the row maximum", lambda x: x.lse - x.peak),
-        ("lse_formula", "is the row maximum alone", lambda x: x.peak),
-        ("lse_formula", "has a maximum that is not scaled", lambda x: x.lse + x.peak * (1 / scale - 1)),
-        ("lse_formula", "has the row sum, and not its logarithm", lambda x: x.peak + (x.lse - x.peak).exp()),
-        ("lse_formula", "has the wrong sign", lambda x: -x.lse),
-    ]
-    for cause, words, formula in mistakes:
-        yield _setting(cause, f"the LSE {words}", lse=formula)
+    bases: dict[str, Callable[[Softmax], Tensor]] = {
+        "is in base 2; if that is intended, declare lse_base=2": lambda x: x.lse * LOG2E,
+        "is in base 10; if that is intended, declare lse_base=10": lambda x: x.lse / math.log(10),
+        "is multiplied by ln(2) once too often: check lse_base": lambda x: x.lse / LOG2E,
+        "adds a maximum in base 2 to a natural logarithm": lambda x: x.lse + x.peak * (LOG2E - 1),
+        "adds a natural maximum to a logarithm in base 2": lambda x: x.peak + (x.lse - x.peak) * LOG2E,
+    }
+    formulas: dict[str, Callable[[Softmax], Tensor]] = {
+        "lacks the row maximum": lambda x: x.lse - x.peak,
+        "is the row maximum alone": lambda x: x.peak,
+        "has a maximum that is not scaled": lambda x: x.lse + x.peak * (1 / scale - 1),
+        "has the row sum, and not its logarithm": lambda x: x.peak + (x.lse - x.peak).exp(),
+        "has the wrong sign": lambda x: -x.lse,
+    }
+    for words, formula in (bases | formulas).items():
+        yield Hypothesis("lse_base" if words in bases else "lse_formula", f"the LSE {words}", lse=formula)
     for tile, backward, threshold, words in walks(evidence):
         if threshold:
             text = f"the LSE adds the true maximum to a row sum that never settled to it ({words})"
-            yield _setting("stale_max", text, lse=partial(_unsettled, tile=tile, backward=backward))
+            yield Hypothesis("stale_max", text, lse=partial(_unsettled, tile=tile, backward=backward))
 
 
 def _unsettled(softmax: Softmax, tile: int, backward: bool) -> Tensor:

@@ -1,6 +1,5 @@
 """The pass rules that kernel authors use today. Each sees the output of one call, and its gradients."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ...adapter.call import Outputs
 from ...inputs.problem import Problem
 from ...oracle.exact import ExactOracle
-from ...oracle.visibility import added_bias, hidden_keys
+from ...oracle.logits import modifiers_of
 
 Rule = Callable[[Outputs], bool]
 COSINE, ALLCLOSE, FLASH = "cosine >= 0.99", "allclose 1e-2", "FlashAttention's"
@@ -27,11 +26,8 @@ def _eager_rows(problem: Problem, rows: Tensor, inputs: dict[str, Tensor]) -> Te
     s = rounded(inputs["q"][:, :, rows] @ rounded(k * problem.scale).mT)
     if problem.softcap:
         s = rounded(rounded(rounded(s / problem.softcap).tanh()) * problem.softcap)
-    place = rows, torch.arange(batch)[:, None, None], torch.arange(heads)[:, None]
-    if (bias := added_bias(problem, *place)) is not None:
-        s = rounded(s + bias.float())
-    if (hidden := hidden_keys(problem, *place)) is not None:
-        s = s.masked_fill(hidden, -math.inf)
+    at = modifiers_of(problem, torch.arange(batch)[:, None, None], torch.arange(heads)[:, None], rows)
+    s = rounded(at.apply(s))
     empty = s.isneginf().all(-1, keepdim=True)
     s = s.masked_fill(empty, 0)
     lse = s.logsumexp(-1, keepdim=True)
@@ -60,7 +56,7 @@ def _eager(problem: Problem) -> Outputs:
 
 
 def usual_rules(problem: Problem, oracle: ExactOracle) -> dict[str, Rule]:
-    exact = {"out": oracle.judge.reference.out}
+    exact = {"out": oracle.reference.out}
     if problem.dout is not None:
         exact |= {name: gradient.exact for name, gradient in oracle.gradients.items()}
     right, eager = {name: x.to(problem.q.dtype) for name, x in exact.items()}, _eager(problem)
@@ -88,7 +84,9 @@ def usual_rules(problem: Problem, oracle: ExactOracle) -> dict[str, Rule]:
         """Where an input has a NaN, each rule is credited with comparing the NaNs too."""
         return lambda outputs: (
             not oracle.lost_nan(outputs["out"])
-            and all(passes(name, x) for name, x in oracle.unspoiled(outputs).items() if name in exact)
+            and all(
+                passes(name, x) for name, x in oracle.without_nan_spread(outputs).items() if name in exact
+            )
         )
 
     return {COSINE: on_each(cosine), ALLCLOSE: on_each(allclose), FLASH: on_each(flash)}
