@@ -21,7 +21,7 @@ def digest(tensors: dict[str, Tensor]) -> str:
 
 
 def fill(raw: RawInputs, capture: str) -> None:
-    """A case that is smaller than the call takes the leading part of each axis."""
+    """Copies a captured call into `raw`. A smaller case takes the leading part of each axis."""
     file = captures.find(capture)
     try:
         stored = load_file(file)

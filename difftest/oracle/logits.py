@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..inputs.problem import Problem
-from .numerics import PRECISIONS, Precision
+from .numerics import Precision
+from .numerics import precision_of as precision_of
 
 LOG2E = 1 / math.log(2)
 OPEN = 2**40  # an edge of the band that hides nothing
@@ -189,10 +190,6 @@ class Logits(NamedTuple):
     def slope(self, softcap: float, precision: Precision) -> tuple[Tensor | float, Tensor]:
         """The softcap's derivative, and the error that a correct kernel's may have."""
         return softcap_slope(self.values - self.bias, softcap), 2 * (precision.tanh + self.error / softcap)
-
-
-def precision_of(problem: Problem) -> Precision:
-    return PRECISIONS[str(problem.q.dtype if problem.q_scale is None else torch.float8_e4m3fn)]
 
 
 def compute_logits(
