@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .adapter.declaration import implementation
 from .adapter.facts import compiling, report_backend, timed
-from .api import check_case, make_inputs
+from .api import check_case, compute_reference, make_inputs
 from .check.assertion import assert_attention_close
 from .errors import Unavailable
 from .spec.case import Case
@@ -20,6 +20,7 @@ __all__ = [
     "capture",
     "check_case",
     "compiling",
+    "compute_reference",
     "implementation",
     "make_inputs",
     "report_backend",

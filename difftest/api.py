@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import closing
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .spec.case import KEYWORDS, Case
 
@@ -16,7 +16,22 @@ if TYPE_CHECKING:
 
 
 class Inputs(SimpleNamespace):
-    """A case's tensors and keywords, as an adapter gets them."""
+    """A case's tensors and keywords, as an adapter gets them. `x.scale` is `x.keywords["scale"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self.keywords.get(name) if name in KEYWORDS else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (self.keywords if name in KEYWORDS else vars(self))[name] = value
+
+
+class Reference(NamedTuple):
+    """In float64, with the shapes of a kernel's results."""
+
+    out: torch.Tensor
+    bound: torch.Tensor
+    lse: torch.Tensor
+    row_max: torch.Tensor
 
 
 def make_inputs(case: Case | str, *, device: torch.device | str | None = None) -> Inputs:
@@ -31,20 +46,46 @@ def make_inputs(case: Case | str, *, device: torch.device | str | None = None) -
 
     case = _case(case)
     given = Arguments(case, generate(case, _device(device)))
-    values = {name: given.keywords.get(name) for name in KEYWORDS}
     always = ("scale", "causal", *("max_seqlen_q", "max_seqlen_k") * case.packed)
     used = [name for name, needed in KEYWORDS.items() if needed(case) or name in always]
-    keywords = {name: values[name] for name in used if values[name] is not None}
-    return Inputs(case=case, q=given.q, k=given.k, v=given.v, dout=given.dout, keywords=keywords, **values)
+    keywords = {name: x for name in used if (x := given.keywords.get(name)) is not None}
+    return Inputs(case=case, q=given.q, k=given.k, v=given.v, dout=given.dout, keywords=keywords)
+
+
+def compute_reference(x: Inputs) -> Reference:
+    """Return the right `out` and `lse` for what `make_inputs` gave, with any edits made since.
+
+    A correct kernel has `(got - out).abs() <= bound`. `row_max` is the largest logit of each row's keys.
+    """
+    import torch
+
+    from .inputs.from_call import check_finite, read_call
+    from .oracle import reference
+
+    problem, stored, _ = read_call(x.q, x.k, x.v, **x.keywords)
+    check_finite(problem)
+    with torch.no_grad(), torch.autocast(x.q.device.type, enabled=False):
+        exact = reference.compute_reference(problem)
+    # The output's own rounding: half an ulp, at the largest value within the bound.
+    dtype, largest = torch.finfo(problem.q.dtype), exact.out.abs() + exact.bound
+    half_ulp = largest.clamp(min=dtype.tiny).log2().floor().exp2() * dtype.eps / 2
+    bound = (exact.bound + half_ulp).masked_fill(exact.empty, 0)
+    dense = exact.out, bound, exact.lse[..., 0], exact.row_max[..., 0]
+    return Reference(*(stored.store("out", tensor) for tensor in dense))
 
 
 def check_case(
-    attention: Callable[..., Any], case: Case | str, *, device: torch.device | str | None = None
+    attention: Callable[..., Any],
+    case: Case | str,
+    *,
+    device: torch.device | str | None = None,
+    delay_seed: int = 0,
 ) -> ShownResult:
     """Put a function through every check of one case, in this process, and return the result.
 
     The result has the fields of a line of results.jsonl, such as `status` and `diagnosis`. It prints its
     diagnosis, and shows its error map in a notebook. No ledger is consulted, and nothing stops a hang.
+    `delay_seed` is that of `--delay-seed`, for an emulated kernel.
     """
     from .check import case_check
     from .check.isolation import IsolatedImplementation
@@ -54,7 +95,7 @@ def check_case(
     case, place, impl = _case(case), _device(device), IsolatedImplementation(attention)
 
     def load() -> IsolatedImplementation:
-        impl.probe(place.type)
+        impl.probe(place.type, delay_seed)
         return impl
 
     name = impl.declared.name or getattr(attention, "__name__", type(attention).__name__)

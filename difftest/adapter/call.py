@@ -20,7 +20,7 @@ from .function import Implementation
 class Call:
     def __init__(self, impl: Implementation, case: Case, problem: Problem, return_lse: bool = True) -> None:
         self._impl, self.declared = impl, impl.declared
-        self._given = given = Arguments(case, problem, impl.declared.layout, impl.declared.contiguous)
+        self.given = given = Arguments(case, problem, impl.declared.layout, impl.declared.contiguous)
         self.buffers, self.form, self.own_shape = given.buffers, given.outputs.form, given.outputs.own_shape
         self.arguments = (given.q, given.k, given.v)
         self.options = impl.keywords(given.keywords | {"return_lse": return_lse})
@@ -43,11 +43,11 @@ class Call:
                 returned if isinstance(returned, tuple | list) and len(returned) == 2 else (returned, None)
             )
             outputs = {"out": out} | ({} if lse is None else {"lse": lse}) | self._gradients(out)
-        view = self._given.outputs.view
+        view = self.given.outputs.view
         return {name: view(name, x) if isinstance(x, Tensor) else x for name, x in outputs.items()}
 
     def _gradients(self, out: Any) -> dict[str, Any]:
-        dout = self._given.dout
+        dout = self.given.dout
         if dout is None or not isinstance(out, Tensor) or (out.shape, out.dtype) != (dout.shape, dout.dtype):
             return {}
         if not out.requires_grad:
@@ -62,7 +62,7 @@ class Call:
         converted, base = dict(outputs), self.declared.lse_base
         if "lse" in outputs and base != math.e:
             converted["lse"] = (outputs["lse"].double() * math.log(base)).float()
-        return self._given.outputs.dense(converted)
+        return self.given.outputs.dense(converted)
 
     def damage(self) -> Failure | None:
         with torch.no_grad():

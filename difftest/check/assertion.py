@@ -63,17 +63,17 @@ def assert_attention_close(
             if fault := form_fault(name, x, stored.own_shape(name, shape), dtype, q):
                 raise AssertionError(str(fault))
         outputs = stored.dense({name: stored.view(name, x) for name, x in outputs.items()})
-        checker = Oracle(problem, declared, normalized, TILE)
-        if not (verdict := checker.clear_pass(outputs)):
+        oracle = Oracle(problem, declared, normalized, TILE)
+        if not (verdict := oracle.clear_pass(outputs)):
             check_finite(problem)
-            verdict = checker.exact(outputs)
+            verdict = oracle.exact(outputs)
         if verdict.failures:
             kernel = Declaration(normalized=normalized, numerics=declared)
             strided = () if problem.sequences or problem.quantized else (q, k, v)
             context = Context(buffers=buffers)
-            lines = diagnose(problem, checker.exact, verdict, outputs, kernel, strided, context=context).lines
+            lines = diagnose(problem, oracle.exact, verdict, outputs, kernel, strided, context=context).lines
             raise AssertionError("\n".join([*lines, *map(str, verdict.failures.values())]))
-        if "zeros" in checker.blind_spots(list(outputs)):
+        if "zeros" in oracle.blind_spots(list(outputs)):
             raise AssertionError(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "
                 "or a few keys that dominate."

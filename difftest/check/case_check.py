@@ -3,6 +3,7 @@
 from bdb import BdbQuit
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from .metrics import exact_pairs, set_aside_nonfinite
 from .monitor import Monitor
 from .poison import poison
 from .refusal import check_refusal
+from .saved_tensors import save_tensors
 
 
 def check_case(
@@ -62,7 +64,7 @@ class CaseCheck:
 
     def __init__(self, case: Case, device: torch.device, monitor: Monitor, details: bool = True) -> None:
         self.case, self.device, self.monitor, self._details = case, device, monitor, details
-        self._checkers: dict[tuple[object, ...], Oracle] = {}
+        self._oracles: dict[tuple[object, ...], Oracle] = {}
         self._outputs: dict[str, Tensor] = {}
 
     @cached_property
@@ -94,7 +96,7 @@ class CaseCheck:
                 return self.check(name, impl, save_to, second_try=True)
             verdict = check_numbers(called.outputs)
 
-        outputs, checker = call.natural(called.outputs), self.oracle(declared)
+        outputs, oracle = call.natural(called.outputs), self.oracle(declared)
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
         if not (verdict.failures or called.violations):
             result.unchecked = self._check_invariances(impl, outputs, called)
@@ -105,17 +107,24 @@ class CaseCheck:
         if called.violations or verdict.failures:
             result.status = "fail"
             if self._details:
-                Explainer(impl, case, self.problem, checker.exact, self.monitor).explain(
+                Explainer(impl, case, self.problem, oracle.exact, self.monitor).explain(
                     result, called, verdict, call
                 )
-        kept = checker.without_nan_spread(outputs)["out"] if outputs else None
+            if save_to:
+                # The kernel may have written to its inputs, so they are made again.
+                try:
+                    save_tensors(Path(save_to), Call(impl, case, self.problem), called.outputs, oracle.exact)
+                    result.tensors = save_to
+                except OSError as error:
+                    result.diagnosis += f"\nits tensors could not be saved: {error}"
+        kept = oracle.without_nan_spread(outputs)["out"] if outputs else None
         if kept is not None and self._details:
             self._measure(result, outputs | {"out": kept}, declared)
         for x in {*called.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
             poison(x)
         if result.status == "fail":
             return result
-        result.blind_spots = checker.blind_spots(list(outputs))
+        result.blind_spots = oracle.blind_spots(list(outputs))
         if "zeros" in result.blind_spots:
             result.status, result.reason = "inconclusive", "an output of zeros would pass too"
         if result.unchecked and (case.batch_invariant or case.lse_invariant):
@@ -135,14 +144,14 @@ class CaseCheck:
 
     def oracle(self, declared: Declaration) -> Oracle:
         key = (declared.numerics, declared.normalized, declared.tile_n)
-        if key not in self._checkers:
-            self._checkers[key] = Oracle(self.problem, *key)
-        return self._checkers[key]
+        if key not in self._oracles:
+            self._oracles[key] = Oracle(self.problem, *key)
+        return self._oracles[key]
 
     def _renew(self) -> bool:
         """Make the inputs again and forget the references. Returns whether the inputs were intact."""
         old, self.problem = self.problem.tensors, generate(self.case, self.device, normal)
-        self._checkers.clear()
+        self._oracles.clear()
         return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self.problem.tensors.items())
 
     def call_predecessor(self, impl: Implementation) -> None:
@@ -160,10 +169,10 @@ class CaseCheck:
             poison(x)
 
     def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
-        out, checker = outputs["out"], self.oracle(declared)
-        pairs = {"": (out, checker.right)}
+        out, oracle = outputs["out"], self.oracle(declared)
+        pairs = {"": (out, oracle.right)}
         for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
-            pairs[f"{name}_"] = outputs[name], checker.exact.gradients[name].exact
+            pairs[f"{name}_"] = outputs[name], oracle.exact.gradients[name].exact
         exact = exact_pairs(outputs, declared, self.oracle)
         counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
         pairs |= exact

@@ -21,7 +21,7 @@ _GUARD_UNIT = 256
 
 def input_tensors(call: Call) -> dict[str, Tensor]:
     """Returns the tensors that the kernel is given, by name, with `dout` if the case has gradients."""
-    given = dict(zip("qkv", call.arguments, strict=True)) | call.options | {"dout": call._given.dout}
+    given = dict(zip("qkv", call.arguments, strict=True)) | call.options | {"dout": call.given.dout}
     return {name: x for name, x in given.items() if isinstance(x, Tensor)}
 
 
@@ -56,15 +56,14 @@ def save_tensors(path: Path, call: Call, outputs: Mapping[str, Any], oracle: Exa
     }
     for name, expected in _expected(call, oracle, described["gradients"]).items():
         prefix = "" if name == "out" else f"{name}_"
-        tensors |= {
-            prefix + key: _own_axes(call, name, _stored(call, name, x)) for key, x in expected.items()
-        }
+        tensors |= {prefix + key: call.given.outputs.store(name, x) for key, x in expected.items()}
         if isinstance(x := outputs.get(name), Tensor) and x.shape == call.form(name)[0]:
-            tensors[name] = _own_axes(call, name, x)
+            tensors[name] = call.given.outputs.store(name, call.given.outputs.dense({name: x})[name])
     copies = {
         name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, x in tensors.items()
     }
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, save(copies, {key: json.dumps(x) for key, x in described.items()}))
 
 
@@ -88,23 +87,3 @@ def _expected(call: Call, oracle: ExactOracle, gradients: list[str]) -> dict[str
         overflows = exact.abs() + bound >= torch.finfo(call.form(name)[1]).max
         expected[name] = {"reference": exact, "bound": bound.masked_fill(overflows, math.inf)}
     return expected
-
-
-def _stored(call: Call, name: str, dense: Tensor) -> Tensor:
-    """Returns the elements of `dense` that the kernel's output holds. It undoes `call.natural`."""
-    like = "out" if name == "lse" else name
-    shape = call.form(like)[0]
-    # Number the output's elements from 1, and see where they go. Padding gets 0.
-    numbers = torch.arange(1, math.prod(shape) + 1, device=dense.device).view(shape)
-    places = call.natural({like: numbers})[like]
-    if name == "lse":
-        places, shape = places[..., -1] // shape[-1], shape[:-1]
-    stored = dense.new_zeros(math.prod(shape) + 1)
-    stored[places] = dense
-    return stored[1:].view(shape)
-
-
-def _own_axes(call: Call, name: str, x: Tensor) -> Tensor:
-    """Returns a tensor that has the axes of `call.form` with the axes that the kernel uses."""
-    shape = call.own_shape(name, x.shape)
-    return (x.transpose(1, 2) if call.declared.layout == "bshd" and x.dim() == 4 else x).reshape(shape)

@@ -45,6 +45,11 @@ class OutputStorage:
             shape = (1, shape[1], sum(varlen.lengths), *shape[3:])
         return tuple(shape), torch.float32 if name in ("lse", "dsinks") else problem.q.dtype
 
+    def store(self, name: str, dense: Tensor) -> Tensor:
+        """A dense tensor with the shape that the kernel's result has."""
+        varlen = self._varlen(name)
+        return KernelAxes(self.layout, bool(varlen)).store(varlen.store(dense) if varlen else dense)
+
     def dense(self, views: Outputs) -> Outputs:
         """With the problem's shapes. The rows that varlen leaves out are filled in as rows with no key."""
         no_key = -math.inf if self.problem.sinks is None else self.problem.sinks[:, None]

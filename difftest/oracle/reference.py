@@ -23,6 +23,7 @@ class Reference:
     averaged: Tensor  # rows with enough keys for the bias check
     lse: Tensor
     lse_bound: Tensor
+    row_max: Tensor
     empty: Tensor  # rows that see no key
     truncated: Tensor  # deliberately wrong: the output without the last tile of keys
 
@@ -103,7 +104,9 @@ def reference_block(
         row_sum = (total - peak).exp().masked_fill(empty, 0)
         bound = row_sum * (rounding + (2 * e_s).clamp(max=20).expm1() * L1 + F)
         averaged = torch.zeros_like(empty)
-        return Reference(row_sum * o, bound, bound, averaged, lse, lse_bound, empty, row_sum * truncated)
+        return Reference(
+            row_sum * o, bound, bound, averaged, lse, lse_bound, peak, empty, row_sum * truncated
+        )
 
     spread = torch.minimum((p @ v_squared - o.square()).clamp_(min=0).sqrt(), L1 + o.abs())
     F += e_s.clamp(max=20).expm1() * spread + t_sum * o.abs()
@@ -115,6 +118,7 @@ def reference_block(
         averaged=(R < 0.25) & ~empty,
         lse=lse,
         lse_bound=lse_bound,
+        row_max=peak,
         empty=empty,
         truncated=(truncated / (p[..., :cut].sum(-1, keepdim=True) + p_sink)).nan_to_num_(),
     )

@@ -8,6 +8,7 @@ import faults
 import pytest
 import torch
 from difftest.impls.eager import fp32
+from safetensors.torch import load_file
 from support import LATER, LUCKY, environment, results, run
 from tiled import kernel
 
@@ -39,7 +40,8 @@ FEATURES = [
 def test_inputs_can_be_given_to_a_kernel_and_compared_with_the_reference(dtype, feature):
     x = difftest.make_inputs(f"{dtype}-b3-h4-hkv2-sq9-sk40-d16-{feature}", device="cpu")
     off = {"top_left": False, "window": None, "sinks": None, "softcap": None}
-    out, lse = fp32(x.q, x.k, x.v, **off | x.keywords)
+    given = {name: value for name, value in x.keywords.items() if not name.startswith("max_seqlen")}
+    out, lse = fp32(x.q, x.k, x.v, **off | given)
     reference = difftest.compute_reference(x)
     assert (reference.out.shape, reference.bound.shape) == (out.shape, out.shape)
     assert ((out - reference.out).abs() <= reference.bound).all()
@@ -126,3 +128,22 @@ def test_without_s_a_breakpoint_says_what_it_needs(project):
     Path("k.py").write_text(KERNEL.format("breakpoint()"))
     assert "from Python" not in run("--case", LUCKY, "--impl=k.py:attention").stdout
     assert "difftest run -s" in results()[LUCKY, "attention"]["diagnosis"]
+
+
+def test_the_tensors_of_a_wrong_result_are_saved_in_the_kernels_layout(project):
+    Path("k.py").write_text(
+        "import difftest\nfrom difftest.impls.eager import fp32\n"
+        "@difftest.implementation(layout='bshd')\n"
+        "def attention(q, k, v, *, scale, causal, cu_seqlens_q, cu_seqlens_k):\n"
+        "    off = dict(top_left=False, window=None, sinks=None, softcap=None)\n"
+        "    out, _ = fp32(*(x.transpose(0, 1) for x in (q, k, v)), scale=scale, causal=False, **off,\n"
+        "                  cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)\n"
+        "    return out.transpose(0, 1)\n"
+    )
+    right, wrong = (f"bf16-b3-h2-sq9-sk40-d16{x}-len_ragged-packed" for x in ("", "-causal"))
+    assert run("--case", right, "--case", wrong, "--impl=k.py:attention", "--save-tensors").returncode == 1
+    assert not results()[right, "attention"].get("tensors")
+    saved, x = load_file(results()[wrong, "attention"]["tensors"]), difftest.make_inputs(wrong, device="cpu")
+    assert torch.equal(saved["q"], x.q.transpose(0, 1))
+    torch.testing.assert_close(saved["reference"], difftest.compute_reference(x).out.transpose(0, 1))
+    assert ((saved["out"] - saved["reference"]).abs() > 10 * saved["bound"]).any()
