@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..inputs.problem import TENSOR_FIELDS
 from ..oracle.logits import LOG2E, capped
 from .context import dense_strides, restrided
 from .evidence import Evidence, Hypothesis
@@ -73,6 +74,12 @@ def biases(evidence: Evidence) -> Iterator[Hypothesis]:
         ):
             if factor or name == "mask":
                 yield Hypothesis(cause, f"{noun} {words}", _times, name=name, factor=factor)
+        if name != "mask":
+            given = getattr(evidence.problem, name)
+            for axis, owner in enumerate(TENSOR_FIELDS[name].axes(given)):
+                first = {name: given.narrow(axis, 0, 1).expand_as(given)}
+                text = f"{name} is misread: index 0 is used all along its {owner} axis"
+                yield Hypothesis("bias_misread", text, Rows.as_if, **first)
 
 
 def mask_tensor(evidence: Evidence) -> Iterator[Hypothesis]:
