@@ -34,6 +34,7 @@ def fp32(
     window: masks.Window,
     sinks: Tensor | None,
     softcap: float | None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
     indices: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -57,6 +58,10 @@ def fp32(
         s = q @ _per_head(k, q).mT * scale
         if softcap:
             s = torch.tanh(s / softcap) * softcap
+        if alibi_slopes is not None:
+            slopes = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[entries]
+            row, key = (torch.arange(-x.shape[2], 0, device=x.device) for x in (q, k))
+            s = s - slopes[..., None, None] * (row[:, None] - key).abs()
         listed = None if indices is None else indices[entries]
         given = None if mask is None else mask[entries, ..., : k.shape[2]]
         if (bias := masks.merged(given, masks.visible(q, k, causal, window, top_left, listed))) is not None:

@@ -66,6 +66,7 @@ def fa2(
     causal: bool,
     window: masks.Window,
     softcap: float | None,
+    alibi_slopes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int = 0,
@@ -80,6 +81,7 @@ def fa2(
         "causal": causal,
         "window_size": window or (-1, -1),
         "softcap": softcap or 0.0,
+        "alibi_slopes": alibi_slopes,
     }
     if cu_seqlens_q is not None:
         if seqlens_k is not None:

@@ -49,6 +49,7 @@ def flex(
     top_left: bool,
     window: masks.Window,
     softcap: float | None,
+    alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
     indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -80,10 +81,14 @@ def flex(
             return (key >= row + low) & (key <= row + high)
 
         block_mask = create_block_mask(seen, None, None, q.shape[2], k.shape[2], device=q.device)
-    if softcap or bias is not None:
+    slopes = None if alibi_slopes is None else alibi_slopes.expand(q.shape[:2]).contiguous()
+    shift = k.shape[2] - q.shape[2]
+    if softcap or bias is not None or slopes is not None:
 
         def score_mod(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
             score = torch.tanh(score / softcap) * softcap if softcap else score
+            if slopes is not None:
+                score = score - slopes[batch, head] * (row + shift - key).abs()
             return score if bias is None else score + bias[batch, head, row, key]
 
     attend = _compiled()

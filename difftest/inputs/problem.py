@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (`_tensor` and `_scale` return a `dataclasses.field`)
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -50,6 +51,13 @@ def _scale(operand: str) -> Any:
     return _tensor("batch heads_kv", used=lambda case: operand in DTYPES[case.dtype].quantized)
 
 
+def _slopes(raw: RawInputs, shape: tuple[int, ...]) -> Tensor:
+    """Exact values from 2^-8 to 1/2, the range that models use. Neighbouring heads are far apart."""
+    random = raw.integers("alibi", (math.prod(shape[:-1]), shape[-1], 1, 1), 8).view(shape)
+    octave = (3 * torch.arange(shape[-1], device=random.device) + raw.case.seed + 3) % 7
+    return (8 + random).float() / (32 << octave)
+
+
 @dataclass(frozen=True)
 class Problem:
     """What one attention call means: q is (B, Hq, Sq, D), k (B, Hkv, Sk, D), v (B, Hkv, Sk, Dv).
@@ -66,6 +74,7 @@ class Problem:
     top_left: bool = False
     sinks: Tensor | None = _tensor("heads_q", used=lambda case: case.sinks, values=extras.sink_logits)
     softcap: float | None = None
+    alibi_slopes: Tensor | None = _tensor("heads_q", "batch heads_q", used=lambda c: c.alibi, values=_slopes)
     sequences: list[tuple[int, int]] | None = None  # the queries and keys that each batch entry really has
     mask: Tensor | None = _tensor(
         "batch heads_q seqlen_q seqlen_k",  # or of size 1 along any of the first three

@@ -169,6 +169,14 @@ def _additive_mask(mask: Tensor, at: Modifiers) -> Tensor | None:
     return None if mask.dtype == torch.bool else at.read(mask, 0).double().nan_to_num_(neginf=0.0)
 
 
+@_adds("alibi_slopes")
+def _alibi(slopes: Tensor, at: Modifiers) -> Tensor:
+    """As in FlashAttention, the distance is from the bottom-right diagonal, whatever `top_left` is."""
+    slope = slopes[at.head] if slopes.dim() == 1 else slopes[at.batch, at.head]
+    distance = at.keys - (at.rows + at.band.seqlen_k - at.band.seqlen_q)[..., None]
+    return -slope.double()[..., None] * distance.abs()
+
+
 def capped(s: Tensor, softcap: float | None) -> Tensor:
     return torch.tanh(s / softcap) * softcap if softcap else s
 

@@ -146,6 +146,7 @@ class Case:
         covers="softcap",
         price=1.4,
     )
+    alibi: bool = flag("alibi", keywords="alibi_slopes", compiled=bool, covers="ALiBi")
     k_is_v: bool = flag("kisv", covers="K is V")
     lengths: str | None = option("len_", choices=LENGTHS, covers="variable lengths", simpler=(None, "ragged"))
     packed: bool = flag(

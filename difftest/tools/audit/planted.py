@@ -67,6 +67,8 @@ _KINDS |= {
     "additive masks": (
         "mask_scaled mask_without_log2e mask_before_softcap fp32_mask_read_as_bf16 mask_added_in_bf16"
     ),
+    "ALiBi": "alibi_ignored alibi_scaled alibi_without_log2e slopes_of_first_head slopes_of_first_entry",
+    "ALiBi's backward pass": "backward_ignores_alibi",
     "top-k": (
         "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused "
         "last_slots_dropped indices_of_first_row indices_of_first_entry topk_drops_window topk_inside_window"
@@ -96,6 +98,8 @@ NEEDS: dict[str, Callable[[Case], bool]] = {
     "splits": FEATURES["split-KV"],
     "boolean masks": FEATURES["boolean mask"],
     "additive masks": FEATURES["additive mask"],
+    "ALiBi": FEATURES["ALiBi"],
+    "ALiBi's backward pass": lambda case: bool(case.alibi and case.backward),
     "top-k": FEATURES["top-k"],
     "FP8": lambda case: bool(DTYPES[case.dtype].quantized),
     "the backward pass": FEATURES["backward"],

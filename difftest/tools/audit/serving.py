@@ -52,6 +52,11 @@ _MISREAD: dict[str, tuple[str, Callable[[Any, dict[str, Any]], Any]]] = {
     "mask_scaled": ("mask", lambda x, given: _additive(x) * abs(given["scale"])),
     "mask_without_log2e": ("mask", lambda x, _: _additive(x) * (1 / LOG2E)),
     "fp32_mask_read_as_bf16": ("mask", lambda x, _: _read_as_bf16(x)),
+    "alibi_ignored": ("alibi_slopes", lambda x, _: None),
+    "alibi_scaled": ("alibi_slopes", lambda x, given: x * abs(given["scale"])),
+    "alibi_without_log2e": ("alibi_slopes", lambda x, _: x / LOG2E),
+    "slopes_of_first_head": ("alibi_slopes", lambda x, _: _first(x, -1)),
+    "slopes_of_first_entry": ("alibi_slopes", lambda x, _: _first(x, 0) if x.dim() == 2 else x),
     "minus_one_is_first_key": ("indices", lambda x, _: x.clamp(min=0)),
     "stops_at_minus_one": ("indices", lambda x, _: x.where(x.cummin(-1).values >= 0, -1)),
     "key_zero_is_unused": ("indices", lambda x, _: x.where(x > 0, -1)),
@@ -66,6 +71,7 @@ _MISREAD: dict[str, tuple[str, Callable[[Any, dict[str, Any]], Any]]] = {
     "scales_in_powers_of_two": ("q_scale k_scale v_scale", lambda x, _: x.log2().round().exp2()),
     "backward_ignores_causal": ("causal", lambda x, _: False),
     "backward_ignores_window": ("window", lambda x, _: None),
+    "backward_ignores_alibi": ("alibi_slopes", lambda x, _: None),
     "backward_ignores_mask_tensor": ("mask", lambda x, _: None),
 }
 
@@ -109,6 +115,7 @@ def kernel(*switches: str, tile_n: int = 128) -> Callable[..., Any]:
         window: Window = None,
         sinks: Tensor | None = None,
         softcap: float | None = None,
+        alibi_slopes: Tensor | None = None,
         mask: Tensor | None = None,
         indices: Tensor | None = None,
         cu_seqlens_q: Tensor | None = None,
@@ -125,7 +132,7 @@ def kernel(*switches: str, tile_n: int = 128) -> Callable[..., Any]:
         if not (fits or on("shapes_unchecked")):
             raise ValueError(f"q of {q.shape}, k of {k.shape} and v of {v.shape} do not fit together")
         given: dict[str, Any] = {"scale": scale, "causal": causal, "top_left": top_left, "window": window}
-        given |= {"softcap": softcap, "mask": mask, "indices": indices}
+        given |= {"softcap": softcap, "alibi_slopes": alibi_slopes, "mask": mask, "indices": indices}
         given |= {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
         options = Options(
             on, tile_n, scale, given, cu_seqlens_q, cu_seqlens_k, page_table, seqlens_k, num_splits
