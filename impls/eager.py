@@ -21,7 +21,7 @@ def fits(case: difftest.Case) -> str | None:
 
 
 @difftest.implementation(
-    dtypes=("bf16", "fp16", "fp32", "fp8"), backward=True, supports=fits, probe=needs.torch_version
+    dtypes=("bf16", "fp16", "fp32", "fp8", "fp8e5m2"), backward=True, supports=fits, probe=needs.torch_version
 )
 def fp32(
     q: Tensor,

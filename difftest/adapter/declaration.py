@@ -87,7 +87,7 @@ def implementation(
 
     Args:
         name: Its name in results. Defaults to the function's.
-        dtypes: Any of "bf16", "fp16", "fp32" and "fp8", or the torch dtypes.
+        dtypes: Any of "bf16", "fp16", "fp32", "fp8" (e4m3) and "fp8e5m2", or the torch dtypes.
         head_dims: The only head dims that it takes, for both D and Dv.
         devices: "cpu", "cuda" or both.
         supports: Given a `Case`, returns None to take it, or the reason to decline it.

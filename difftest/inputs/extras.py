@@ -86,8 +86,8 @@ def quantized(t: RawInputs, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor
     A scale has four significant bits, so its product with an FP8 value is exact in bf16.
     """
     dtype = operand_dtype(t.case, name)
-    # 127 is float32's exponent bias. The largest value lands just under the dtype's largest power of two.
-    bias = 127 - int(math.log2(torch.finfo(dtype).max))
+    # 127 is float32's exponent bias. The largest value lands just under 2^8, which every FP8 dtype holds.
+    bias = 127 - 8
     grouped = x.reshape(len(x), heads_kv, -1)
     exponent = torch.frexp(grouped.abs().amax(-1).clamp(min=2.0**-30)).exponent.long()
     random = t.integers(f"scale {name}", (len(x), heads_kv, 1, 1), 24)[..., 0, 0]

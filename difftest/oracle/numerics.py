@@ -26,6 +26,7 @@ PRECISIONS = {
     "torch.float32": Precision(2.0**-24, 2.0**-18, 2.0**-21, 2.0**-120, 2),
     # Hopper's FP8 tensor cores keep 14 bits of a sum (DeepSeek-V3 technical report, section 3.3.2).
     "torch.float8_e4m3fn": Precision(2.0**-4, 2.0**-13, 2.0**-11, 2.0**-10, 16, 2.0**-13),
+    "torch.float8_e5m2": Precision(2.0**-3, 2.0**-13, 2.0**-11, 2.0**-17, 16, 2.0**-13),
 }
 
 # Each changes the reference. Widening the bound to admit them would hide real faults.

@@ -31,4 +31,5 @@ DTYPES = {
     "fp16": DType("float16", "float16", "float16", ("half",)),
     "fp32": DType("float32", "float32", "float32", ("float",)),
     "fp8": DType("float8_e4m3fn", "float8_e4m3fn", "bfloat16", ("e4m3",)),
+    "fp8e5m2": DType("float8_e5m2", "float8_e5m2", "bfloat16", ("e5m2",)),
 }

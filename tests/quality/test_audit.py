@@ -42,7 +42,9 @@ def test_faults_of_features_that_a_suite_lacks_are_left_out(project):
     )
     done = difftest("audit", "topk.toml", "-n", 1)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r"faults left out, for want of a case: .*; additive masks; ALiBi; .*; FP8; ", done.stdout)
+    assert re.search(
+        r"faults left out, for want of a case: .*; additive masks; ALiBi; .*; FP8; ", done.stdout
+    )
     assert re.search(r"all faults +9 +9 ", done.stdout)
 
 

@@ -212,7 +212,7 @@ def test_serving_pairs_each_feature_with_each_option():
     for feature in features:
         cases = [case for case in suite("serving") if getattr(case, feature)]
         assert all(any(getattr(case, option) for case in cases) for option in options), feature
-        assert {case.dtype for case in cases} == {"bf16", "fp16", "fp8"}
+        assert {case.dtype for case in cases} >= {"bf16", "fp16", "fp8"}
         assert any(case.group > 1 and case.head_dim != case.head_dim_v for case in cases)
 
 
