@@ -15,7 +15,7 @@ from difftest.adapter.registry import resolve
 from difftest.runner.process import Limits
 from difftest.triage.shrink import rerun, script
 from difftest.triage.shrink.origin import reproduce
-from difftest.triage.shrink.runner import Runner
+from difftest.triage.shrink.runner import StepRunner
 from difftest.triage.shrink.search import Search
 
 KERNELS = Path(__file__).parents[1] / "tests" / "kernels"
@@ -33,7 +33,7 @@ def main() -> None:
     }
     first, *others = specs
     seconds, shown, standalone = [], 0, 0
-    with closing(Runner(specs[first], "cpu", Limits(), 0, False)) as runner:
+    with closing(StepRunner(specs[first], "cpu", Limits(), 0, False)) as runner:
         runner.admit({name: specs[name] for name in others})
         for name in specs:
             runner.subject, runner.runs, started = runner.subjects[name], 0, time.monotonic()

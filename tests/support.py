@@ -67,7 +67,7 @@ def statuses(folder="out"):
     return {key: line["status"] for key, line in results(folder).items()}
 
 
-def Deaf():
+def silent_monitor():
     from difftest.check.monitor import Monitor
 
     return Monitor()
@@ -80,7 +80,7 @@ def bench(case, device="cpu", details=True):
     from difftest.check.case_check import CaseCheck
 
     return CaseCheck(
-        Case.parse(case) if isinstance(case, str) else case, torch.device(device), Deaf(), details
+        Case.parse(case) if isinstance(case, str) else case, torch.device(device), silent_monitor(), details
     )
 
 

@@ -16,7 +16,7 @@ from ..spec.case import Case
 from ..spec.files import file_mode
 
 if TYPE_CHECKING:
-    from ..triage.shrink.runner import Runner
+    from ..triage.shrink.runner import StepRunner
 
 _BUDGET = 300.0
 _TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..triage.shrink.job import Job, say
     from ..triage.shrink.origin import choose
     from ..triage.shrink.rerun import find_sanitizer
-    from ..triage.shrink.runner import Runner
+    from ..triage.shrink.runner import StepRunner
     from ..triage.shrink.script import check_folder
     from ..triage.shrink.suite_file import add_case
 
@@ -82,7 +82,9 @@ def execute(arguments: argparse.Namespace) -> int:
     sanitizer = (find_sanitizer(), arguments.sanitize) if arguments.sanitize else None
 
     device = "cpu" if arguments.compile_only else arguments.device
-    with closing(Runner(spec, device, limits, arguments.delay_seed or 0, arguments.compile_only)) as runner:
+    with closing(
+        StepRunner(spec, device, limits, arguments.delay_seed or 0, arguments.compile_only)
+    ) as runner:
         _check_machine(runner, arguments, out)
         return Job(runner, case, stored, budget, out, arguments.overwrite, arguments.add_to, sanitizer).run()
 
@@ -121,7 +123,7 @@ def _check_writable(out: Path) -> None:
         raise UsageError(f"--out {out} cannot be written. Name a folder that you can write to.")
 
 
-def _check_machine(runner: "Runner", arguments: argparse.Namespace, out: Path) -> None:
+def _check_machine(runner: "StepRunner", arguments: argparse.Namespace, out: Path) -> None:
     from ..triage.shrink.script import NAME
 
     info = runner.subject.info

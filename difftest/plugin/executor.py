@@ -188,8 +188,8 @@ class CaseItem(pytest.Item):
                 pytest.fail(f"{info.name}: unavailable: {info.unavailable}", pytrace=False)
         self.user_properties += [(result.impl, result.mode) for result in results if result.mode]
         if not any(result.checked for result in results):
-            declined = [f"{r.impl}: {r.reason or r.status}" for r in results if r.status != "unavailable"]
-            pytest.skip("; ".join(declined) or "no implementation is available")
+            reasons = [f"{r.impl}: {r.reason or r.status}" for r in results if r.status != "unavailable"]
+            pytest.skip("; ".join(reasons) or "no implementation is available")
 
     def reportinfo(self) -> tuple[str, int, str]:
         return NODE, 0, self.name

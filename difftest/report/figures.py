@@ -19,7 +19,7 @@ class PassRatios(NamedTuple):
 
 
 def pass_ratios(summary: GroupedSummary) -> dict[str, dict[str, PassRatios]]:
-    """For each implementation and check, the error over its limit among the passes."""
+    """For each implementation and check, error/bound among the passes."""
     seen: dict[str, dict[str, list[tuple[float, str]]]] = {name: defaultdict(list) for name in summary.counts}
     for result in summary.results:
         if result.status == "pass":
@@ -60,7 +60,7 @@ def pairs(summary: GroupedSummary) -> list[Pair]:
 
 
 class Spread(NamedTuple):
-    """The element errors, over their limit, of the cases with about one number of KV tiles."""
+    """The element errors, over their bound, of the cases with about one number of KV tiles."""
 
     bucket: int  # up to 2 ** bucket tiles
     passing: bool

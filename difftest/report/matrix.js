@@ -187,7 +187,7 @@ async function resultCard(impl, row) {
     commands(impl, row, state),
   );
   const map = result.error_map && drawMap(element("figure", { class: "map" }), result.error_map, impl.tiles);
-  return element("article", { class: `card ${FAILING.includes(state) ? "" : "calm"}` }, story, map);
+  return element("article", { class: `card ${FAILING.includes(state) ? "" : "neutral"}` }, story, map);
 }
 
 async function showCase(id, implName) {

@@ -71,7 +71,7 @@ def pack(summary: GroupedSummary) -> Payload:
 
 
 def _ratio(result: Result | None) -> str:
-    """The worst error over its limit, on its own side of 1. None if a check without one failed."""
+    """The worst error/bound, on its own side of 1. None if a check without one failed."""
     if result is None or not result.ratios:
         return ""
     ratios = [math.inf if ratio is None else ratio for ratio in result.ratios.values()]

@@ -67,9 +67,9 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
     stems = Counter(info.name.partition("@")[0] for info in impls if summary.run.parts)
     if apart := [info.name for info in impls if stems[info.name.partition("@")[0]] > 1]:
         yield f"kept apart, as their source, version, mode or machine differs: {', '.join(apart)}", "yellow"
-    declined = summary.reasons("unsupported").most_common()
+    unsupported = summary.reasons("unsupported").most_common()
     for info in impls:
-        reasons = [f"{reason} ({count:,})" for (name, reason), count in declined if name == info.name]
+        reasons = [f"{reason} ({count:,})" for (name, reason), count in unsupported if name == info.name]
         if info.named and reasons:
             yield (
                 f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' if reasons[12:] else ''}",
@@ -92,7 +92,7 @@ def _groups(summary: GroupedSummary) -> Iterator[Line]:
     run, groups = summary.run, summary.groups
     for rank, group in enumerate(groups[:_GROUPS_NAMED]):
         title = (
-            f"{group.way.status.upper()} {run.impl(group.impl).label}, {plural(len(group.results), 'case')}"
+            f"{group.kind.status.upper()} {run.impl(group.impl).label}, {plural(len(group.results), 'case')}"
         )
         if rank <= _GROUPS_SHOWN:
             yield "", ""

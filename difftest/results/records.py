@@ -76,7 +76,7 @@ class Result(Record):
     diagnosis: str = ""  # what went wrong
     reason: str = ""  # why nothing was checked, or why the failure is known
     failed_checks: list[str] = field(default_factory=list)
-    ratios: dict[str, Size | None] = field(default_factory=dict)  # worst error over limit, by check
+    ratios: dict[str, Size | None] = field(default_factory=dict)  # worst error/bound, by check
     metrics: dict[str, float | None] = field(default_factory=dict)  # distance from the reference
     differences: dict[str, dict[str, float | None]] = field(default_factory=dict)  # from other impls
     blind_spots: list[str] = field(default_factory=list)

@@ -228,7 +228,7 @@ class Store:
             self._add(batch)
 
     def _add(self, lines: str) -> None:
-        """All or nothing: half a line would spoil the next one, once there is space again."""
+        """All or nothing: half a line would corrupt the next one, once there is space again."""
         data, written = lines.encode(), 0
         with writing(self.folder / RESULTS):
             try:

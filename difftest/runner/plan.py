@@ -39,7 +39,7 @@ class Plan:
     # Under --for. It stays with the controller, which hands its cases to the workers.
     draws: Draws | None = None
     subjects: list[Subject] = field(default_factory=list)
-    out_held: Contents = field(default_factory=dict)  # when it was drafted; for the controller alone
+    out_held: Contents = field(default_factory=dict)  # when it was made; for the controller alone
 
     @classmethod
     def of(cls, specs: list[Spec], device: str | None, limits: Limits, **run: Any) -> "Plan":

@@ -177,7 +177,7 @@ class Server:
         }
 
     def build(self, cases: list[str], name: str, **source: Any) -> dict[str, Any]:
-        """Fill the cache for the first of these cases that is not declined, for a sweep on another's GPU."""
+        """Fill the cache for the first supported one of these cases, for a sweep on another's GPU."""
         try:
             impl = self._impl(name, torch.device("cpu"), delay_seed=0, **source)
             from ..check.compile_only import build_for_gpu

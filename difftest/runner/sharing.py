@@ -25,7 +25,7 @@ def usable_cores() -> int:
 
 
 def gpu_slots(free: Sequence[int]) -> list[int]:
-    """The GPU for each worker in turn: round robin over those with room, or the emptiest if none has any."""
+    """The GPU for each worker in turn: round robin over those with enough memory, or else the emptiest."""
     fits = [min(_WORKERS_FOR_A_GPU, size // _GPU_BYTES_FOR_A_WORKER) for size in free]
     slots = [gpu for turn in range(max(fits, default=0)) for gpu, size in enumerate(fits) if turn < size]
     return slots or ([free.index(max(free))] if free else [])

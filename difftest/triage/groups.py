@@ -42,7 +42,7 @@ class Peer(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     impl: str
-    way: FailureKind
+    kind: FailureKind
     results: Sequence[Result]  # smallest case first
     unexplained: Sequence[Result]  # those of `results` that are here only because they meet the condition
     example: Result
@@ -53,9 +53,9 @@ class Group:
 
     @property
     def headline(self) -> str:
-        if self.way.detail == _ASSORTED:
+        if self.kind.detail == _ASSORTED:
             return "assorted failures, each too rare for a group of its own"
-        return self.example.diagnosis.partition("\n")[0] or self.way.status
+        return self.example.diagnosis.partition("\n")[0] or self.kind.status
 
 
 def group_failures(
@@ -73,10 +73,10 @@ def group_failures(
         groups,
         key=lambda g: (
             g.suspect == len(g.results),
-            _WORST_FIRST.index(g.way.status),
+            _WORST_FIRST.index(g.kind.status),
             -len(g.results),
             g.impl,
-            g.way,
+            g.kind,
         ),
     )
 
@@ -127,16 +127,18 @@ class _Outcomes:
         self._by_kind: dict[tuple[str, FailureKind], int] = {}
 
     def groups(self, impl: str) -> Iterator[Group]:
-        ways = _capped(self.failures[impl])
-        found = {way: self._separate(impl, results) for way, results in ways.items()}
-        adopted = self._adopt(ways, found)
-        for way, own in ways.items():
+        by_kind = _capped(self.failures[impl])
+        found = {kind: self._separate(impl, results) for kind, results in by_kind.items()}
+        adopted = self._adopt(by_kind, found)
+        for kind, own in by_kind.items():
             if not own:
                 continue
-            results = own + adopted[way]
-            changed = adopted[way] or len(own) != found[way][0].failing_inside + found[way][0].failing_outside
-            condition, _ = self._separate(impl, results) if changed else found[way]
-            yield self._group(impl, way, own, adopted[way], condition)
+            results = own + adopted[kind]
+            changed = (
+                adopted[kind] or len(own) != found[kind][0].failing_inside + found[kind][0].failing_outside
+            )
+            condition, _ = self._separate(impl, results) if changed else found[kind]
+            yield self._group(impl, kind, own, adopted[kind], condition)
 
     def _select(self, results: Iterable[Result]) -> int:
         return self._table.select(result.case for result in results)
@@ -145,38 +147,38 @@ class _Outcomes:
         return separate(self._table, self._select(results), self._passed[impl])
 
     def _adopt(
-        self, ways: dict[FailureKind, list[Result]], found: dict[FailureKind, tuple[Condition, int]]
+        self, by_kind: dict[FailureKind, list[Result]], found: dict[FailureKind, tuple[Condition, int]]
     ) -> dict[FailureKind, list[Result]]:
         """Move unexplained failures to a diagnosed group that they resemble, and that outnumbers them.
 
         They must meet its condition, and fail only checks that it fails.
         """
         adopted: dict[FailureKind, list[Result]] = defaultdict(list)
-        vague = [way for way in ways if way.cause == UNEXPLAINED]
-        for way, results in ways.items():
-            if way.cause in ("", UNEXPLAINED) or not vague:
+        vague = [kind for kind in by_kind if kind.cause == UNEXPLAINED]
+        for kind, results in by_kind.items():
+            if kind.cause in ("", UNEXPLAINED) or not vague:
                 continue
-            inside = self._table.flags(found[way][1]).tolist()
+            inside = self._table.flags(found[kind][1]).tolist()
             checks = {check for result in results for check in result.failed_checks}
             for other in vague:
                 fits = [
                     inside[self._table.rows[r.case]] and checks.issuperset(r.failed_checks)
-                    for r in ways[other]
+                    for r in by_kind[other]
                 ]
-                if len(adopted[way]) + sum(fits) < len(results):
-                    adopted[way] += [r for r, fit in zip(ways[other], fits, strict=True) if fit]
-                    ways[other] = [r for r, fit in zip(ways[other], fits, strict=True) if not fit]
+                if len(adopted[kind]) + sum(fits) < len(results):
+                    adopted[kind] += [r for r, fit in zip(by_kind[other], fits, strict=True) if fit]
+                    by_kind[other] = [r for r, fit in zip(by_kind[other], fits, strict=True) if not fit]
         return adopted
 
     def _group(
-        self, impl: str, way: FailureKind, own: list[Result], adopted: list[Result], condition: Condition
+        self, impl: str, kind: FailureKind, own: list[Result], adopted: list[Result], condition: Condition
     ) -> Group:
         def size(result: Result) -> tuple[float, int, str]:
             return self._table.work[self._table.rows[result.case]], len(result.case), result.case
 
         cases = self._select(own + adopted)
         alike = dict.fromkeys(self._ran, 0)
-        for each in {way, *map(_kind, adopted)}:
+        for each in {kind, *map(_kind, adopted)}:
             for name in alike:
                 alike[name] |= self._failing(name, each) & self._failing(impl, each) & cases
         peers = [
@@ -194,20 +196,20 @@ class _Outcomes:
         results = sorted(own + adopted, key=size)
         return Group(
             impl,
-            way,
+            kind,
             results=results,
             unexplained=sorted(adopted, key=size),
-            example=_typical([r for r in results if not adopted or r.cause == way.cause]),
+            example=_typical([r for r in results if not adopted or r.cause == kind.cause]),
             condition=condition,
             left_out=(self._failed[impl] & ~cases).bit_count(),
             peers=[peer for peer in peers if any(peer[1:])],
             suspect=(seconded & ~disputed).bit_count(),
         )
 
-    def _failing(self, impl: str, way: FailureKind) -> int:
-        if (impl, way) not in self._by_kind:
-            self._by_kind[impl, way] = self._select(self.failures.get(impl, {}).get(way, ()))
-        return self._by_kind[impl, way]
+    def _failing(self, impl: str, kind: FailureKind) -> int:
+        if (impl, kind) not in self._by_kind:
+            self._by_kind[impl, kind] = self._select(self.failures.get(impl, {}).get(kind, ()))
+        return self._by_kind[impl, kind]
 
 
 def _typical(results: Sequence[Result]) -> Result:
@@ -217,10 +219,10 @@ def _typical(results: Sequence[Result]) -> Result:
     return next((r for r in usual if r.error_map and r.error_map["shape"][2] > TILE), usual[0])
 
 
-def _capped(ways: dict[FailureKind, list[Result]]) -> dict[FailureKind, list[Result]]:
+def _capped(by_kind: dict[FailureKind, list[Result]]) -> dict[FailureKind, list[Result]]:
     """Largest first, with the rarest pooled by status."""
     kept: dict[FailureKind, list[Result]] = {}
-    for rank, way in enumerate(sorted(ways, key=lambda way: (-len(ways[way]), way))):
-        pooled = rank >= _MOST_GROUPS and len(ways) > _MOST_GROUPS + 1
-        kept.setdefault(FailureKind(way.status, "", _ASSORTED) if pooled else way, []).extend(ways[way])
+    for rank, kind in enumerate(sorted(by_kind, key=lambda kind: (-len(by_kind[kind]), kind))):
+        pooled = rank >= _MOST_GROUPS and len(by_kind) > _MOST_GROUPS + 1
+        kept.setdefault(FailureKind(kind.status, "", _ASSORTED) if pooled else kind, []).extend(by_kind[kind])
     return kept

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import LUCKY, UNLUCKY, Deaf, difftest, impl, results
+from support import LUCKY, UNLUCKY, difftest, impl, results, silent_monitor
 
 from difftest import Case, timed
 from difftest.cli import main
@@ -93,7 +93,8 @@ def test_marked_blocks_are_timed_and_conversions_are_not(monkeypatch):
                 clock.now += seconds
 
     rounds = [
-        stopwatch.Stopwatch(lambda m=m: call(m), torch.device("cpu"), Deaf()).round() for m in (True, False)
+        stopwatch.Stopwatch(lambda m=m: call(m), torch.device("cpu"), silent_monitor()).round()
+        for m in (True, False)
     ]
     assert rounds == [[3000], [15000]]
 

@@ -17,7 +17,7 @@ from cutlass.base_dsl.compiler import Compiler
 from cutlass.cutlass_dsl import CuTeDSL
 from difftest.impls import flash_attention_4
 from flash_attn.cute import cache_utils, interface
-from support import ROOT, Deaf
+from support import ROOT, silent_monitor
 
 from difftest import Case, Unavailable, cache, implementation
 from difftest.adapter import facts
@@ -142,12 +142,12 @@ def test_a_kernel_built_ahead_has_the_key_that_the_gpu_asks_for(monkeypatch, nam
         ).close()
     with patch.dict(os.environ, workers.call_args.args[1]):
         with pytest.raises(Traced):
-            Server(Deaf()).build([case_id], name, **source)
+            Server(silent_monitor()).build([case_id], name, **source)
         assert "FA_DISABLE_2CTA" not in os.environ
 
     forget_fa4()
     fake_gpu(monkeypatch, tuple(map(int, capability.split("."))))
-    impl = Server(Deaf())._impl(name, torch.device("cuda"), delay_seed=0, **source)
+    impl = Server(silent_monitor())._impl(name, torch.device("cuda"), delay_seed=0, **source)
     with pytest.raises(Traced):
         call(impl, case_id)
     assert impl.mode == "native"
@@ -158,7 +158,7 @@ def test_a_default_sweep_on_a_b200_runs_fa4s_kernels_once_and_builds_them_ahead(
     fake_gpu(monkeypatch, (10, 0))
     specs = [spec for spec in resolve([]) if spec.name.startswith("fa4")] + resolve(["fa4-sm100"])
     alone = [vars(spec) | {"process": spec.target} for spec in specs]
-    replies = [Server(Deaf()).inspect(spec, "cuda", compile_only=False) for spec in alone]
+    replies = [Server(silent_monitor()).inspect(spec, "cuda", compile_only=False) for spec in alone]
     assert [bool(reply["info"].get("unavailable")) for reply in replies] == [False, True, False]
     assert replies[0]["buildable"]
 

@@ -20,8 +20,8 @@ from difftest.runner.process import Limits
 from difftest.spec.suite import load_suite
 from difftest.triage.shrink import rerun
 from difftest.triage.shrink.origin import reproduce
-from difftest.triage.shrink.runner import Runner, Step
-from difftest.triage.shrink.same_failure import Way
+from difftest.triage.shrink.runner import Step, StepRunner
+from difftest.triage.shrink.same_failure import FailureSignature
 from difftest.triage.shrink.script import LAST_CALL
 from difftest.triage.shrink.search import Failure, Rate, Search
 
@@ -36,7 +36,7 @@ def runner(tmp_path_factory):
     specs = {name: resolve([f"{KERNELS / file}.py:{name}"])[0] for file in files for name in files[file]}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("shrink"))
-        runner = Runner(specs.pop(FAULTS[0]), "cpu", Limits(), 0, False)
+        runner = StepRunner(specs.pop(FAULTS[0]), "cpu", Limits(), 0, False)
     with closing(runner):
         runner.admit(specs)
         yield runner
@@ -163,7 +163,7 @@ def test_with_no_time_the_answer_is_the_case_itself(runner):
 )
 def test_a_wrong_number_keeps_its_cause_and_its_checks(cause, ratio, checks, alike):
     def way(cause, ratio, checks):
-        return Way.of(
+        return FailureSignature.of(
             Result(
                 SMALL,
                 "k",

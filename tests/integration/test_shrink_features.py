@@ -13,7 +13,7 @@ from difftest.results.records import ImplInfo, Result
 from difftest.runner.process import Limits
 from difftest.triage.shrink.messages import passing_lines
 from difftest.triage.shrink.runner import Step
-from difftest.triage.shrink.same_failure import Way
+from difftest.triage.shrink.same_failure import FailureSignature
 from difftest.triage.shrink.search import Failure, Rate, Search
 
 
@@ -161,7 +161,7 @@ def test_an_earlier_call_that_no_after_stands_for_is_kept():
 
 def way(checks, cause="unexplained", code="beyond_bound", tensor="out", **ratios):
     ratios = dict.fromkeys(checks, 50) | ratios
-    return Way.of(
+    return FailureSignature.of(
         Result(
             LEAST,
             "k",

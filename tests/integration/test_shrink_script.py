@@ -33,7 +33,7 @@ from difftest.runner.discovery import Subject
 from difftest.runner.process import Limits
 from difftest.runner.recipe import recipe
 from difftest.triage.shrink import rerun
-from difftest.triage.shrink.runner import Runner, Step
+from difftest.triage.shrink.runner import Step, StepRunner
 from difftest.triage.shrink.script import render
 from difftest.triage.shrink.search import Failure, Rate
 
@@ -266,7 +266,7 @@ def test_a_gpu_kernels_script_is_valid_python(standalone):
 def test_a_wrong_number_needs_no_difftest():
     source = "attention = lambda q, k, v: ((q.float() @ k.float().mT / {}).softmax(-1) @ v.float()).to(q)"
     Path("mine.py").write_text(source.format("2.00"))
-    with closing(Runner(resolve(["kernel=mine.py:attention"])[0], "cpu", Limits(), 0, False)) as runner:
+    with closing(StepRunner(resolve(["kernel=mine.py:attention"])[0], "cpu", Limits(), 0, False)) as runner:
         assert f"torch {torch.__version__}" in write(runner, "bf16-h2-sq9-sk30-d16-padded").text
     code = "import runpy, sys; sys.modules['difftest'] = None; runpy.run_path('small/repro.py')"
     assert python("-c", code).stderr.startswith("FAIL: ")

@@ -16,7 +16,7 @@ from difftest.impls.fmha import FmhaKernel, attention, entries, tensors
 from difftest.impls.fmha.config import HEAD_DIMS, Config
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Deaf, copy_fmha_as_dsv4, difftest, python, results, statuses, suite
+from support import copy_fmha_as_dsv4, difftest, python, results, silent_monitor, statuses, suite
 
 from difftest.adapter.registry import resolve
 from difftest.errors import UsageError
@@ -163,7 +163,7 @@ def test_without_emulation_hopper_gets_the_remedy(monkeypatch):
 
 class InProcess:
     def ask(self, method, **arguments):
-        return getattr(Server(Deaf()), method)(**arguments)
+        return getattr(Server(silent_monitor()), method)(**arguments)
 
 
 def test_variants_have_one_name_each():

@@ -94,7 +94,7 @@ def test_groups_come_worst_first_whatever_the_order_of_results():
 
     results = sweep("mine", outcome)
     groups = group_failures(results)
-    assert [group.way.cause or group.way.status for group in groups] == ["crash", "common", "rare", "error"]
+    assert [group.kind.cause or group.kind.status for group in groups] == ["crash", "common", "rare", "error"]
     random.Random(0).shuffle(results)
     assert group_failures(results) == groups
 

@@ -149,7 +149,7 @@ class _Comparer:
                 kinds.NEW_FAILURE,
                 group.impl,
                 {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}[
-                    group.way.status
+                    group.kind.status
                 ],
                 list(dict.fromkeys(result.case for result in (example, *group.results))),
                 detail=group.headline,

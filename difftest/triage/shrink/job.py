@@ -14,8 +14,8 @@ from ...text import plural, printable
 from . import rerun, script
 from .messages import account, label, passing_lines
 from .origin import Stored, reproduce
-from .runner import Runner
-from .same_failure import Way
+from .runner import StepRunner
+from .same_failure import FailureSignature
 from .search import Failure, Rate, Search
 from .suite_file import add_case
 
@@ -40,7 +40,7 @@ class Written(NamedTuple):
 
 @dataclass
 class Job:
-    runner: Runner
+    runner: StepRunner
     case: Case
     stored: Stored | None
     budget: float
@@ -60,7 +60,9 @@ class Job:
             return NOTHING_CHECKED
         say(f"{start.result.status.upper()}: {_headline(start.result)}")
         before = self.stored.result if self.stored else start.result
-        if before.status in FAILING and not Way.of(before).resembles(Way.of(start.result)):
+        if before.status in FAILING and not FailureSignature.of(before).resembles(
+            FailureSignature.of(start.result)
+        ):
             say(f"That is not how it failed in the run: {_headline(before)}")
 
         search = Search(runner, start, rate, self.budget, lambda steps: say(f"  {label(steps)}"))

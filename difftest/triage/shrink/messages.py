@@ -7,7 +7,7 @@ from ...results.summary import replay_command
 from ...spec.case import FIELDS, FOLLOWS
 from ...text import plural
 from .moves import changed
-from .runner import Runner, Steps
+from .runner import StepRunner, Steps
 from .search import Search
 
 _CALLS_SHOWN = 10
@@ -40,7 +40,7 @@ def passing_lines(search: Search) -> list[str]:
     return [f"{steps[-1].case.id}  ({differences(search.best.steps, steps)})" for steps in search.passing]
 
 
-def account(runner: Runner, search: Search) -> Iterator[str]:
+def account(runner: StepRunner, search: Search) -> Iterator[str]:
     steps, result = search.best
     info = runner.subject.info
     heading = "Smallest so far" if search.interrupted or search.cut_short else "Smallest"
@@ -74,7 +74,7 @@ def _calls(steps: Steps) -> Iterator[str]:
         yield f"    ... and {more:,} more"
 
 
-def _replay(runner: Runner, result: Result) -> str:
+def _replay(runner: StepRunner, result: Result) -> str:
     infos, timeout = [runner.subject.info], runner.limits.run
     run = Run("", runner.device, runner.environment, infos, timeout=timeout, delay_seed=runner.delay_seed)
     return replay_command(run, result)

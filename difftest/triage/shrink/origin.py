@@ -13,8 +13,8 @@ from ...results.store import read_results, read_run
 from ...spec.case import Case
 from ...spec.files import at
 from ...text import plural
-from .runner import Runner, Step, Steps
-from .same_failure import Way
+from .runner import Step, StepRunner, Steps
+from .same_failure import FailureSignature
 from .search import Failure, Rate
 
 _RUNS_BEFORE_HISTORY, _RUNS_WITH_HISTORY, _MOST_RUNS = 2, 3, 50
@@ -74,17 +74,19 @@ def _work(case_id: str) -> tuple[bool, int]:
 
 
 def reproduce(
-    runner: Runner, case: Case, stored: Stored | None, seconds: float, say: Callable[[str], None]
+    runner: StepRunner, case: Case, stored: Stored | None, seconds: float, say: Callable[[str], None]
 ) -> tuple[Failure, Rate]:
     """Reruns the case until it fails, for about `seconds`. Returns the calls, their result and its rate."""
     alone: Steps = (Step(runner.subject.info.name, case),)
-    expected = Way.of(stored.result) if stored and stored.result.status in FAILING else None
+    expected = FailureSignature.of(stored.result) if stored and stored.result.status in FAILING else None
     seen: dict[Steps, list[Result]] = {}
 
     def attempt(steps: Steps) -> bool:
         result = runner.run(steps, fresh=True, timeout=runner.limits.run)
         seen.setdefault(steps, []).append(result)
-        return result.status in FAILING and (expected is None or expected.resembles(Way.of(result)))
+        return result.status in FAILING and (
+            expected is None or expected.resembles(FailureSignature.of(result))
+        )
 
     def found(steps: Steps) -> tuple[Failure, Rate]:
         failures = [result for result in seen[steps] if result.status in FAILING]
@@ -105,7 +107,7 @@ def reproduce(
     return found(alone)
 
 
-def _history(runner: Runner, stored: Stored, say: Callable[[str], None]) -> Steps:
+def _history(runner: StepRunner, stored: Stored, say: Callable[[str], None]) -> Steps:
     names, specs = {result.impl for result in stored.earlier} - runner.subjects.keys(), {}
     for info in stored.run.impls:
         if info.name in names:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from ...adapter.registry import Spec
 from ...errors import UsageError
 from ...results.records import Result
-from ...runner import runner
 from ...runner.discovery import discover
 from ...runner.plan import Plan
 from ...runner.process import Limits, Worker, WorkerLost
+from ...runner.runner import Runner
 from ...spec.case import Case
 
 
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 Steps = tuple[Step, ...]  # the earlier calls, and then the one that fails
 
 
-class Runner:
+class StepRunner:
     def __init__(
         self, spec: Spec, device: str | None, limits: Limits, delay_seed: int, compile_only: bool
     ) -> None:
@@ -32,7 +32,7 @@ class Runner:
         self.longest_run = 0.0  # the same, with loading, compiling and judging
         plan = Plan.of([spec], device, limits, compile_only=compile_only, delay_seed=delay_seed)
         # A known failure can be shrunk too, so its own status is wanted.
-        self._runner = runner.Runner(plan, excuses_known_failures=False)
+        self._runner = Runner(plan, excuses_known_failures=False)
         if (count := len(plan.subjects)) > 1:
             self._runner.close()
             raise UsageError(f"--impl {spec.argument} stands for {count} implementations. Name one.")

@@ -17,7 +17,7 @@ _GROSS, _MARGINAL = 20, 4
 
 
 @dataclass(frozen=True)
-class Way:
+class FailureSignature:
     status: str
     symptom: str
     cause: str
@@ -25,7 +25,7 @@ class Way:
     gradients: frozenset[str]  # the wrong ones, if nothing else is wrong
 
     @classmethod
-    def of(cls, result: Result) -> "Way":
+    def of(cls, result: Result) -> "FailureSignature":
         ratios = {check: math.inf if ratio is None else ratio for check, ratio in result.ratios.items()}
         symptom, wrong = _symptom(result), frozenset[str]()
         backward = symptom == "gradient"
@@ -36,13 +36,13 @@ class Way:
         worst = max((x for check, x in ratios.items() if (check in GRADIENTS) == backward), default=math.inf)
         return cls(result.status, symptom, result.cause or UNEXPLAINED, worst, wrong)
 
-    def resembles(self, other: "Way") -> bool:
+    def resembles(self, other: "FailureSignature") -> bool:
         """The same symptom, whatever the cause."""
         shared = not (self.gradients and self.gradients.isdisjoint(other.gradients))
         alike = self.symptom == other.symptom or not (self.symptom and other.symptom)
         return self.status == other.status and alike and shared
 
-    def covers(self, other: "Way") -> bool:
+    def covers(self, other: "FailureSignature") -> bool:
         if not self.resembles(other) or self.cause != other.cause:
             return False
         vague = self.cause == UNEXPLAINED and self.symptom in NUMBERS

@@ -17,7 +17,7 @@ from ...results.failures import Code
 from ...results.store import write_atomically
 from ...text import printable
 from .calls import axes, call_lines, import_folder, import_lines, literal
-from .runner import Runner
+from .runner import StepRunner
 from .search import Failure, Rate
 
 NAME, MAX_LINES = "repro.py", 80
@@ -59,7 +59,7 @@ def check_folder(folder: Path, *, overwrite: bool) -> None:
 
 
 def render(
-    runner: Runner, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True
+    runner: StepRunner, failure: Failure, rate: Rate, passing: list[str], *, standalone: bool = True
 ) -> Script:
     """Returns a standalone script if one is wanted and will do, or else one that calls check_case."""
     writer = _Writer(runner, failure, rate, passing)
@@ -67,7 +67,7 @@ def render(
 
 
 class _Writer:
-    def __init__(self, runner: Runner, failure: Failure, rate: Rate, passing: list[str]) -> None:
+    def __init__(self, runner: StepRunner, failure: Failure, rate: Rate, passing: list[str]) -> None:
         self._runner, self._rate, self._passing = runner, rate, passing
         self._steps, self._result = failure
         last, *others = dict.fromkeys(step.impl for step in reversed(self._steps))
@@ -183,11 +183,11 @@ class _Writer:
         )
         if len(start) + len(body.splitlines()) > MAX_LINES:
             body = body.replace("\n\n\n", "\n\n")
-        if (room := MAX_LINES - len(start) - len(body.splitlines())) < 0:
+        if (free_lines := MAX_LINES - len(start) - len(body.splitlines())) < 0:
             return None
         notes = [*flaky, *(f"Passes: {line}" for line in self._passing)]
-        more = [f"        {line}" for line in details[: max(0, room - len(notes[:3]))]]
-        header = [f"# {printable(line)[:400]}" for line in [*start, *[*more, *notes][:room]]]
+        more = [f"        {line}" for line in details[: max(0, free_lines - len(notes[:3]))]]
+        header = [f"# {printable(line)[:400]}" for line in [*start, *[*more, *notes][:free_lines]]]
         return _encoded([*header, *body.splitlines()])
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ...results.records import FAILING, Result
 from ...spec.case import AFTER, TILE
 from . import moves
-from .runner import Runner, Step, Steps
-from .same_failure import NUMBERS, UNEXPLAINED, Way
+from .runner import Step, StepRunner, Steps
+from .same_failure import NUMBERS, UNEXPLAINED, FailureSignature
 
 # Runs in fresh processes that show a failure to be steady, or else measure its rate.
 _STEADY_RUNS, _FLAKY_RUNS, _SAMPLING_SECONDS = 10, 40, 3.0
@@ -50,7 +50,7 @@ class Search:
     """`best` has always failed in a fresh process, however the search ends."""
 
     def __init__(
-        self, runner: Runner, start: Failure, rate: Rate, budget: float, announce: Callable[[Steps], None]
+        self, runner: StepRunner, start: Failure, rate: Rate, budget: float, announce: Callable[[Steps], None]
     ) -> None:
         self.start = self.best = start
         self.rate, self.rated = rate, start.steps  # `rate` is that of `rated`
@@ -58,7 +58,8 @@ class Search:
         self.culprits: Steps = ()  # the calls of the sweep that led to the failure
         self.cut_short = self.interrupted = False
         self._runner, self._budget, self._announce = runner, budget, announce
-        self._ways, self._hang = [Way.of(start.result)], start.result.status == "timeout"
+        self._signatures = [FailureSignature.of(start.result)]
+        self._hang = start.result.status == "timeout"
         info = runner.subject.info
         self._tiles = info.tile_m or TILE, info.tile_n or TILE
         self._unconfirmed: list[Failure] = []
@@ -113,7 +114,9 @@ class Search:
         return self._runner.run(steps, fresh=self._fresh, timeout=self._short_timeout)
 
     def _alike(self, result: Result) -> bool:
-        return result.status in FAILING and any(way.covers(Way.of(result)) for way in self._ways)
+        return result.status in FAILING and any(
+            s.covers(FailureSignature.of(result)) for s in self._signatures
+        )
 
     def _try(self, steps: Steps) -> Result:
         """Returns a failure like the original if any try gives one, and a pass only if all tries pass."""
@@ -169,7 +172,7 @@ class Search:
                 break
             result = self._once(steps)
             if steps == self.start.steps and result.status in FAILING and not self._alike(result):
-                self._ways.append(Way.of(result))  # A race can fail in several ways.
+                self._signatures.append(FailureSignature.of(result))  # A race can fail in several ways.
             rate.hits, rate.runs = rate.hits + self._alike(result), rate.runs + 1
         if rate.flaky:
             if self.tries == 1:
@@ -178,8 +181,8 @@ class Search:
 
     def _recognise(self) -> None:
         """An unexplained failure takes the cause that most cases close to it have, if there is one."""
-        way, case = self._ways[0], self._steps[-1].case
-        if way.cause != UNEXPLAINED or way.symptom not in NUMBERS:
+        first, case = self._signatures[0], self._steps[-1].case
+        if first.cause != UNEXPLAINED or first.symptom not in NUMBERS:
             return
         batch = case.batch if case.packed or case.cached else 1
         close: list[moves.Changes] = [
@@ -187,11 +190,11 @@ class Search:
             {"batch": batch, "heads_q": 1, "heads_kv": 1, "seed": case.seed ^ 2},
             {"batch": batch, "heads_q": 1, "heads_kv": 1, "pattern": "randn", "seed": case.seed ^ 3},
         ]
-        ways = [Way.of(self._once(steps)) for changes in close if (steps := self._changed([-1], changes))]
-        causes = Counter(other.cause for other in ways if way.resembles(other))
+        results = [self._once(steps) for changes in close if (steps := self._changed([-1], changes))]
+        causes = Counter(other.cause for other in map(FailureSignature.of, results) if first.resembles(other))
         for cause, count in causes.items():
             if cause != UNEXPLAINED and 2 * count > causes.total():
-                self._ways.append(replace(way, cause=cause))
+                self._signatures.append(replace(first, cause=cause))
 
     def _drop_earlier_calls(self) -> None:
         """Delta debugging (Zeller and Hildebrandt, 2002), after two likely guesses."""
@@ -223,7 +226,7 @@ class Search:
                 # Fewer repeats would only make a flaky failure rarer.
                 if self.tries == 1:
                     self._moves(indices).repeats()
-            by_luck = self._ways[0].symptom in (*NUMBERS, "spare_rows") and self.tries == 1
+            by_luck = self._signatures[0].symptom in (*NUMBERS, "spare_rows") and self.tries == 1
             if self._steps == before and not (by_luck and self._moves([-1]).reseed()):
                 return
 
