@@ -1,8 +1,11 @@
 """Show which implementations can run here, and the remedy for those that can't."""
 
 import argparse
+from contextlib import closing
 
 from ..flags import OPTIONS
+
+_STATUS = {"emulated": "emulated", "compiled": "compiles only"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from ..adapter.registry import resolve
     from ..report.terminal import columns
-    from ..runner.discovery import discover
+    from ..runner.plan import Plan
     from ..runner.process import Limits
+    from ..runner.runner import Runner
     from ..text import printable
     from ..toolchain.modes import hooks_enabled
     from ..toolchain.target import named_target
@@ -22,21 +26,17 @@ def execute(arguments: argparse.Namespace) -> int:
     # A bad value of either variable is a usage error, and no remedy for each adapter.
     hooks_enabled()
     named_target()
-    found = discover(resolve(arguments.impl or []), arguments.device, Limits())
+    with closing(Runner(Plan.of(resolve(arguments.impl or []), arguments.device, Limits()))) as runner:
+        found = runner.discovery
     rows = []
     for subject in found.subjects:
         info = subject.info
         takes = " ".join(info.dtypes) + "; " + (" ".join(info.features) or "no options")
         if subject.options and not subject.spec.variant:
             takes += "; variants: +" + " +".join(subject.options)
-        status = (
-            "unavailable"
-            if info.unavailable
-            else {"emulated": "emulated", "compiled": "compiles only"}.get(info.mode, "available")
-        )
-        rows.append(
-            [printable(text) for text in (info.name, status, info.version or "", info.unavailable or takes)]
-        )
+        status = "unavailable" if info.unavailable else _STATUS.get(info.mode, "available")
+        row = info.name, status, info.version or "", info.unavailable or takes
+        rows.append(list(map(printable, row)))
     print(f"On {found.environment.get('gpu', 'the CPU')}, with torch {found.environment['torch']}:")
     print("\n".join(columns(rows)))
     return 0

@@ -4,6 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from ..errors import UsageError
@@ -57,11 +58,8 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
 
 def _join(config: pytest.Config) -> Executor:
     given = config.workerinput[WORKER_INPUT]  # type: ignore[attr-defined]
-    plan, slot, channel = (
-        Plan.from_json(json.loads(given["plan"])),
-        WorkerSlot(**given["slot"]),
-        given["channel"],
-    )
+    plan = msgspec.convert(json.loads(given["plan"]), Plan)
+    slot, channel = WorkerSlot(**given["slot"]), given["channel"]
     plan.done |= given["done"]
     channel.setcallback(plan.done.update)
     fork_server = ForkServer.at(slot.fork_server) or ForkServer()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 
 from ..errors import UsageError, WriteError
@@ -59,10 +60,8 @@ class Controller:
         try:
             if "usage" in news:
                 raise UsageError(news["usage"])
-            if self._discovered:
-                self._accept_another(Discovery.from_json(news))
-            else:
-                self._accept_first(Discovery.from_json(news))
+            accept = self._accept_another if self._discovered else self._accept_first
+            accept(msgspec.convert(news, Discovery))
         except UsageError as error:
             raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
 
@@ -192,21 +191,13 @@ class Controller:
                 print(f"\nERROR: {self._write_error}", file=sys.stderr)
             session.exitstatus = BAD_USAGE
             return
-        if self._summary:
-            code = self._summary.verdict[0]
-        else:
-            code = (
-                NOTHING_CHECKED if self._request.explicit and not self._config.option.collectonly else PASSED
-            )
+        expected_cases = self._request.explicit and not self._config.option.collectonly
+        code = self._summary.verdict[0] if self._summary else NOTHING_CHECKED if expected_cases else PASSED
         # xdist reports a stop by -x as an interruption.
-        stopped_by_failure = (
-            session.exitstatus == INTERRUPTED and code == FAILED and self._hit_maxfail(session)
-        )
+        hit_maxfail = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
+        stopped_by_failure = session.exitstatus == INTERRUPTED and code == FAILED and hit_maxfail
         if stopped_by_failure or (code != PASSED and session.exitstatus in (PASSED, NOTHING_CHECKED)):
             session.exitstatus = code
-
-    def _hit_maxfail(self, session: pytest.Session) -> bool:
-        return bool(0 < (self._config.option.maxfail or 0) <= session.testsfailed)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         if self._write_error:

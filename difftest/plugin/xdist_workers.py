@@ -76,12 +76,8 @@ class XdistWorkers:
         store: Callable[[Result], None],
         timed_cases: TimedCases | None,
     ) -> None:
-        self._config, self._plan, self._fork_server, self._timed_cases = (
-            config,
-            plan,
-            fork_server,
-            timed_cases,
-        )
+        self._config, self._plan, self._fork_server = config, plan, fork_server
+        self._timed_cases = timed_cases
         self._specs: list[Any] = []
         self._store, self._lock = store, threading.Lock()
         self.inboxes: dict[Any, Inbox] = {}
@@ -95,7 +91,7 @@ class XdistWorkers:
     @cached_property
     def _plan_text(self) -> str:
         """Taken before any discovery, so that a worker that joins late gets the same."""
-        return json.dumps(self._plan.to_json())
+        return self._plan.for_workers()
 
     @cached_property
     def _kernel_files(self) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """Before a sweep: ask a worker what the machine has, and what each implementation is."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,8 +10,7 @@ from ..adapter.registry import Spec
 from ..errors import UsageError
 from ..results.failures import Code
 from ..results.records import ImplInfo
-from .fork_server import ForkServer
-from .process import Limits, Worker, WorkerLost, Workers
+from .process import Worker, WorkerLost, Workers
 
 
 @dataclass
@@ -31,14 +29,6 @@ class Subject:
         """What a worker needs to load it, and to notice an edit."""
         return {"spec": vars(self.spec), "files": self.files, "expected": self.info.fingerprint}
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"spec": asdict(self.spec), "info": self.info.to_json()}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Subject":
-        parts: dict[str, Any] = {"spec": Spec(**data["spec"]), "info": ImplInfo.from_json(data["info"])}
-        return cls(**data | parts)
-
 
 @dataclass
 class Discovery:
@@ -49,29 +39,8 @@ class Discovery:
     sms: int = 0  # of the first GPU
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"subjects": [subject.to_json() for subject in self.subjects]}
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Discovery":
-        subjects = list(map(Subject.from_json, data["subjects"]))
-        return cls(data["device"], data["environment"], data["gpu_free"], subjects, data["sms"])
-
-
-def discover(
-    specs: Sequence[Spec],
-    device: str | None,
-    limits: Limits,
-    compile_only: bool = False,
-    fork_server: ForkServer | None = None,
-    *,
-    environment: Mapping[str, str] | None = None,
-    lenient: bool = False,
-) -> Discovery:
-    """In workers that end with it."""
-    with closing(Workers(limits, environment or {}, fork_server)) as workers:
-        found = describe_machine(workers, device)
-        found.subjects = inspect_all(workers, specs, found.device, compile_only, lenient=lenient)
-    return found
+        subjects = [asdict(subject) | {"info": subject.info.to_json()} for subject in self.subjects]
+        return vars(self) | {"subjects": subjects}
 
 
 def describe_machine(workers: Workers, device: str | None) -> Discovery:

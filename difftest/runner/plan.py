@@ -1,8 +1,11 @@
 """Everything that a pytest worker needs for a sweep. It travels as JSON, so workers need no shared disk."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import msgspec
 
 from ..adapter.registry import Spec
 from ..results.known_failures import Entry, parse_entry
@@ -64,22 +67,7 @@ class Plan:
             for info in run.impls
         }
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "run": vars(self.run),
-            "specs": list(map(asdict, self.specs)),
-            "limits": asdict(self.limits),
-            "ledger": self.ledger,
-            "lenient": self.lenient,
-            "done": self.done,
-            "tensors_folder": self.tensors_folder,
-        }
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Plan":
-        parts: dict[str, Any] = {
-            "run": Run.from_json(data["run"]),
-            "specs": [Spec(**spec) for spec in data["specs"]],
-            "limits": Limits(**data["limits"]),
-        }
-        return cls(**data | parts)
+    def for_workers(self) -> str:
+        """Return it as JSON, without what stays on this machine."""
+        sent = replace(self, interactive=False, draws=None, subjects=[], out_held={})
+        return json.dumps(msgspec.to_builtins(sent))  # msgspec's encoder refuses paths that are not UTF-8.

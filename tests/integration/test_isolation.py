@@ -25,8 +25,9 @@ from support import (
 
 from difftest import Case
 from difftest.adapter.registry import resolve
-from difftest.runner.discovery import discover
+from difftest.runner.plan import Plan
 from difftest.runner.process import Limits, Workers
+from difftest.runner.runner import Runner
 from difftest.runner.sharing import GIB, DeviceLock, gpu_slots, visible_device, worker_count
 from difftest.runner.supervisor import Supervisor
 
@@ -84,9 +85,15 @@ def test_compiling_has_a_limit_of_its_own(project):
     assert "still compiling after 20 s" in results()[LUCKY, "f"]["diagnosis"]
 
 
+def load(argument):
+    plan = Plan.of(resolve([argument]), "cpu", Limits())
+    Runner(plan).close()
+    return plan.subjects
+
+
 def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
     limits, lock, emitted = Limits(run=2), DeviceLock(project / "gpu.lock"), []
-    subjects = discover(resolve([f"{KERNELS}/unruly.py:hangs_once"]), "cpu", limits).subjects
+    subjects = load(f"{KERNELS}/unruly.py:hangs_once")
     supervisor = Supervisor(Workers(limits, {}), "cpu", lock)
     thread = threading.Thread(target=supervisor.run, args=(Case.parse(UNLUCKY), subjects, emitted.append))
     with lock.hold(alone=False):
@@ -101,7 +108,7 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
 
 
 def test_a_worker_that_dies_between_cases_blames_no_kernel(project):
-    subjects, emitted = discover(resolve(["fp32"]), "cpu", Limits()).subjects, []
+    subjects, emitted = load("fp32"), []
     supervisor = Supervisor(Workers(Limits(), {}), "cpu")
     supervisor.run(Case.parse(LUCKY), subjects, emitted.append)
     supervisor._workers[""]._process.kill()

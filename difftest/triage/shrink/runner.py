@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from ...adapter.registry import Spec
 from ...errors import UsageError
 from ...results.records import Result
-from ...runner.discovery import discover
 from ...runner.plan import Plan
 from ...runner.process import Limits, Worker, WorkerLost
 from ...runner.runner import Runner
@@ -40,14 +39,14 @@ class StepRunner:
         self.device, self.environment, self.subject = plan.run.device, plan.run.environment, plan.subjects[0]
         self.subjects = {self.subject.info.name: self.subject}
         self._supervisor, self._fork_server = self._runner.supervisor, self._runner.fork_server
-        self._environment: dict[str, str] = {}
 
     def admit(self, specs: Mapping[str, Spec]) -> None:
         """Add the other implementations of a history to `subjects`, if they can run here."""
         process = self.subject.spec.process
         wanted = [replace(spec, name=name, named=False, process=process) for name, spec in specs.items()]
-        found = discover(wanted, self.device, self.limits, self._compile_only, self._fork_server).subjects
-        self.subjects |= {subject.info.name: subject for subject in found if not subject.info.unavailable}
+        plan = Plan.of(wanted, self.device, self.limits, compile_only=self._compile_only)
+        Runner(plan, self._fork_server).close()
+        self.subjects |= {each.info.name: each for each in plan.subjects if not each.info.unavailable}
 
     def run(self, steps: Steps, *, fresh: bool, timeout: float) -> Result:
         """The last step's result. Unless `fresh`, the process may have served earlier runs."""
@@ -68,7 +67,7 @@ class StepRunner:
     def recipe(self, impl: str, case: Case, folder: str | None) -> list[dict[str, Any]]:
         """See runner/recipe.py."""
         self._supervisor.close()
-        worker = Worker(self.limits, self._environment, self._fork_server)
+        worker = Worker(self.limits, {}, self._fork_server)
         try:
             spec = asdict(self.subjects[impl].spec)
             return worker.ask("recipe", spec=spec, case=case.id, device=self.device, folder=folder)["calls"]

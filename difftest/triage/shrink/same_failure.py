@@ -49,23 +49,6 @@ class FailureSignature:
         return not (vague and self.ratio >= _GROSS and other.ratio < _MARGINAL)
 
 
-def same_fault(result: Result, found: set[str]) -> bool:
-    """Whether the checks and breaches that a script `found` show this wrong result."""
-    if "contract" in result.failed_checks:
-        return result.cause in found
-    return bool(_leading(found) & _leading(set(result.failed_checks)))
-
-
-def _leading(checks: set[str]) -> set[str]:
-    """The failed checks that the others may follow from. An output fails `element` or `bias` by chance."""
-    return next((kind for kind in ({"form"}, {"element", "bias"}, {"lse"}) if kind & checks), checks)
-
-
-def same_message(result: Result, message: str) -> bool:
-    """Whether the result is of this exception's type."""
-    return any(message.partition(":")[0] == failure.data.get("type") for failure in result.failures)
-
-
 def _symptom(result: Result) -> str:
     """Empty for a result of the first release, which stored no codes."""
     if not result.failures:
