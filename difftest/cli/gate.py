@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from ..flags import OPTIONS
 from ..results import store
 
 if TYPE_CHECKING:
-    from ..tools.gate.findings import Comparison, Policy
+    from ..tools.gate.findings import Comparison
 
 _PASSED_ON = ("device", "timeout", "compile-timeout", "delay-seed")
 _FOR_REVISIONS = ("suite", "case", "bench", "ledger", "n", *_PASSED_ON)
@@ -54,13 +53,8 @@ def _gate(arguments: argparse.Namespace, out: Path) -> int:
         comparison = Comparison(refusals=[f"{error.filename or 'the system'}: {error.strerror}."])
     comparison.notes[:0] = notes
     write_outputs(comparison, out)
-    print(
-        *terminal_lines(comparison),
-        printable(f"report: {out / PAGE}"),
-        comparison.sentence,
-        sep="\n",
-        flush=True,
-    )
+    lines = [*terminal_lines(comparison), printable(f"report: {out / PAGE}"), comparison.sentence]
+    print("\n".join(lines), flush=True)
     if comparison.refusals:
         raise UsageError(printable("\n  ".join(comparison.refusals[:10]), lines=True))
     return comparison.code
@@ -72,7 +66,7 @@ def _claim(arguments: argparse.Namespace) -> Iterator[Path]:
     from ..tools.gate.outputs import FILES
     from ..tools.gate.revisions import RUN_FILES, SIDES
 
-    out = Path(arguments.out or f"reports/gate-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+    out = Path(arguments.out or store.new_folder("gate-"))
     files = [out / name for name in FILES]
     runs = [out / side / name for side in SIDES for name in RUN_FILES] if arguments.impl else []
     with closing(store.FolderLock(out)):
@@ -90,9 +84,16 @@ def _is_run(argument: str) -> bool:
 def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Comparison":
     from ..runner.planning import read_limits
     from ..tools.gate.compare import compare
+    from ..tools.gate.findings import Policy
     from ..tools.gate.revisions import Order, run_revisions
 
-    policy, sides = _policy(arguments), (arguments.base, arguments.head)
+    policy = Policy(
+        same_bits=arguments.same_bits,
+        max_error_growth=_fraction("--max-error-growth", arguments.max_error_growth),
+        max_slowdown=_fraction("--max-slowdown", arguments.max_slowdown),
+        timed=bool(arguments.bench),
+    )
+    sides = arguments.base, arguments.head
     given = {name: getattr(arguments, name.replace("-", "_")) for name in ("impl", *_FOR_REVISIONS)}
     flags = {name: "-n" if name == "n" else f"--{name}" for name, value in given.items() if value is not None}
     if any(map(_is_run, sides)) or (not arguments.impl and any(map(os.path.isdir, sides))):
@@ -120,17 +121,6 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Com
         options=[f"{flags[name]}={given[name]}" for name in ("n", *_PASSED_ON) if name in flags],
     )
     return compare(*run_revisions(sides, order, out.resolve(), notes), policy)
-
-
-def _policy(arguments: argparse.Namespace) -> "Policy":
-    from ..tools.gate.findings import Policy
-
-    return Policy(
-        same_bits=arguments.same_bits,
-        max_error_growth=_fraction("--max-error-growth", arguments.max_error_growth),
-        max_slowdown=_fraction("--max-slowdown", arguments.max_slowdown),
-        timed=bool(arguments.bench),
-    )
 
 
 def _fraction(flag: str, text: str) -> float:

@@ -2,14 +2,12 @@
 
 import argparse
 import gc
-import os
 from contextlib import closing
-from datetime import datetime
 from pathlib import Path
 
 from ..errors import UsageError
 from ..results.merge import merge
-from ..results.store import Store, holds_run, read_folder
+from ..results.store import Store, contents, new_folder, read_folder
 from ..results.summary import PASSED
 from ..triage.summary import GroupedSummary
 
@@ -29,21 +27,18 @@ def execute(arguments: argparse.Namespace) -> int:
     gc.disable()
     try:
         if arguments.out is None and len(arguments.folders) == 1:
-            _write(
-                summary := GroupedSummary(*read_folder(arguments.folders[0]), whole=True),
-                arguments.folders[0],
-            )
+            summary = GroupedSummary(*read_folder(arguments.folders[0]), whole=True)
+            _write(summary, arguments.folders[0])
             # `difftest report shards/*` must not pass because only one shard arrived.
             return summary.verdict[0] if summary.missing_shards else PASSED
-        default = Path("reports", f"merged-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
-        return _merge(arguments.folders, arguments.out or default)
+        return _merge(arguments.folders, arguments.out or new_folder("merged-"))
     finally:
         gc.freeze()
         gc.enable()
 
 
 def _merge(folders: list[Path], out: Path) -> int:
-    if holds_run(out):
+    if contents(out):
         raise UsageError(
             f"--out {out} holds a run or a report, and a merge replaces nothing. Name a new folder."
         )

@@ -3,20 +3,15 @@
 import argparse
 import os
 from contextlib import closing
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..adapter.registry import Spec, resolve
 from ..errors import UsageError
 from ..flags import OPTIONS
+from ..results.store import new_folder
 from ..results.summary import NOTHING_CHECKED
-from ..runner.process import Limits
 from ..spec.case import Case
 from ..spec.files import file_mode
-
-if TYPE_CHECKING:
-    from ..triage.shrink.runner import StepRunner
 
 _BUDGET = 300.0
 _TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -40,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from ..runner.planning import read_limits, read_seconds
     from ..triage.shrink.job import Job, say
     from ..triage.shrink.origin import choose
     from ..triage.shrink.rerun import find_sanitizer
@@ -48,7 +44,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..triage.shrink.suite_file import add_case
 
     folder, case, impl = _targets(arguments)
-    budget = _seconds("--budget", arguments.budget, _BUDGET)
+    budget = read_seconds("--budget", arguments.budget, _BUDGET)
     stored = choose(folder, case, impl) if folder else None
     if stored:
         case, spec, run = Case.parse(stored.result.case), stored.spec, stored.run.origin(stored.result.impl)
@@ -68,13 +64,10 @@ def execute(arguments: argparse.Namespace) -> int:
         spec = _one(impl)
 
     # Bad input is refused now, and not after minutes of searching.
-    limits = Limits(
-        _seconds("--timeout", arguments.timeout, Limits.run),
-        _seconds("--compile-timeout", arguments.compile_timeout, Limits.compile),
-    )
+    limits = read_limits(arguments.timeout, arguments.compile_timeout)
     if arguments.compile_only and arguments.device == "cuda":
         raise UsageError("--compile-only uses no GPU. Leave --device out.")
-    out = arguments.out or Path("reports", f"shrink-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+    out = arguments.out or new_folder("shrink-")
     _check_writable(out)
     check_folder(out, overwrite=arguments.overwrite)
     if arguments.add_to:
@@ -85,7 +78,6 @@ def execute(arguments: argparse.Namespace) -> int:
     with closing(
         StepRunner(spec, device, limits, arguments.delay_seed or 0, arguments.compile_only)
     ) as runner:
-        _check_machine(runner, arguments, out)
         return Job(runner, case, stored, budget, out, arguments.overwrite, arguments.add_to, sanitizer).run()
 
 
@@ -110,28 +102,8 @@ def _one(argument: str) -> Spec:
     return spec
 
 
-def _seconds(flag: str, value: float | None, default: float) -> float:
-    if value is not None and not 0 < value < 1e9:
-        raise UsageError(f"{flag} {value:g}: use a positive number of seconds.")
-    return value or default
-
-
 def _check_writable(out: Path) -> None:
     file_mode(out)
     folder = next(path for path in (out, *out.absolute().parents) if os.path.exists(path))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise UsageError(f"--out {out} cannot be written. Name a folder that you can write to.")
-
-
-def _check_machine(runner: "StepRunner", arguments: argparse.Namespace, out: Path) -> None:
-    from ..triage.shrink.script import NAME
-
-    info = runner.subject.info
-    if info.unavailable:
-        raise UsageError(f"{info.name} cannot run here: {info.unavailable}")
-    if arguments.delay_seed and info.mode != "emulated":
-        raise UsageError(f"--delay-seed acts on emulated kernels, and {info.name} is not one. Leave it out.")
-    if arguments.sanitize and runner.device != "cuda":
-        raise UsageError("--sanitize checks CUDA kernels, and this is a run on the CPU. Leave it out.")
-    if os.path.realpath(out / NAME) in map(os.path.realpath, runner.subject.files):
-        raise UsageError(f"{out / NAME} is part of the kernel. Name another --out.")

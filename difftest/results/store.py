@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ..spec.files import file_mode
 from .records import FORMAT, Result, Run
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
+REPORTS = Path("reports")
 _WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
 _decode = msgspec.json.Decoder(Result).decode
@@ -38,8 +40,9 @@ def contents(folder: Path) -> Contents:
     return {name: (file.st_size, file.st_mtime_ns) for name, file in files.items() if file.st_size}
 
 
-def holds_run(folder: Path) -> bool:
-    return bool(contents(folder))
+def new_folder(prefix: str = "") -> Path:
+    """Return the default of `--out`."""
+    return REPORTS / f"{prefix}{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
 
 
 def _regular(path: Path) -> Path:

@@ -25,8 +25,6 @@ from .process import Limits
 from .request import Request
 from .resume import check_resumable
 
-_REPORTS = Path("reports")
-
 Earlier = tuple[Run, list[Result]]
 
 
@@ -132,10 +130,10 @@ def _folder(request: Request) -> Path:
     if request.out is not None:
         return Path(request.out)
     if not request.resume:
-        return _REPORTS / f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
-    if runs := sorted(_REPORTS.glob(f"[0-9]*/{store.RUN}")):
+        return store.new_folder()
+    if runs := sorted(store.REPORTS.glob(f"[0-9]*/{store.RUN}")):
         return runs[-1].parent
-    raise UsageError(f"--resume: there is no run in {_REPORTS}/. Name its folder with --out.")
+    raise UsageError(f"--resume: there is no run in {store.REPORTS}/. Name its folder with --out.")
 
 
 def _as_before(request: Request, run: Run) -> Request:
@@ -210,12 +208,12 @@ def likely_kernel(case: Case) -> tuple[object, ...]:
 
 def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:
     return Limits(
-        _seconds("--timeout", timeout, Limits.run),
-        _seconds("--compile-timeout", compile_timeout, Limits.compile),
+        read_seconds("--timeout", timeout, Limits.run),
+        read_seconds("--compile-timeout", compile_timeout, Limits.compile),
     )
 
 
-def _seconds(flag: str, value: float | None, default: float) -> float:
+def read_seconds(flag: str, value: float | None, default: float) -> float:
     if value is not None and not 0 < value < 1e9:
         raise UsageError(f"{flag} {value:g}: use a positive number of seconds.")
     return value or default

@@ -21,7 +21,7 @@ from difftest.adapter.registry import resolve
 from difftest.cli import main
 from difftest.errors import UsageError
 from difftest.results.known_failures import read_ledger
-from difftest.results.store import holds_run
+from difftest.results.store import contents
 from difftest.spec import files, suite
 from difftest.spec.suite import load_suite
 
@@ -164,7 +164,7 @@ def test_a_bad_argument_is_refused(refusal, words, message):
 
 def test_a_folder_name_that_is_too_long_is_refused_before_any_work():
     with pytest.raises(UsageError, match="too long"):
-        holds_run(Path("new", LONG))
+        contents(Path("new", LONG))
     with pytest.raises(ValueError, match="too long"), capture(f"new/{LONG}"):
         pytest.fail("the model ran")
 

@@ -1,5 +1,6 @@
 """One `difftest shrink`, from the first run of the kernel to the files that it leaves."""
 
+import os
 import shlex
 import time
 from dataclasses import dataclass
@@ -51,9 +52,11 @@ class Job:
 
     def run(self) -> int:
         """Returns the exit code."""
+        self._check_machine()
         runner, started = self.runner, time.monotonic()
         say(f"Running {runner.subject.info.label} on {self.case.id}")
-        self._check_same_kernel()
+        if self._changed():
+            say(f"The source or version of {runner.subject.info.name} has changed since the run.")
         start, rate = reproduce(runner, self.case, self.stored, self.budget / 10, say)
         if start.result.status not in FAILING:
             self._nothing_to_shrink(start, rate)
@@ -85,9 +88,18 @@ class Job:
         written, verified = self._verify(written, search)
         return PASSED if self._sanitize(written) and added and verified else FAILED
 
-    def _check_same_kernel(self) -> None:
-        if self._changed():
-            say(f"The source or version of {self.runner.subject.info.name} has changed since the run.")
+    def _check_machine(self) -> None:
+        runner, info, path = self.runner, self.runner.subject.info, self.out / script.NAME
+        if info.unavailable:
+            raise UsageError(f"{info.name} cannot run here: {info.unavailable}")
+        if runner.delay_seed and info.mode != "emulated":
+            raise UsageError(
+                f"--delay-seed acts on emulated kernels, and {info.name} is not one. Leave it out."
+            )
+        if self.sanitizer and runner.device != "cuda":
+            raise UsageError("--sanitize checks CUDA kernels, and this is a run on the CPU. Leave it out.")
+        if os.path.realpath(path) in map(os.path.realpath, runner.subject.files):
+            raise UsageError(f"{path} is part of the kernel. Name another --out.")
 
     def _changed(self) -> bool:
         new = self.runner.subject.info
