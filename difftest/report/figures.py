@@ -2,14 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
 from ..triage.summary import GroupedSummary
-
-_UNCHECKED = ("unsupported", "inconclusive", "compiled")
 
 
 class PassRatios(NamedTuple):
@@ -104,7 +101,8 @@ class Reason(NamedTuple):
     example: str
 
 
-def _reasons(summary: GroupedSummary, statuses: tuple[str, ...]) -> Iterator[Reason]:
+def reasons(summary: GroupedSummary, *statuses: str) -> list[Reason]:
+    """Return why results have these statuses, commonest first."""
     counts: Counter[tuple[str, str, str]] = Counter()
     examples: dict[tuple[str, str, str], str] = {}
     for result in summary.results:
@@ -112,13 +110,4 @@ def _reasons(summary: GroupedSummary, statuses: tuple[str, ...]) -> Iterator[Rea
             key = result.impl, result.status, result.reason
             counts[key] += 1
             examples.setdefault(key, result.case)
-    return (Reason(*key, count, examples[key]) for key, count in counts.most_common())
-
-
-def skipped(summary: GroupedSummary) -> list[Reason]:
-    """Why results were not checked, commonest first."""
-    return list(_reasons(summary, _UNCHECKED))
-
-
-def known(summary: GroupedSummary) -> list[Reason]:
-    return list(_reasons(summary, ("known",)))
+    return [Reason(*key, count, examples[key]) for key, count in counts.most_common()]

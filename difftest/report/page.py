@@ -20,10 +20,10 @@ def write_page(summary: GroupedSummary, folder: Path) -> None:
         pass_ratios=figures.pass_ratios(summary),
         spreads=figures.error_by_tiles(summary),
         pairs=figures.pairs(summary),
-        skipped=figures.skipped(summary),
+        skipped=figures.reasons(summary, "unsupported", "inconclusive", "compiled"),
         not_checked=list(caveats.not_checked(summary)),
         warnings=list(caveats.warnings(summary)),
-        known=figures.known(summary),
+        known=figures.reasons(summary, "known"),
         payload=pack(summary),
     )
     write_atomically(folder / REPORT, page)

@@ -15,17 +15,13 @@ from ..text import clip, plural, printable
 from . import text
 
 _HERE = Path(__file__).parent
+JINJA: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
 
 
 def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, **context: Any) -> str:
     """`template` is in `folder`, and extends base.html. It needs `scripts` besides cards.js."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, _HERE]),
-        autoescape=True,
-        finalize=_inert,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        loader=jinja2.FileSystemLoader([folder, _HERE]), autoescape=True, finalize=_inert, **JINJA
     )
     environment.globals.update(
         text=text, clip=clip, printable=printable, plural=plural, replay=replay_command, shrink=shrink_command

@@ -71,20 +71,14 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
     for info in impls:
         reasons = [f"{reason} ({count:,})" for (name, reason), count in unsupported if name == info.name]
         if info.named and reasons:
-            yield (
-                f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' if reasons[12:] else ''}",
-                "yellow",
-            )
+            yield f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
     for (name, reason), count in summary.fixed.items():
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
     yield from ((f"not checked: {text}", "yellow") for text in caveats.not_checked(summary))
     yield from ((text, "yellow") for text in caveats.warnings(summary))
     if noted := [result for result in summary.results if result.notes]:
         example = f"{noted[0].impl} on {noted[0].case}: {noted[0].notes[0]}"
-        yield (
-            f"{plural(len(noted), 'result')} ran more than once; {example}",
-            "yellow",
-        )
+        yield f"{plural(len(noted), 'result')} ran more than once; {example}", "yellow"
 
 
 def _groups(summary: GroupedSummary) -> Iterator[Line]:

@@ -4,21 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from .records import FAILING, ImplInfo, Result, Run
+from .records import FAILING, UNCHECKED, ImplInfo, Result, Run
 
 # Of two results for one case and implementation, the earlier here is kept.
-_PRECEDENCE = (
-    "crash",
-    "timeout",
-    "fail",
-    "error",
-    "known",
-    "pass",
-    "inconclusive",
-    "compiled",
-    "unsupported",
-)
-_RANK = {status: rank for rank, status in enumerate((*_PRECEDENCE, "unavailable"))}
+_PRECEDENCE = ("crash", "timeout", "fail", "error", "known", "pass", *UNCHECKED)
 _FLAKY = "the same case passed in another of the merged runs"
 
 Identity = tuple[object, ...]
@@ -29,7 +18,7 @@ def worst_results(results: Iterable[Result]) -> dict[tuple[str, str], Result]:
     kept: dict[tuple[str, str], Result] = {}
     for result in results:
         if (other := kept.setdefault((result.case, result.impl), result)) is not result:
-            worse, better = sorted((other, result), key=lambda each: _RANK[each.status])
+            worse, better = sorted((other, result), key=lambda each: _PRECEDENCE.index(each.status))
             if worse.status in FAILING and better.status == "pass" and _FLAKY not in worse.notes:
                 worse = replace(worse, notes=[*worse.notes, _FLAKY])
             kept[result.case, result.impl] = worse

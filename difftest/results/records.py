@@ -12,8 +12,8 @@ from .failures import Failure
 FORMAT = 1
 
 FAILING = ("fail", "error", "crash", "timeout")
-STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported", "unavailable")
-
+UNCHECKED = ("inconclusive", "compiled", "unsupported", "unavailable")
+STATUSES = ("pass", *FAILING, "known", *UNCHECKED)
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Size = Annotated[float, Meta(ge=0, lt=1.7e308)]

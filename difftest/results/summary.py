@@ -129,11 +129,8 @@ class Summary:
         ran = {case for run in self.drawing for case in run.cases}
         return Reach(len(ran & own), len(own), len(ran - own))
 
-    def checked(self, impl: str) -> int:
-        return self._checked[impl]
-
     @cached_property
-    def _checked(self) -> Counter[str]:
+    def checked(self) -> Counter[str]:
         return Counter(result.impl for result in self.results if result.checked)
 
     @cached_property
@@ -157,7 +154,7 @@ class Summary:
     def verdict(self) -> tuple[int, str]:
         """The exit code, and a sentence."""
         named = [info for info in self.run.impls if info.named]
-        checked = sum(map(self.checked, self.counts))
+        checked = self.checked.total()
         gaps = [plural(self.missing, "result")] * bool(self.missing) + self.missing_shards
         unfinished = f"{' and '.join(gaps)} missing"
         if self.failures:
@@ -179,13 +176,13 @@ class Summary:
             if idle := [info.name for info in named if info.name not in built] or ["anything"] * (not built):
                 return NOTHING_CHECKED, f"NOTHING COMPILED for {', '.join(idle)}"
             return PASSED, f"COMPILED ONLY: {', '.join(built)} built; no number was checked"
-        if idle := [info.label for info in named if not self.checked(info.name)]:
+        if idle := [info.label for info in named if not self.checked[info.name]]:
             return NOTHING_CHECKED, f"NOTHING CHECKED for {', '.join(idle)}"
         if not checked:
             return NOTHING_CHECKED, "NOTHING CHECKED"
         known = sum(result.checked for result in self.results if result.status == "known")
         tail = f", of which {plural(known, 'known failure')}" if known else ""
-        if emulated := sum(self.checked(info.name) for info in self.run.impls if info.mode == "emulated"):
+        if emulated := sum(self.checked[info.name] for info in self.run.impls if info.mode == "emulated"):
             tail += f" ({emulated:,} emulated)"
         if self.reach.reached < self.reach.own:
             tail += f"; time ran out after {self.reach.reached:,} of the suite's {self.reach.own:,} cases"

@@ -77,10 +77,8 @@ class Worker:
 
     def output(self) -> str:
         """The end of what it printed during the last request."""
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), _OUTPUT_BYTES, max(0, size - _OUTPUT_BYTES)).decode(
-            errors="replace"
-        )
+        start = max(0, os.fstat(self._log.fileno()).st_size - _OUTPUT_BYTES)
+        return os.pread(self._log.fileno(), _OUTPUT_BYTES, start).decode(errors="replace")
 
     def kill(self) -> None:
         """Any thread may call this. The one that asks then finds the worker lost."""
@@ -144,15 +142,18 @@ class Worker:
 
     def _cause_of_death(self) -> Failure:
         try:
-            code = self._process.wait(30)
+            return exit_failure(self._process.wait(30))
         except subprocess.TimeoutExpired:
             return Failure(Code.PIPE_CLOSED)
-        if code >= 0:
-            return Failure(Code.EXITED, data={"status": code})
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return Failure(
-            Code.KILLED, data={"signal": name, "hint": "perhaps for lack of memory" * (name == "SIGKILL")}
-        )
+
+
+def exit_failure(code: int) -> Failure:
+    """Return the failure of a process that ended with this return code."""
+    if code >= 0:
+        return Failure(Code.EXITED, data={"status": code})
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = "perhaps for lack of memory" * (name == "SIGKILL")
+    return Failure(Code.KILLED, data={"signal": name, "hint": hint})
 
 
 class Workers:

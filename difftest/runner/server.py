@@ -160,11 +160,7 @@ class Server:
         place, parsed = torch.device(device), Case.parse(case)
         try:
             if (case, name) not in self._stopwatches:
-                call = Call(
-                    self._impl(name, place, **source),
-                    parsed,
-                    generate(parsed, place),
-                )
+                call = Call(self._impl(name, place, **source), parsed, generate(parsed, place))
                 self._stopwatches[case, name] = Stopwatch(call, place, self._monitor)
             milliseconds = self._stopwatches[case, name].round()
         except BaseException as error:
@@ -225,13 +221,9 @@ class Server:
         return impl
 
 
-def _is_buildable(impl: Implementation) -> bool:
-    arch = impl.declared.arch
-    return bool(arch and (arch != "native" or named_target()))
-
-
 def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: bool) -> None:
-    buildable = _is_buildable(impl)
+    arch = impl.declared.arch
+    buildable = arch and (arch != "native" or named_target())
     if compile_only and not buildable:
         raise Unavailable('--compile-only builds only what declares arch="sm_100a" or "sm_90a"')
     # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.

@@ -101,10 +101,8 @@ def _worse(base: Result, head: Result) -> bool:
     if base.status == "fail" or base.failed_checks:
         return True
     before, now = (result.known_as or result.status for result in (base, head))
-    if "known" in (
-        before,
-        now,
-    ):  # The first release did not store whether it was an error, a crash or a hang.
+    # The first release did not store whether it was an error, a crash or a hang.
+    if "known" in (before, now):
         return re.sub(r"\d+", "", headline(base)) != re.sub(r"\d+", "", headline(head))
     return now not in (before, "error")
 

@@ -167,17 +167,8 @@ class _Comparer:
                 text = f"{what} grew by {growth.ratio - 1:,.0%} inside the bound, and {allowed}% is allowed"
                 detail = "the head declares `numerics`, and the gate measures from the exact reference"
                 command = replay_command(self._head, self._new[impl][growth.cases[0]])
-                self._found.findings.append(
-                    Finding(
-                        kinds.LESS_ACCURATE,
-                        impl,
-                        text,
-                        growth.cases,
-                        detail * growth.declared,
-                        growth.when,
-                        command,
-                    )
-                )
+                finding = Finding(kinds.LESS_ACCURATE, impl, text, growth.cases, detail * growth.declared)
+                self._found.findings.append(replace(finding, when=growth.when, command=command))
         return accuracy.overall(samples[accuracy.OUT])
 
     def _bits(self, impl: str, pairs: Sequence[Pair]) -> None:

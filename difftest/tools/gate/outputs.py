@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import jinja2
 
-from ...report.render import render
+from ...report.render import JINJA, render
 from ...results.store import write_atomically
 from ...text import clip, plural, printable
 from .findings import BLOCKING, NEW_FAILURE, OLD_FAILURE, Comparison, Finding
@@ -29,12 +29,7 @@ def write_outputs(comparison: Comparison, folder: Path) -> None:
 
 def markdown(comparison: Comparison) -> str:
     """Text that is not ours goes only in code, where nothing is a link, a mention or markup."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), **JINJA)
     environment.filters.update(code=_code, cell=_cell, fenced=_fenced, wrapped=_wrapped)
     template = environment.get_template("gate.md.jinja")
     for most in (20, 10, 5, 2, 1):

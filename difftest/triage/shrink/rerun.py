@@ -17,6 +17,7 @@ from ...emulation.faults import KernelFault
 from ...errors import UsageError
 from ...results.failures import Code, Failure
 from ...results.records import Result
+from ...runner.process import exit_failure
 from .script import LAST_CALL, OUTCOME
 
 _SANITIZER = "compute-sanitizer"
@@ -85,12 +86,7 @@ def _failures(code: int | None, output: str) -> list[Failure]:
     """Returns what the script reported, or else how its process ended."""
     if outcome := _OUTCOME.search(output):
         return [Failure(**each) for each in json.loads(outcome[1])]
-    if code is None or _HANG.search(output):
-        return [Failure(Code.HUNG)]
-    if code >= 0:
-        return [Failure(Code.EXITED, data={"status": code})]
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return [Failure(Code.KILLED, data={"signal": name})]
+    return [Failure(Code.HUNG) if code is None or _HANG.search(output) else exit_failure(code)]
 
 
 def _kind(failure: Failure) -> tuple[object, ...]:

@@ -153,19 +153,15 @@ class _Writer:
         limits, hang = self._runner.limits, self._result.status == "timeout"
         return math.ceil(limits.run + (self._runner.longest_run if hang else limits.compile))
 
-    def _text(self, template: str, run: str, **context: Any) -> bytes | None:
+    def _text(self, kind: str, run: str, **context: Any) -> bytes | None:
         """Returns the script, with as much of its header as fits, or None if too little does."""
-        runner, rate = self._runner, self._rate
-        body = (
-            _templates()
-            .get_template(f"{template}.py.jinja")
-            .render(
-                device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
-                delay_seed=runner.delay_seed,
-                attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
-                crashes=self._result.status == "crash",
-                **context,
-            )
+        runner, rate, template = self._runner, self._rate, _templates().get_template(f"{kind}.py.jinja")
+        body = template.render(
+            device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
+            delay_seed=runner.delay_seed,
+            attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
+            crashes=self._result.status == "crash",
+            **context,
         )
         seen, *details = (self._result.diagnosis or "it passed").splitlines()[:8]
         versions = {name: runner.subjects[name].info.version for name in self._variables} | runner.environment
