@@ -99,9 +99,9 @@ class ForkServer:
         return None
 
     @classmethod
-    def start(cls, environment: Mapping[str, str] | None = None) -> Self:
+    def start(cls) -> Self:
         """A new one, unless a parent process shares its own."""
-        return cls.at(os.environ.get(SHARED, "").replace("@", "\0", 1)) or cls(environment)
+        return cls.at(os.environ.get(SHARED, "").replace("@", "\0", 1)) or cls()
 
     def fork(
         self, descriptors: Sequence[int], log: IO[bytes], timeout: float, environment: Mapping[str, str]
@@ -109,17 +109,15 @@ class ForkServer:
         """A new worker, or None if the server has died. A worker that is started directly then shows why."""
         status_pipe, theirs = os.pipe()
         try:
-            try:
-                with tempfile.TemporaryFile("w+") as state:
-                    json.dump([{**os.environ, **environment}, list(map(str, sys.path)), os.getcwd()], state)
-                    state.seek(0)
-                    sent = [theirs, log.fileno(), state.fileno(), *descriptors]
-                    socket.send_fds(self._requests, [b"."], sent)
-            finally:
-                os.close(theirs)
+            with tempfile.TemporaryFile("w+") as state:
+                json.dump([{**os.environ, **environment}, list(map(str, sys.path)), os.getcwd()], state)
+                state.seek(0)
+                socket.send_fds(self._requests, [b"."], [theirs, log.fileno(), state.fileno(), *descriptors])
         except OSError:
             os.close(status_pipe)
             return None
+        finally:
+            os.close(theirs)
         try:
             return Fork(status_pipe, timeout)
         except ChildProcessError:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..results.failures import Code, Failure
@@ -35,14 +35,8 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    def __init__(
-        self,
-        limits: Limits,
-        environment: Mapping[str, str],
-        fork_server: ForkServer | None = None,
-        interactive: bool = False,
-    ) -> None:
-        self.limits = limits
+    def __init__(self, pool: "Workers") -> None:
+        self._pool = pool
         self._parent = os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else None
         self.name = secrets.token_hex(4)  # Process ids repeat, across machines and resumed runs.
         self.longest_call = 0.0  # seconds, of the calls that returned
@@ -51,8 +45,9 @@ class Worker:
         self._replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
         theirs = (requests, replies, lifeline)
-        forked = fork_server.fork(theirs, self._log, limits.compile, environment) if fork_server else None
-        if interactive:
+        server, environment = pool.fork_server, pool.environment
+        forked = server.fork(theirs, self._log, pool.limits.compile, environment) if server else None
+        if pool.interactive:
             self._process = forked or boot(theirs, None, {**environment, INTERACTIVE: "1"})
         else:
             self._process = forked or boot(theirs, self._log, environment)
@@ -123,7 +118,7 @@ class Worker:
                     compiling, where = message["compiling"], message["where"]
             if messages is None or (ended and not messages):
                 raise WorkerLost("crash", stage, self._cause_of_death(), self.output())
-            if spent[clock] > (limit := getattr(self.limits, clock)):
+            if spent[clock] > (limit := getattr(self._pool.limits, clock)):
                 flag = "--timeout" if clock == "run" else "--compile-timeout"
                 data = {"seconds": limit, "flag": flag, "place": where}
                 failure = Failure(Code.COMPILE_TIMEOUT if compiling else Code.HUNG, data=data)
@@ -156,23 +151,19 @@ def exit_failure(code: int) -> Failure:
     return Failure(Code.KILLED, data={"signal": name, "hint": hint})
 
 
+@dataclass
 class Workers:
     """A worker for each value of `Spec.process`. One is started when it is first needed, or has been lost."""
 
-    def __init__(
-        self,
-        limits: Limits,
-        environment: Mapping[str, str],
-        fork_server: ForkServer | None = None,
-        interactive: bool = False,
-    ) -> None:
-        self.limits, self._arguments = limits, (environment, fork_server, interactive)
-        self.started: dict[str, Worker] = {}
+    limits: Limits
+    environment: Mapping[str, str]
+    fork_server: ForkServer | None = None
+    interactive: bool = False
+    started: dict[str, Worker] = field(default_factory=dict)
 
     def __getitem__(self, process: str) -> Worker:
         if process not in self.started or self.started[process].closed:
-            self.started[process] = Worker(self.limits, *self._arguments)
-        self.started[process].limits = self.limits
+            self.started[process] = Worker(self)
         return self.started[process]
 
     def close(self) -> None:

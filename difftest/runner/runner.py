@@ -62,11 +62,9 @@ class Runner:
     def _start(self, slot: WorkerSlot, gpu_free: list[int]) -> Discovery:
         plan, (environment, lock) = self.plan, slot.share(gpu_free)
         workers = Workers(plan.limits, environment | self._environment, self.fork_server, plan.interactive)
-        self.supervisor = Supervisor(workers, plan.run.device, lock, plan.run.delay_seed, plan.tensors_folder)
+        self.supervisor = Supervisor(workers, plan, lock)
         self._stack.callback(self.supervisor.close)
-        found = describe_machine(workers, plan.run.device or None)
-        self.supervisor.device = found.device
-        return found
+        return describe_machine(workers, plan.run.device or None)
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
         """Emit each subject's result, as soon as it is known."""

@@ -11,6 +11,7 @@ from .. import cache
 from ..results.records import FAILING, Result
 from ..spec.case import Case
 from .discovery import Subject
+from .plan import Plan
 from .process import WorkerLost, Workers
 from .sharing import DeviceLock
 
@@ -20,16 +21,8 @@ _LONGEST_STEM = 200  # characters, which leaves room in a file's name
 class Supervisor:
     """Sends cases to workers, and replaces those that die. `lock` is given when others share the GPU."""
 
-    def __init__(
-        self,
-        workers: Workers,
-        device: str,
-        lock: DeviceLock | None = None,
-        delay_seed: int = 0,
-        tensors_folder: str | None = None,
-    ) -> None:
-        self.workers, self.device, self._lock, self._delay_seed = workers, device, lock, delay_seed
-        self._workers, self._tensors_folder = workers.started, tensors_folder
+    def __init__(self, workers: Workers, plan: Plan, lock: DeviceLock | None = None) -> None:
+        self.workers, self._workers, self._plan, self._lock = workers, workers.started, plan, lock
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
         """Emit one result for each subject, as soon as it is known."""
@@ -58,11 +51,6 @@ class Supervisor:
             self._workers[subject.spec.process].close()
         return Result.from_json(reply["result"]) if "result" in reply else reply
 
-    @property
-    def longest_call(self) -> float:
-        """In the current workers, of the calls that returned, without their compiling."""
-        return max((worker.longest_call for worker in self._workers.values()), default=0.0)
-
     def close(self) -> None:
         self.workers.close()
 
@@ -76,17 +64,10 @@ class Supervisor:
                     worker.ask("release_inputs")
 
     def _ask(self, method: str, case: Case, subject: Subject, **more: Any) -> dict[str, Any] | WorkerLost:
-        info, worker = subject.info, self.workers[subject.spec.process]
+        run, worker = self._plan.run, self.workers[subject.spec.process]
+        more |= {"name": subject.info.name, "device": run.device, "delay_seed": run.delay_seed}
         try:
-            return worker.ask(
-                method,
-                case=case.id,
-                name=info.name,
-                device=self.device,
-                delay_seed=self._delay_seed,
-                **subject.source,
-                **more,
-            )
+            return worker.ask(method, case=case.id, **subject.source, **more)
         except WorkerLost as lost:
             return lost
 
@@ -121,11 +102,11 @@ class Supervisor:
         return result, reply.get("out_of_memory", False)
 
     def _tensors_file(self, case: Case, name: str) -> str | None:
-        if self._tensors_folder is None:
+        if self._plan.tensors_folder is None:
             return None
         stem = quote(f"{name}-{case.id}", safe="+")
         stem = stem if len(stem) <= _LONGEST_STEM else f"{stem[: _LONGEST_STEM - 33]}-{cache.key(stem)}"
-        return f"{self._tensors_folder}/{stem}.safetensors"
+        return f"{self._plan.tensors_folder}/{stem}.safetensors"
 
     def _retry_in_new_worker(self, case: Case, subject: Subject, cause: str) -> tuple[Result, bool]:
         """The worker failed before this kernel ran, so the damage is from an earlier call or from outside."""

@@ -88,14 +88,16 @@ def test_compiling_has_a_limit_of_its_own(project):
 def load(argument):
     plan = Plan.of(resolve([argument]), "cpu", Limits())
     Runner(plan).close()
-    return plan.subjects
+    return plan
 
 
 def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
     limits, lock, emitted = Limits(run=2), DeviceLock(project / "gpu.lock"), []
-    subjects = load(f"{KERNELS}/unruly.py:hangs_once")
-    supervisor = Supervisor(Workers(limits, {}), "cpu", lock)
-    thread = threading.Thread(target=supervisor.run, args=(Case.parse(UNLUCKY), subjects, emitted.append))
+    plan = load(f"{KERNELS}/unruly.py:hangs_once")
+    supervisor = Supervisor(Workers(limits, {}), plan, lock)
+    thread = threading.Thread(
+        target=supervisor.run, args=(Case.parse(UNLUCKY), plan.subjects, emitted.append)
+    )
     with lock.hold(alone=False):
         thread.start()
         wait_until(Path("hung").exists)
@@ -108,11 +110,11 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
 
 
 def test_a_worker_that_dies_between_cases_blames_no_kernel(project):
-    subjects, emitted = load("fp32"), []
-    supervisor = Supervisor(Workers(Limits(), {}), "cpu")
-    supervisor.run(Case.parse(LUCKY), subjects, emitted.append)
+    plan, emitted = load("fp32"), []
+    supervisor = Supervisor(Workers(Limits(), {}), plan)
+    supervisor.run(Case.parse(LUCKY), plan.subjects, emitted.append)
     supervisor._workers[""]._process.kill()
-    supervisor.run(Case.parse(LATER), subjects, emitted.append)
+    supervisor.run(Case.parse(LATER), plan.subjects, emitted.append)
     supervisor.close()
     assert [result.status for result in emitted] == ["pass", "pass"]
     assert "a new worker was started" in emitted[1].notes[0]

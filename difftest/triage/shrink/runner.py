@@ -1,6 +1,7 @@
 """Running a sequence of calls in one supervised process."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from ...adapter.registry import Spec
 from ...errors import UsageError
 from ...results.records import Result
 from ...runner.plan import Plan
-from ...runner.process import Limits, Worker, WorkerLost
+from ...runner.process import Limits, WorkerLost, Workers
 from ...runner.runner import Runner
 from ...spec.case import Case
 
@@ -38,26 +39,26 @@ class StepRunner:
         self._runner.restart()
         self.device, self.environment, self.subject = plan.run.device, plan.run.environment, plan.subjects[0]
         self.subjects = {self.subject.info.name: self.subject}
-        self._supervisor, self._fork_server = self._runner.supervisor, self._runner.fork_server
 
     def admit(self, specs: Mapping[str, Spec]) -> None:
         """Add the other implementations of a history to `subjects`, if they can run here."""
         process = self.subject.spec.process
         wanted = [replace(spec, name=name, named=False, process=process) for name, spec in specs.items()]
         plan = Plan.of(wanted, self.device, self.limits, compile_only=self._compile_only)
-        Runner(plan, self._fork_server).close()
+        Runner(plan, self._runner.fork_server).close()
         self.subjects |= {each.info.name: each for each in plan.subjects if not each.info.unavailable}
 
     def run(self, steps: Steps, *, fresh: bool, timeout: float) -> Result:
         """The last step's result. Unless `fresh`, the process may have served earlier runs."""
         self.runs += 1
         if fresh:
-            self._supervisor.close()
-        self._supervisor.workers.limits = replace(self.limits, run=timeout)
+            self._runner.restart()
+        workers = self._runner.supervisor.workers
+        workers.limits = replace(self.limits, run=timeout)
         results: list[Result] = []
         for step in steps:
             self._runner.run(step.case, [self.subjects[step.impl]], results.append)
-            self.longest_call = max(self.longest_call, self._supervisor.longest_call)
+            self.longest_call = max([self.longest_call, *(w.longest_call for w in workers.started.values())])
             self.longest_run = max(self.longest_run, results[-1].seconds or 0)
             if results[-1].process != results[0].process:
                 reason = "an earlier call ended the process"
@@ -66,16 +67,15 @@ class StepRunner:
 
     def recipe(self, impl: str, case: Case, folder: str | None) -> list[dict[str, Any]]:
         """See runner/recipe.py."""
-        self._supervisor.close()
-        worker = Worker(self.limits, {}, self._fork_server)
+        self._runner.restart()
+        spec = asdict(self.subjects[impl].spec)
         try:
-            spec = asdict(self.subjects[impl].spec)
-            return worker.ask("recipe", spec=spec, case=case.id, device=self.device, folder=folder)["calls"]
+            with closing(Workers(self.limits, {}, self._runner.fork_server)[""]) as worker:
+                reply = worker.ask("recipe", spec=spec, case=case.id, device=self.device, folder=folder)
         except WorkerLost as lost:
             last = lost.output.strip().rpartition("\n")[2]
             raise UsageError(f"{impl} no longer loads: {lost}. {last}") from None
-        finally:
-            worker.close()
+        return reply["calls"]
 
     def close(self) -> None:
         self._runner.close()
