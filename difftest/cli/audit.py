@@ -69,10 +69,8 @@ def execute(arguments: argparse.Namespace) -> int:
     print("\n".join(columns([["failed by", "of", *RULES], *rows])), end="\n\n")
     missed = {kind: [name for name in names if OURS not in failed[name]] for kind, names in kinds.items()}
     alarms = [name for name in correct if OURS in failed[name]]
-    for label, names in {
-        **{f"missed, {kind}": names for kind, names in missed.items()},
-        "false alarms": alarms,
-    }.items():
+    lists = {f"missed, {kind}": names for kind, names in missed.items()} | {"false alarms": alarms}
+    for label, names in lists.items():
         if names:
             print(textwrap.fill(f"{label}: {', '.join(names)}", 110, subsequent_indent="  "))
     count = sum(map(len, missed.values()))

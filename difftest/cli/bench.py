@@ -10,6 +10,7 @@ from ..flags import OPTIONS
 from ..results.records import Result
 from ..results.summary import NOTHING_CHECKED
 from ..spec.case import Case
+from ..text import printable
 from ..triage.summary import GroupedSummary
 
 _SHARED = ("impl", "case", "ledger", "out", "device", "timeout", "compile-timeout", "overwrite")
@@ -62,8 +63,6 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _lines(results: Sequence[Result]) -> Iterator[str]:
-    from ..text import printable
-
     best = min((result.timing["median_ms"] for result in results if result.timing), default=0)
     width = max(len(result.impl) for result in results)
     for result in results:

@@ -6,6 +6,7 @@ from ..errors import UsageError
 from ..flags import OPTIONS
 from ..results.summary import FAILED, PASSED
 from ..spec.case import Case
+from ..text import printable
 
 _PASSED_ON = ("device", "timeout", "compile-timeout", "delay-seed")
 
@@ -20,7 +21,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..text import printable
     from ..tools.gate.bisect import bisect
     from ..tools.gate.git import Repository
     from ..tools.gate.revisions import uncommitted_note

@@ -35,11 +35,5 @@ def _describe(suite: Suite) -> None:
     for topic, counts in topics.items():
         items = [f"{name} ({count:,})" for name, count in counts.items() if count] or list(counts)
         if items:
-            print(
-                textwrap.fill(
-                    printable(", ".join(items)),
-                    110,
-                    initial_indent=f"{topic:<13}",
-                    subsequent_indent=" " * 13,
-                )
-            )
+            text = printable(", ".join(items))
+            print(textwrap.fill(text, 110, initial_indent=f"{topic:<13}", subsequent_indent=" " * 13))

@@ -9,7 +9,7 @@ from ..results.store import REPORT
 from ..results.summary import PASSED, replay_command, shrink_command
 from ..text import clip, plural, printable
 from ..triage.summary import GroupedSummary
-from . import caveats
+from . import caveats, figures
 from .text import adopted, left_out, peer_lines, suspicion
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
@@ -67,9 +67,9 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
     stems = Counter(info.name.partition("@")[0] for info in impls if summary.run.parts)
     if apart := [info.name for info in impls if stems[info.name.partition("@")[0]] > 1]:
         yield f"kept apart, as their source, version, mode or machine differs: {', '.join(apart)}", "yellow"
-    unsupported = summary.reasons("unsupported").most_common()
+    unsupported = figures.reasons(summary, "unsupported")
     for info in impls:
-        reasons = [f"{reason} ({count:,})" for (name, reason), count in unsupported if name == info.name]
+        reasons = [f"{each.text} ({each.cases:,})" for each in unsupported if each.impl == info.name]
         if info.named and reasons:
             yield f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
     for (name, reason), count in summary.fixed.items():

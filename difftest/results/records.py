@@ -114,6 +114,10 @@ class Result(Record):
         return self.status in ("pass", "fail") or (self.status == "known" and bool(self.failed_checks))
 
 
+def headline(result: Result) -> str:
+    return result.diagnosis.partition("\n")[0]
+
+
 @dataclass
 class ImplInfo(Record):
     name: str

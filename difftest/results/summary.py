@@ -143,9 +143,6 @@ class Summary:
     def other_shards(self) -> bool:
         return bool(self.run.shard and int(self.run.shard.partition("/")[2]) > 1)
 
-    def reasons(self, status: str) -> Counter[tuple[str, str]]:
-        return Counter((result.impl, result.reason) for result in self.results if result.status == status)
-
     @cached_property
     def fixed(self) -> Counter[tuple[str, str]]:
         return Counter((result.impl, result.fixed) for result in self.results if result.fixed)

@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from ..results.records import FAILING, ImplInfo, Result
+from ..results.records import FAILING, ImplInfo, Result, headline
 from ..spec.case import TILE
 from .conditions import Condition, separate
 from .terms import CaseTable
@@ -55,7 +55,7 @@ class Group:
     def headline(self) -> str:
         if self.kind.detail == _ASSORTED:
             return "assorted failures, each too rare for a group of its own"
-        return self.example.diagnosis.partition("\n")[0] or self.kind.status
+        return headline(self.example) or self.kind.status
 
 
 def group_failures(

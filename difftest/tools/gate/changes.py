@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...adapter.declaration import GRADIENTS
-from ...results.records import FAILING, Result
+from ...results.records import FAILING, Result, headline
 from .accuracy import OUT, OUTPUTS, metric_prefix
 from .findings import FIXED, GAINED, LOST, NEW_FAILURE, OLD_FAILURE, WORSE, Pair
 
@@ -67,10 +67,6 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
             yield Change(LOST, "it now declares deterministic=False, so repeats are no longer compared")
         if base.timing and not head.timing and head.status == "pass":
             yield Change(LOST, "no longer timed")
-
-
-def headline(result: Result) -> str:
-    return result.diagnosis.partition("\n")[0]
 
 
 def _has_lse(result: Result) -> bool:

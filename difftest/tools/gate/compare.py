@@ -19,6 +19,8 @@ from .changes import FAILED, Change, changes
 from .comparable import match_impls, obstacles, remarks
 from .findings import Comparison, Finding, Pair, Policy, Skip, Stored, Tally, Timing
 
+_FAILURES = {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}
+
 
 def compare(base: Stored, head: Stored, policy: Policy | None = None) -> Comparison:
     """Each side is a run and its results, as `read_folder` gives them."""
@@ -148,9 +150,7 @@ class _Comparer:
             yield Finding(
                 kinds.NEW_FAILURE,
                 group.impl,
-                {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}[
-                    group.kind.status
-                ],
+                _FAILURES[group.kind.status],
                 list(dict.fromkeys(result.case for result in (example, *group.results))),
                 detail=group.headline,
                 when=str(condition) if condition.text not in ("", "true") else "",

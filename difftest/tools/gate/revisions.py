@@ -1,10 +1,11 @@
 """Runs two revisions, each with its own kernels, suites and ledgers."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...adapter.pin import CODE
 from ...errors import UsageError
@@ -42,11 +43,11 @@ class Order:
 class _Share:
     """The part of an order that one revision holds."""
 
-    impls: list[str] = field(default_factory=list)
-    suites: list[str] = field(default_factory=list)
-    ledgers: list[str] = field(default_factory=list)
-    cases: list[str] = field(default_factory=list)
-    timed: list[str] = field(default_factory=list)
+    impls: list[str]
+    suites: list[str]
+    ledgers: list[str]
+    cases: list[str]
+    timed: list[str]
 
 
 def uncommitted_note(repository: Repository) -> Iterator[str]:
@@ -77,11 +78,12 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
         shares = {side: _share(side, order, notes) for side in (base, head)}
         if not shares[head].cases:
             raise UsageError("the head has none of the suites, so it would check nothing. Restore them.")
-        impls = {side: share.impls for side, share in shares.items()}
-        ledgers = {side: share.ledgers for side, share in shares.items()}
-        timer = RevisionTimer(impls, ledgers, order.device, order.limits, stack) if order.benches else None
+        timer = RevisionTimer(order.device, order.limits, stack)
+        for side, share in shares.items():
+            if order.benches and share.impls:
+                timer.load(side, share.impls, share.ledgers)
         sweeps = _sweep(shares, shares[head].cases, order, out)
-        if timer:
+        if order.benches:
             timer.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
             for side, (run, results) in sweeps.items():
                 side.attest(run)
@@ -137,43 +139,34 @@ def _check_committed(order: Order, base: Side, head: Side) -> None:
 
 
 def _share(side: Side, order: Order, notes: list[str]) -> _Share:
-    share = _Share(impls=list(filter(None, map(side.impl, order.impls))))
-    share.cases = [Case.parse(case).id for case in order.cases]
-
-    def add_suite(name: str) -> None:
-        share.cases += [case.id for case in load_suite(name, side.cwd).cases]
-        share.suites.append(name)
-
-    def add_bench(name: str) -> None:
-        share.timed += [case.id for case in load_suite(name, side.cwd).cases]
-
-    def add_ledger(name: str) -> None:
-        read_ledger(side.cwd / name)
-        share.ledgers.append(name)
-
-    for add, names in (
-        (add_suite, map(side.suite, order.suites)),
-        (add_bench, map(side.suite, order.benches)),
-        (add_ledger, map(side.place, order.ledgers)),
-    ):
+    def readable(names: Iterable[str | None], read: Callable[[str], Any]) -> Iterator[tuple[str, Any]]:
         for name in filter(None, names):
             try:
                 with at(f"in the {side.name}"):
-                    add(name)
+                    yield name, read(name)
             except UsageError as error:
                 message = str(error).replace(f"{side.tree.root}/", "")
                 if side.name == "head":
                     raise UsageError(message) from None
                 notes.append(f"A file was left out, {message}")  # The head may be what mends it.
-    return share
+
+    def case_ids(suite: str) -> list[str]:
+        return [case.id for case in load_suite(suite, side.cwd).cases]
+
+    impls, cases = list(filter(None, map(side.impl, order.impls))), [Case.parse(x).id for x in order.cases]
+    suites = list(readable(map(side.suite, order.suites), case_ids))
+    cases += [case for _, ids in suites for case in ids]
+    timed = [case for _, ids in readable(map(side.suite, order.benches), case_ids) for case in ids]
+    ledgers = readable(map(side.place, order.ledgers), lambda name: read_ledger(side.cwd / name))
+    return _Share(impls, [name for name, _ in suites], [name for name, _ in ledgers], cases, timed)
 
 
-def _words(share: _Share, wanted: Sequence[str], order: Order, spare: Path) -> list[str]:
+def _words(share: _Share, wanted: Sequence[str], order: Order, extra: Path) -> list[str]:
     """The base also runs the cases that the head adds: if it fails them too, that is nothing new."""
     suites = list(share.suites)
     if added := sorted(set(wanted) - set(share.cases)):
-        spare.write_text(f"cases = {json.dumps(added)}\n")
-        suites.append(str(spare))
+        extra.write_text(f"cases = {json.dumps(added)}\n")
+        suites.append(str(extra))
     words = [*suites, *order.options]
     for flag, values in (("impl", share.impls), ("case", order.cases), ("ledger", share.ledgers)):
         words += [f"--{flag}={value}" for value in values]

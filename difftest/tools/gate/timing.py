@@ -19,31 +19,22 @@ from .side import Side
 
 
 class RevisionTimer:
-    def __init__(
-        self,
-        impls: Mapping[Side, Sequence[str]],
-        ledgers: Mapping[Side, Sequence[str]],
-        device: str | None,
-        limits: Limits,
-        stack: ExitStack,
-    ) -> None:
-        """Loads the kernels, so that what cannot be timed is refused before anything runs."""
+    def __init__(self, device: str | None, limits: Limits, stack: ExitStack) -> None:
+        self._device, self._limits, self._stack = device, limits, stack
         self._runners: dict[Side, Runner] = {}
-        for side, arguments in impls.items():
-            if not arguments:
-                continue
-            with chdir(side.cwd):
-                plan = Plan.of(keep_apart(resolve(arguments)), device, limits)
-            plan.ledger = [entry for name in ledgers[side] for entry in read_ledger(side.cwd / name)]
-            plan.lenient = True
-            runner = self._runners[side] = stack.enter_context(
-                closing(Runner(plan, environment=side.variables))
+
+    def load(self, side: Side, impls: Sequence[str], ledgers: Sequence[str]) -> None:
+        """Load a side's kernels, so that what cannot be timed is refused before anything runs."""
+        with chdir(side.cwd):
+            plan = Plan.of(keep_apart(resolve(impls)), self._device, self._limits)
+        plan.ledger = [entry for name in ledgers for entry in read_ledger(side.cwd / name)]
+        plan.lenient = True
+        self._runners[side] = self._stack.enter_context(closing(Runner(plan, environment=side.variables)))
+        self._runners[side].restart()  # It holds no memory while the two sides are swept.
+        for info in (info for info in plan.run.impls if info.mode and not info.unavailable):
+            raise UsageError(
+                f"--bench: {info.name} cannot be timed, since {why_not_timed(info)}. Leave --bench out."
             )
-            runner.restart()  # It holds no memory while the two sides are swept.
-            for info in (info for info in plan.run.impls if info.mode and not info.unavailable):
-                raise UsageError(
-                    f"--bench: {info.name} cannot be timed, since {why_not_timed(info)}. Leave --bench out."
-                )
 
     def run(self, cases: Mapping[Side, Sequence[str]], into: Mapping[Side, tuple[Run, list[Result]]]) -> None:
         every = list(dict.fromkeys(case for each in cases.values() for case in each))

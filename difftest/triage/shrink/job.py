@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import UsageError
-from ...results.records import FAILING, Result
+from ...results.records import FAILING, headline
 from ...results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ...spec.case import Case
 from ...text import plural, printable
@@ -27,10 +27,6 @@ _FLAKY_SCRIPT_RUNS = 3
 
 def say(text: str) -> None:
     print(printable(text), flush=True)
-
-
-def _headline(result: Result) -> str:
-    return result.diagnosis.partition("\n")[0][:400]
 
 
 class Written(NamedTuple):
@@ -61,12 +57,12 @@ class Job:
         if start.result.status not in FAILING:
             self._nothing_to_shrink(start, rate)
             return NOTHING_CHECKED
-        say(f"{start.result.status.upper()}: {_headline(start.result)}")
+        say(f"{start.result.status.upper()}: {headline(start.result)[:400]}")
         before = self.stored.result if self.stored else start.result
         if before.status in FAILING and not FailureSignature.of(before).resembles(
             FailureSignature.of(start.result)
         ):
-            say(f"That is not how it failed in the run: {_headline(before)}")
+            say(f"That is not how it failed in the run: {headline(before)[:400]}")
 
         search = Search(runner, start, rate, self.budget, lambda steps: say(f"  {label(steps)}"))
         search.run()
