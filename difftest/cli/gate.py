@@ -35,26 +35,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    with _claim(arguments) as out:
-        return _gate(arguments, out)
-
-
-def _gate(arguments: argparse.Namespace, out: Path) -> int:
     from ..text import printable
     from ..tools.gate.findings import Comparison
     from ..tools.gate.outputs import PAGE, terminal_lines, write_outputs
 
     notes: list[str] = []
-    try:
-        comparison = _compare(arguments, out, notes)
-    except UsageError as error:
-        comparison = Comparison(refusals=[str(error)])
-    except OSError as error:
-        comparison = Comparison(refusals=[f"{error.filename or 'the system'}: {error.strerror}."])
-    comparison.notes[:0] = notes
-    write_outputs(comparison, out)
-    lines = [*terminal_lines(comparison), printable(f"report: {out / PAGE}"), comparison.sentence]
-    print("\n".join(lines), flush=True)
+    with _claim(arguments) as out:
+        try:
+            comparison = _compare(arguments, out, notes)
+        except UsageError as error:
+            comparison = Comparison(refusals=[str(error)])
+        except OSError as error:
+            comparison = Comparison(refusals=[f"{error.filename or 'the system'}: {error.strerror}."])
+        comparison.notes[:0] = notes
+        write_outputs(comparison, out)
+        lines = [*terminal_lines(comparison), printable(f"report: {out / PAGE}"), comparison.sentence]
+        print("\n".join(lines), flush=True)
     if comparison.refusals:
         raise UsageError(printable("\n  ".join(comparison.refusals[:10]), lines=True))
     return comparison.code

@@ -48,12 +48,9 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
     config.pluginmanager.register(controller.workers, "difftest-workers")
     config.pluginmanager.register(controller.lost_workers, "difftest-lost-workers")
     next_case = controller.timed_cases.next_case if controller.timed_cases else None
-    return Executor(
-        config,
-        plan,
-        fork_server,
-        ControllerLink(controller.workers.own_slot, controller.accept_discovery, controller.store, next_case),
-    )
+    slot = controller.workers.own_slot
+    link = ControllerLink(slot, controller.accept_discovery, controller.store, next_case)
+    return Executor(config, plan, fork_server, link)
 
 
 def _join(config: pytest.Config) -> Executor:

@@ -14,13 +14,13 @@ from ..errors import UsageError, WriteError
 from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.failures import Code, Failure
-from ..results.records import Result
+from ..results.records import Result, Stored
 from ..results.store import Store, read_results
 from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ..runner.discovery import Discovery
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Plan
-from ..runner.planning import Earlier, check_discovered
+from ..runner.planning import check_discovered
 from ..runner.request import Request
 from ..text import plural
 from ..triage.summary import GroupedSummary
@@ -38,7 +38,7 @@ class Controller:
         request: Request,
         plan: Plan,
         folder: Path,
-        earlier: Earlier | None,
+        earlier: Stored | None,
         fork_server: ForkServer,
     ) -> None:
         self._config, self._request, self._plan, self._earlier = config, request, plan, earlier

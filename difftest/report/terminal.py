@@ -28,9 +28,8 @@ def summary_lines(summary: GroupedSummary, folder: Path) -> list[Line]:
     if summary.missing_shards or (summary.run.parts and summary.missing):
         lines.append(("to complete it: run or resume what is missing, and merge again", ""))
     elif summary.missing and not summary.drawing:
-        lines.append(
-            (f"to complete it: {shlex.join(['difftest', 'run', '--resume', f'--out={folder}'])}", "")
-        )
+        command = shlex.join(["difftest", "run", "--resume", f"--out={folder}"])
+        lines.append((f"to complete it: {command}", ""))
     lines += [(f"report: {folder / REPORT}", ""), (sentence, "bold green" if code == PASSED else "bold red")]
     return [(printable(text), style) for text, style in lines]
 
@@ -85,9 +84,8 @@ def _groups(summary: GroupedSummary) -> Iterator[Line]:
     """The worst in full, the next in a line each."""
     run, groups = summary.run, summary.groups
     for rank, group in enumerate(groups[:_GROUPS_NAMED]):
-        title = (
-            f"{group.kind.status.upper()} {run.impl(group.impl).label}, {plural(len(group.results), 'case')}"
-        )
+        label = run.impl(group.impl).label
+        title = f"{group.kind.status.upper()} {label}, {plural(len(group.results), 'case')}"
         if rank <= _GROUPS_SHOWN:
             yield "", ""
         if rank >= _GROUPS_SHOWN:

@@ -11,6 +11,7 @@ from .failures import Failure
 
 FORMAT = 1
 
+UNEXPLAINED = "unexplained"  # the cause of a wrong result that no diagnosis fits
 FAILING = ("fail", "error", "crash", "timeout")
 UNCHECKED = ("inconclusive", "compiled", "unsupported", "unavailable")
 STATUSES = ("pass", *FAILING, "known", *UNCHECKED)
@@ -177,3 +178,6 @@ class Run(Record):
 
     def impl(self, name: str) -> ImplInfo:
         return next(info for info in self.impls if info.name == name)
+
+
+Stored = tuple[Run, list[Result]]

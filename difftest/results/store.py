@@ -15,7 +15,7 @@ import msgspec
 
 from ..errors import UsageError, WriteError, explain
 from ..spec.files import file_mode
-from .records import FORMAT, Result, Run
+from .records import FORMAT, Result, Run, Stored
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
 REPORTS = Path("reports")
@@ -32,11 +32,8 @@ Contents = dict[str, tuple[int, int]]  # the size and the time of each of a run'
 
 def contents(folder: Path) -> Contents:
     file_mode(folder)
-    files = {
-        name: (folder / name).stat()
-        for name in (RUN, RESULTS, REPORT)
-        if stat.S_ISREG(file_mode(folder / name))
-    }
+    paths = (folder / name for name in (RUN, RESULTS, REPORT))
+    files = {path.name: path.stat() for path in paths if stat.S_ISREG(file_mode(path))}
     return {name: (file.st_size, file.st_mtime_ns) for name, file in files.items() if file.st_size}
 
 
@@ -110,7 +107,7 @@ def _read_line(line: bytes, number: int, path: Path) -> Result | None:
     return None
 
 
-def read_folder(folder: Path) -> tuple[Run, list[Result]]:
+def read_folder(folder: Path) -> Stored:
     """A run, and results that are known to be its own."""
     run, results = read_run(folder), read_results(folder)
     if strangers := {result.impl for result in results} - {info.name for info in run.impls}:

@@ -1,7 +1,7 @@
 """Matches known failures to the implementations and the machine of a run."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
@@ -46,11 +46,7 @@ def check_names(tables: Sequence[dict[str, Any]], subjects: Sequence[Subject], *
             continue
         meant = [other for other, each in present.items() if name in (each.spec.argument, each.spec.target)]
         meant += [other for other in sorted(valid) if _is_misspelling(name, other)]
-        if (
-            strict
-            and meant
-            and not _is_defined(name, [file for subject in subjects for file in subject.files])
-        ):
+        if strict and meant and not _is_defined(name, subjects):
             raise UsageError(
                 f"--ledger: impl = {name!r} names no implementation. Did you mean {meant[0]!r}? "
                 "If it is another kernel, move its entries to a ledger of their own."
@@ -70,10 +66,9 @@ def _is_misspelling(name: str, other: str) -> bool:
     return b.isalpha() and 4 <= len(b) <= len(a) + 1 and SequenceMatcher(None, a, b).ratio() >= 0.75
 
 
-def _is_defined(name: str, files: Collection[str]) -> bool:
+def _is_defined(name: str, subjects: Sequence[Subject]) -> bool:
     """Whether a kernel's source has a function, variable or declared name that is spelt so."""
     word = re.escape(name)
     pattern = re.compile(rf"^(def {word}\(|{word} *=)|name *= *[\"']{word}[\"']", re.MULTILINE)
-    return any(
-        pattern.search(Path(file).read_text(errors="replace")) for file in files if Path(file).is_file()
-    )
+    files = (Path(file) for subject in subjects for file in subject.files)
+    return any(pattern.search(file.read_text(errors="replace")) for file in files if file.is_file())

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..flags import read_duration
 from ..results import store
 from ..results.known_failures import read_ledger
-from ..results.records import Result, Run
+from ..results.records import Run, Stored
 from ..spec import captures
 from ..spec.case import COMPILED, Case
 from ..spec.draws import Draws, captures_of
@@ -25,10 +25,8 @@ from .process import Limits
 from .request import Request
 from .resume import check_resumable
 
-Earlier = tuple[Run, list[Result]]
 
-
-def make_plan(request: Request) -> tuple[Plan, Path, Earlier | None]:
+def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     duration = _duration(request)
     folder = _folder(request)
@@ -91,7 +89,7 @@ def make_plan(request: Request) -> tuple[Plan, Path, Earlier | None]:
     return plan, folder, earlier
 
 
-def check_discovered(plan: Plan, folder: Path, earlier: Earlier | None) -> None:
+def check_discovered(plan: Plan, folder: Path, earlier: Stored | None) -> None:
     """Make the checks that need the implementations loaded. A resumed run takes on its old description."""
     run = plan.run
     emulated = any(info.mode == "emulated" for info in run.impls)
@@ -162,7 +160,7 @@ def _as_before(request: Request, run: Run) -> Request:
     )
 
 
-def _swept(suites: list[Suite], earlier: Earlier | None) -> dict[str, str]:
+def _swept(suites: list[Suite], earlier: Stored | None) -> dict[str, str]:
     """The variants that the suites ask for, or that the suites of a resumed run did, and who asks."""
     names = [info.argument for info in earlier[0].impls if not info.named] if earlier else []
     resumed = {name: "--resume" for name in names if variants.split(name)[1]}
@@ -207,10 +205,8 @@ def likely_kernel(case: Case) -> tuple[object, ...]:
 
 
 def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:
-    return Limits(
-        read_seconds("--timeout", timeout, Limits.run),
-        read_seconds("--compile-timeout", compile_timeout, Limits.compile),
-    )
+    run = read_seconds("--timeout", timeout, Limits.run)
+    return Limits(run, read_seconds("--compile-timeout", compile_timeout, Limits.compile))
 
 
 def read_seconds(flag: str, value: float | None, default: float) -> float:

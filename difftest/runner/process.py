@@ -47,10 +47,8 @@ class Worker:
         theirs = (requests, replies, lifeline)
         server, environment = pool.fork_server, pool.environment
         forked = server.fork(theirs, self._log, pool.limits.compile, environment) if server else None
-        if pool.interactive:
-            self._process = forked or boot(theirs, None, {**environment, INTERACTIVE: "1"})
-        else:
-            self._process = forked or boot(theirs, self._log, environment)
+        log, terminal = (None, {INTERACTIVE: "1"}) if pool.interactive else (self._log, {})
+        self._process = forked or boot(theirs, log, {**environment, **terminal})
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False

@@ -52,38 +52,39 @@ class Runner:
         found = self._start(slot or WorkerSlot(), gpu_free)
         # The driver may see GPUs that this torch cannot use, or the reverse.
         if slot and bool(gpu_free) != bool(found.gpu_free):
-            self.supervisor.close()
+            self.workers.close()
             found = self._start(slot, found.gpu_free)
         found.subjects = inspect_all(
-            self.supervisor.workers, plan.specs, found.device, plan.run.compile_only, lenient=plan.lenient
+            self.workers, plan.specs, found.device, plan.run.compile_only, lenient=plan.lenient
         )
         return found
 
     def _start(self, slot: WorkerSlot, gpu_free: list[int]) -> Discovery:
         plan, (environment, lock) = self.plan, slot.share(gpu_free)
-        workers = Workers(plan.limits, environment | self._environment, self.fork_server, plan.interactive)
-        self.supervisor = Supervisor(workers, plan, lock)
-        self._stack.callback(self.supervisor.close)
-        return describe_machine(workers, plan.run.device or None)
+        environment |= self._environment
+        self.workers = Workers(plan.limits, environment, self.fork_server, plan.interactive)
+        self._stack.callback(self.workers.close)
+        self._supervisor = Supervisor(self.workers, plan, lock)
+        return describe_machine(self.workers, plan.run.device or None)
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
         """Emit each subject's result, as soon as it is known."""
         modes = {subject.info.name: subject.info.mode for subject in subjects}
-        self.supervisor.run(
+        self._supervisor.run(
             case, subjects, lambda result: emit(self._finish(case, result, modes[result.impl]))
         )
 
     def time(self, case: Case, subject: Subject) -> dict[str, Any] | Result:
         """One round of timings, or the failure that ended it. `release_inputs` frees the case's memory."""
-        reply = self.supervisor.time(case, subject)
+        reply = self._supervisor.time(case, subject)
         return self._finish(case, reply, subject.info.mode) if isinstance(reply, Result) else reply
 
     def release_inputs(self) -> None:
-        self.supervisor.release_inputs()
+        self._supervisor.release_inputs()
 
     def restart(self) -> None:
         """End the processes. The next case starts fresh ones."""
-        self.supervisor.close()
+        self.workers.close()
 
     def close(self) -> None:
         self._stack.close()

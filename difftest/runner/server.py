@@ -166,11 +166,8 @@ class Server:
         except BaseException as error:
             result, fitness = from_exception(error, case, name, place, self._monitor.stage)
             return {"result": result.to_json(), **vars(fitness)}
-        gpu = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
-        return {
-            "milliseconds": milliseconds,
-            "gpu": hashlib.sha256(gpu.encode()).hexdigest()[:8] if gpu else "",
-        }
+        uuid = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
+        return {"milliseconds": milliseconds, "gpu": uuid and hashlib.sha256(uuid.encode()).hexdigest()[:8]}
 
     def build(self, cases: list[str], name: str, **source: Any) -> dict[str, Any]:
         """Fill the cache for the first supported one of these cases, for a sweep on another's GPU."""

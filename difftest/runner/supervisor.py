@@ -51,9 +51,6 @@ class Supervisor:
             self._workers[subject.spec.process].close()
         return Result.from_json(reply["result"]) if "result" in reply else reply
 
-    def close(self) -> None:
-        self.workers.close()
-
     def _hold(self, *, alone: bool) -> AbstractContextManager[None]:
         return self._lock.hold(alone=alone) if self._lock else nullcontext()
 

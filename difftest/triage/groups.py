@@ -8,12 +8,11 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from ..results.records import FAILING, ImplInfo, Result, headline
+from ..results.records import FAILING, UNEXPLAINED, ImplInfo, Result, headline
 from ..spec.case import TILE
 from .conditions import Condition, separate
 from .terms import CaseTable
 
-UNEXPLAINED = "unexplained"
 _WORST_FIRST = ("crash", "timeout", "fail", "error")
 # An earlier one tends to cause the later ones.
 _CHECKS = ("contract", "form", "element", "bias", "lse", "dv", "dq", "dk", "dsinks")

@@ -104,7 +104,7 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
         thread.join(10)
         assert emitted == []
     thread.join()
-    supervisor.close()
+    supervisor.workers.close()
     assert emitted[0].status == "pass"
     assert "no answer after 2 s" in emitted[0].notes[0]
 
@@ -115,7 +115,7 @@ def test_a_worker_that_dies_between_cases_blames_no_kernel(project):
     supervisor.run(Case.parse(LUCKY), plan.subjects, emitted.append)
     supervisor._workers[""]._process.kill()
     supervisor.run(Case.parse(LATER), plan.subjects, emitted.append)
-    supervisor.close()
+    supervisor.workers.close()
     assert [result.status for result in emitted] == ["pass", "pass"]
     assert "a new worker was started" in emitted[1].notes[0]
 

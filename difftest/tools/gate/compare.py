@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...results.merge import worst_results
-from ...results.records import FAILING, ImplInfo, Result
+from ...results.records import FAILING, ImplInfo, Result, Stored
 from ...results.summary import replay_command
 from ...text import plural
 from ...triage.conditions import separate
@@ -17,7 +17,7 @@ from . import accuracy
 from . import findings as kinds
 from .changes import FAILED, Change, changes
 from .comparable import match_impls, obstacles, remarks
-from .findings import Comparison, Finding, Pair, Policy, Skip, Stored, Tally, Timing
+from .findings import Comparison, Finding, Pair, Policy, Skip, Tally, Timing
 
 _FAILURES = {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}
 

@@ -10,8 +10,6 @@ from ...text import plural
 from ...triage.groups import Group
 from ..bench.statistics import LEAST_SLOWDOWN, Estimate
 
-Stored = tuple[Run, Sequence[Result]]
-
 NEW_FAILURE, UNLOADABLE, LOST = "new failure", "does not load", "lost coverage"
 WORSE, LESS_ACCURATE, OTHER_BITS, SLOWER = "worse failure", "less accurate", "other bits", "slower"
 FIXED, GAINED, FASTER, OLD_FAILURE = "fixed", "new coverage", "faster", "failed before"

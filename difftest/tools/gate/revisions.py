@@ -10,7 +10,7 @@ from typing import Any
 from ...adapter.pin import CODE
 from ...errors import UsageError
 from ...results.known_failures import read_ledger
-from ...results.records import Result, Run
+from ...results.records import Stored
 from ...results.store import REPORT, RESULTS, RUN
 from ...runner.process import Limits
 from ...spec.case import Case
@@ -23,8 +23,6 @@ from .timing import RevisionTimer
 
 SIDES = ("base", "head")
 RUN_FILES = (RUN, RESULTS, REPORT)
-
-Sweep = tuple[Run, list[Result]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,9 @@ def uncommitted_note(repository: Repository) -> Iterator[str]:
         yield f"Your checkout has uncommitted changes, which are not tested: {names}."
 
 
-def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list[str]) -> tuple[Sweep, Sweep]:
+def run_revisions(
+    revisions: Sequence[str], order: Order, out: Path, notes: list[str]
+) -> tuple[Stored, Stored]:
     """Stores them in `out`/base and `out`/head. What a reader should know is added to `notes`."""
     repository = Repository.here()
     commits = [repository.commit(revision) for revision in revisions]
@@ -93,9 +93,9 @@ def run_revisions(revisions: Sequence[str], order: Order, out: Path, notes: list
     return sweeps[base], sweeps[head]
 
 
-def _sweep(shares: dict[Side, _Share], wanted: Sequence[str], order: Order, out: Path) -> dict[Side, Sweep]:
+def _sweep(shares: dict[Side, _Share], wanted: Sequence[str], order: Order, out: Path) -> dict[Side, Stored]:
     """The head goes first, since it is the likelier to be refused. Until it has run, `out` is left alone."""
-    sweeps: dict[Side, Sweep] = {}
+    sweeps: dict[Side, Stored] = {}
     for side, share in reversed(shares.items()):
         if not share.impls:
             continue

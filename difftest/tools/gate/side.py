@@ -13,7 +13,7 @@ from ...adapter import pin
 from ...adapter.registry import split_alias
 from ...errors import UsageError
 from ...report.page import write_page
-from ...results.records import Result, Run
+from ...results.records import Result, Run, Stored
 from ...results.store import RUN, Store, read_folder
 from ...spec.suite import shipped_suites
 from ...triage.summary import GroupedSummary
@@ -67,7 +67,7 @@ class Side:
             return None
         return f"{prefix}{'./' if '=' in file and file[0] != '/' else ''}{file}:{function}"
 
-    def run(self, words: Sequence[str]) -> tuple[Run, list[Result]]:
+    def run(self, words: Sequence[str]) -> Stored:
         """`difftest run` with these words."""
         folder, log = self.home / "run", self.home / "output.txt"
         command = [sys.executable, "-P", "-m", "difftest", "run", f"--out={folder}", *words]

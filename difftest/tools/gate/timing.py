@@ -7,7 +7,7 @@ from ...adapter.pin import keep_apart
 from ...adapter.registry import resolve
 from ...errors import UsageError
 from ...results.known_failures import read_ledger
-from ...results.records import Result, Run
+from ...results.records import Result, Stored
 from ...runner.plan import Plan
 from ...runner.process import Limits
 from ...runner.runner import Runner
@@ -36,7 +36,7 @@ class RevisionTimer:
                 f"--bench: {info.name} cannot be timed, since {why_not_timed(info)}. Leave --bench out."
             )
 
-    def run(self, cases: Mapping[Side, Sequence[str]], into: Mapping[Side, tuple[Run, list[Result]]]) -> None:
+    def run(self, cases: Mapping[Side, Sequence[str]], into: Mapping[Side, Stored]) -> None:
         every = list(dict.fromkeys(case for each in cases.values() for case in each))
         print(f"timing {plural(len(every), 'case')}", flush=True)
         for side, (run, _) in into.items():

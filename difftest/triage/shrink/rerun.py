@@ -10,8 +10,8 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ...emulation.faults import KernelFault
 from ...errors import UsageError
@@ -127,8 +127,7 @@ def find_sanitizer() -> str:
     )
 
 
-@dataclass
-class Findings:
+class Findings(NamedTuple):
     ran: bool  # whether the call was made, and the tool gave its verdict
     lines: list[str]
 

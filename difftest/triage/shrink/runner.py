@@ -53,7 +53,7 @@ class StepRunner:
         self.runs += 1
         if fresh:
             self._runner.restart()
-        workers = self._runner.supervisor.workers
+        workers = self._runner.workers
         workers.limits = replace(self.limits, run=timeout)
         results: list[Result] = []
         for step in steps:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from ...adapter.declaration import GRADIENTS
 from ...results.failures import Code
-from ...results.records import Result
+from ...results.records import UNEXPLAINED, Result
 
-UNEXPLAINED = "unexplained"
 # The symptoms that are finite numbers beyond their bounds.
 NUMBERS = ("output", "lse", "gradient")
 # These causes are observed, and not inferred from the numbers, so each is a symptom of its own.
