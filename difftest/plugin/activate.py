@@ -4,6 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from ..errors import UsageError
@@ -47,21 +48,15 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
     config.pluginmanager.register(controller.workers, "difftest-workers")
     config.pluginmanager.register(controller.lost_workers, "difftest-lost-workers")
     next_case = controller.timed_cases.next_case if controller.timed_cases else None
-    return Executor(
-        config,
-        plan,
-        fork_server,
-        ControllerLink(controller.workers.own_slot, controller.accept_discovery, controller.store, next_case),
-    )
+    slot = controller.workers.own_slot
+    link = ControllerLink(slot, controller.accept_discovery, controller.store, next_case)
+    return Executor(config, plan, fork_server, link)
 
 
 def _join(config: pytest.Config) -> Executor:
     given = config.workerinput[WORKER_INPUT]  # type: ignore[attr-defined]
-    plan, slot, channel = (
-        Plan.from_json(json.loads(given["plan"])),
-        WorkerSlot(**given["slot"]),
-        given["channel"],
-    )
+    plan = msgspec.convert(json.loads(given["plan"]), Plan)
+    slot, channel = WorkerSlot(**given["slot"]), given["channel"]
     plan.done |= given["done"]
     channel.setcallback(plan.done.update)
     fork_server = ForkServer.at(slot.fork_server) or ForkServer()

@@ -7,19 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 
 from ..errors import UsageError, WriteError
 from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.failures import Code, Failure
-from ..results.records import Result
+from ..results.records import Result, Stored
 from ..results.store import Store, read_results
 from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ..runner.discovery import Discovery
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Plan
-from ..runner.planning import Earlier, check_discovered
+from ..runner.planning import check_discovered
 from ..runner.request import Request
 from ..text import plural
 from ..triage.summary import GroupedSummary
@@ -37,7 +38,7 @@ class Controller:
         request: Request,
         plan: Plan,
         folder: Path,
-        earlier: Earlier | None,
+        earlier: Stored | None,
         fork_server: ForkServer,
     ) -> None:
         self._config, self._request, self._plan, self._earlier = config, request, plan, earlier
@@ -59,10 +60,8 @@ class Controller:
         try:
             if "usage" in news:
                 raise UsageError(news["usage"])
-            if self._discovered:
-                self._accept_another(Discovery.from_json(news))
-            else:
-                self._accept_first(Discovery.from_json(news))
+            accept = self._accept_another if self._discovered else self._accept_first
+            accept(msgspec.convert(news, Discovery))
         except UsageError as error:
             raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
 
@@ -192,21 +191,13 @@ class Controller:
                 print(f"\nERROR: {self._write_error}", file=sys.stderr)
             session.exitstatus = BAD_USAGE
             return
-        if self._summary:
-            code = self._summary.verdict[0]
-        else:
-            code = (
-                NOTHING_CHECKED if self._request.explicit and not self._config.option.collectonly else PASSED
-            )
+        expected_cases = self._request.explicit and not self._config.option.collectonly
+        code = self._summary.verdict[0] if self._summary else NOTHING_CHECKED if expected_cases else PASSED
         # xdist reports a stop by -x as an interruption.
-        stopped_by_failure = (
-            session.exitstatus == INTERRUPTED and code == FAILED and self._hit_maxfail(session)
-        )
+        hit_maxfail = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
+        stopped_by_failure = session.exitstatus == INTERRUPTED and code == FAILED and hit_maxfail
         if stopped_by_failure or (code != PASSED and session.exitstatus in (PASSED, NOTHING_CHECKED)):
             session.exitstatus = code
-
-    def _hit_maxfail(self, session: pytest.Session) -> bool:
-        return bool(0 < (self._config.option.maxfail or 0) <= session.testsfailed)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         if self._write_error:

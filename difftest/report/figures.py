@@ -2,14 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
 from ..triage.summary import GroupedSummary
-
-_UNCHECKED = ("unsupported", "inconclusive", "compiled")
 
 
 class PassRatios(NamedTuple):
@@ -19,7 +16,7 @@ class PassRatios(NamedTuple):
 
 
 def pass_ratios(summary: GroupedSummary) -> dict[str, dict[str, PassRatios]]:
-    """For each implementation and check, the error over its limit among the passes."""
+    """For each implementation and check, error/bound among the passes."""
     seen: dict[str, dict[str, list[tuple[float, str]]]] = {name: defaultdict(list) for name in summary.counts}
     for result in summary.results:
         if result.status == "pass":
@@ -60,7 +57,7 @@ def pairs(summary: GroupedSummary) -> list[Pair]:
 
 
 class Spread(NamedTuple):
-    """The element errors, over their limit, of the cases with about one number of KV tiles."""
+    """The element errors, over their bound, of the cases with about one number of KV tiles."""
 
     bucket: int  # up to 2 ** bucket tiles
     passing: bool
@@ -104,7 +101,8 @@ class Reason(NamedTuple):
     example: str
 
 
-def _reasons(summary: GroupedSummary, statuses: tuple[str, ...]) -> Iterator[Reason]:
+def reasons(summary: GroupedSummary, *statuses: str) -> list[Reason]:
+    """Return why results have these statuses, commonest first."""
     counts: Counter[tuple[str, str, str]] = Counter()
     examples: dict[tuple[str, str, str], str] = {}
     for result in summary.results:
@@ -112,13 +110,4 @@ def _reasons(summary: GroupedSummary, statuses: tuple[str, ...]) -> Iterator[Rea
             key = result.impl, result.status, result.reason
             counts[key] += 1
             examples.setdefault(key, result.case)
-    return (Reason(*key, count, examples[key]) for key, count in counts.most_common())
-
-
-def skipped(summary: GroupedSummary) -> list[Reason]:
-    """Why results were not checked, commonest first."""
-    return list(_reasons(summary, _UNCHECKED))
-
-
-def known(summary: GroupedSummary) -> list[Reason]:
-    return list(_reasons(summary, ("known",)))
+    return [Reason(*key, count, examples[key]) for key, count in counts.most_common()]

@@ -9,7 +9,7 @@ from ..results.store import REPORT
 from ..results.summary import PASSED, replay_command, shrink_command
 from ..text import clip, plural, printable
 from ..triage.summary import GroupedSummary
-from . import caveats
+from . import caveats, figures
 from .text import adopted, left_out, peer_lines, suspicion
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
@@ -28,9 +28,8 @@ def summary_lines(summary: GroupedSummary, folder: Path) -> list[Line]:
     if summary.missing_shards or (summary.run.parts and summary.missing):
         lines.append(("to complete it: run or resume what is missing, and merge again", ""))
     elif summary.missing and not summary.drawing:
-        lines.append(
-            (f"to complete it: {shlex.join(['difftest', 'run', '--resume', f'--out={folder}'])}", "")
-        )
+        command = shlex.join(["difftest", "run", "--resume", f"--out={folder}"])
+        lines.append((f"to complete it: {command}", ""))
     lines += [(f"report: {folder / REPORT}", ""), (sentence, "bold green" if code == PASSED else "bold red")]
     return [(printable(text), style) for text, style in lines]
 
@@ -67,33 +66,26 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
     stems = Counter(info.name.partition("@")[0] for info in impls if summary.run.parts)
     if apart := [info.name for info in impls if stems[info.name.partition("@")[0]] > 1]:
         yield f"kept apart, as their source, version, mode or machine differs: {', '.join(apart)}", "yellow"
-    declined = summary.reasons("unsupported").most_common()
+    unsupported = figures.reasons(summary, "unsupported")
     for info in impls:
-        reasons = [f"{reason} ({count:,})" for (name, reason), count in declined if name == info.name]
+        reasons = [f"{each.text} ({each.cases:,})" for each in unsupported if each.impl == info.name]
         if info.named and reasons:
-            yield (
-                f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' if reasons[12:] else ''}",
-                "yellow",
-            )
+            yield f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
     for (name, reason), count in summary.fixed.items():
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
     yield from ((f"not checked: {text}", "yellow") for text in caveats.not_checked(summary))
     yield from ((text, "yellow") for text in caveats.warnings(summary))
     if noted := [result for result in summary.results if result.notes]:
         example = f"{noted[0].impl} on {noted[0].case}: {noted[0].notes[0]}"
-        yield (
-            f"{plural(len(noted), 'result')} ran more than once; {example}",
-            "yellow",
-        )
+        yield f"{plural(len(noted), 'result')} ran more than once; {example}", "yellow"
 
 
 def _groups(summary: GroupedSummary) -> Iterator[Line]:
     """The worst in full, the next in a line each."""
     run, groups = summary.run, summary.groups
     for rank, group in enumerate(groups[:_GROUPS_NAMED]):
-        title = (
-            f"{group.way.status.upper()} {run.impl(group.impl).label}, {plural(len(group.results), 'case')}"
-        )
+        label = run.impl(group.impl).label
+        title = f"{group.kind.status.upper()} {label}, {plural(len(group.results), 'case')}"
         if rank <= _GROUPS_SHOWN:
             yield "", ""
         if rank >= _GROUPS_SHOWN:

@@ -11,9 +11,10 @@ from .failures import Failure
 
 FORMAT = 1
 
+UNEXPLAINED = "unexplained"  # the cause of a wrong result that no diagnosis fits
 FAILING = ("fail", "error", "crash", "timeout")
-STATUSES = ("pass", *FAILING, "known", "inconclusive", "compiled", "unsupported", "unavailable")
-
+UNCHECKED = ("inconclusive", "compiled", "unsupported", "unavailable")
+STATUSES = ("pass", *FAILING, "known", *UNCHECKED)
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Size = Annotated[float, Meta(ge=0, lt=1.7e308)]
@@ -76,7 +77,7 @@ class Result(Record):
     diagnosis: str = ""  # what went wrong
     reason: str = ""  # why nothing was checked, or why the failure is known
     failed_checks: list[str] = field(default_factory=list)
-    ratios: dict[str, Size | None] = field(default_factory=dict)  # worst error over limit, by check
+    ratios: dict[str, Size | None] = field(default_factory=dict)  # worst error/bound, by check
     metrics: dict[str, float | None] = field(default_factory=dict)  # distance from the reference
     differences: dict[str, dict[str, float | None]] = field(default_factory=dict)  # from other impls
     blind_spots: list[str] = field(default_factory=list)
@@ -112,6 +113,10 @@ class Result(Record):
     def checked(self) -> bool:
         """Whether its numbers were judged. A known error, crash or timeout gave none."""
         return self.status in ("pass", "fail") or (self.status == "known" and bool(self.failed_checks))
+
+
+def headline(result: Result) -> str:
+    return result.diagnosis.partition("\n")[0]
 
 
 @dataclass
@@ -173,3 +178,6 @@ class Run(Record):
 
     def impl(self, name: str) -> ImplInfo:
         return next(info for info in self.impls if info.name == name)
+
+
+Stored = tuple[Run, list[Result]]

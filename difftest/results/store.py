@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
@@ -14,9 +15,10 @@ import msgspec
 
 from ..errors import UsageError, WriteError, explain
 from ..spec.files import file_mode
-from .records import FORMAT, Result, Run
+from .records import FORMAT, Result, Run, Stored
 
 RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
+REPORTS = Path("reports")
 _WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
 _decode = msgspec.json.Decoder(Result).decode
@@ -30,16 +32,14 @@ Contents = dict[str, tuple[int, int]]  # the size and the time of each of a run'
 
 def contents(folder: Path) -> Contents:
     file_mode(folder)
-    files = {
-        name: (folder / name).stat()
-        for name in (RUN, RESULTS, REPORT)
-        if stat.S_ISREG(file_mode(folder / name))
-    }
+    paths = (folder / name for name in (RUN, RESULTS, REPORT))
+    files = {path.name: path.stat() for path in paths if stat.S_ISREG(file_mode(path))}
     return {name: (file.st_size, file.st_mtime_ns) for name, file in files.items() if file.st_size}
 
 
-def holds_run(folder: Path) -> bool:
-    return bool(contents(folder))
+def new_folder(prefix: str = "") -> Path:
+    """Return the default of `--out`."""
+    return REPORTS / f"{prefix}{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
 
 
 def _regular(path: Path) -> Path:
@@ -107,7 +107,7 @@ def _read_line(line: bytes, number: int, path: Path) -> Result | None:
     return None
 
 
-def read_folder(folder: Path) -> tuple[Run, list[Result]]:
+def read_folder(folder: Path) -> Stored:
     """A run, and results that are known to be its own."""
     run, results = read_run(folder), read_results(folder)
     if strangers := {result.impl for result in results} - {info.name for info in run.impls}:
@@ -228,7 +228,7 @@ class Store:
             self._add(batch)
 
     def _add(self, lines: str) -> None:
-        """All or nothing: half a line would spoil the next one, once there is space again."""
+        """All or nothing: half a line would corrupt the next one, once there is space again."""
         data, written = lines.encode(), 0
         with writing(self.folder / RESULTS):
             try:

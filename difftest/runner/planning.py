@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..flags import read_duration
 from ..results import store
 from ..results.known_failures import read_ledger
-from ..results.records import Result, Run
+from ..results.records import Run, Stored
 from ..spec import captures
 from ..spec.case import COMPILED, Case
 from ..spec.draws import Draws, captures_of
@@ -25,12 +25,8 @@ from .process import Limits
 from .request import Request
 from .resume import check_resumable
 
-_REPORTS = Path("reports")
 
-Earlier = tuple[Run, list[Result]]
-
-
-def make_plan(request: Request) -> tuple[Plan, Path, Earlier | None]:
+def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     duration = _duration(request)
     folder = _folder(request)
@@ -93,7 +89,7 @@ def make_plan(request: Request) -> tuple[Plan, Path, Earlier | None]:
     return plan, folder, earlier
 
 
-def check_discovered(plan: Plan, folder: Path, earlier: Earlier | None) -> None:
+def check_discovered(plan: Plan, folder: Path, earlier: Stored | None) -> None:
     """Make the checks that need the implementations loaded. A resumed run takes on its old description."""
     run = plan.run
     emulated = any(info.mode == "emulated" for info in run.impls)
@@ -132,10 +128,10 @@ def _folder(request: Request) -> Path:
     if request.out is not None:
         return Path(request.out)
     if not request.resume:
-        return _REPORTS / f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}"
-    if runs := sorted(_REPORTS.glob(f"[0-9]*/{store.RUN}")):
+        return store.new_folder()
+    if runs := sorted(store.REPORTS.glob(f"[0-9]*/{store.RUN}")):
         return runs[-1].parent
-    raise UsageError(f"--resume: there is no run in {_REPORTS}/. Name its folder with --out.")
+    raise UsageError(f"--resume: there is no run in {store.REPORTS}/. Name its folder with --out.")
 
 
 def _as_before(request: Request, run: Run) -> Request:
@@ -164,7 +160,7 @@ def _as_before(request: Request, run: Run) -> Request:
     )
 
 
-def _swept(suites: list[Suite], earlier: Earlier | None) -> dict[str, str]:
+def _swept(suites: list[Suite], earlier: Stored | None) -> dict[str, str]:
     """The variants that the suites ask for, or that the suites of a resumed run did, and who asks."""
     names = [info.argument for info in earlier[0].impls if not info.named] if earlier else []
     resumed = {name: "--resume" for name in names if variants.split(name)[1]}
@@ -209,13 +205,11 @@ def likely_kernel(case: Case) -> tuple[object, ...]:
 
 
 def read_limits(timeout: float | None, compile_timeout: float | None) -> Limits:
-    return Limits(
-        _seconds("--timeout", timeout, Limits.run),
-        _seconds("--compile-timeout", compile_timeout, Limits.compile),
-    )
+    run = read_seconds("--timeout", timeout, Limits.run)
+    return Limits(run, read_seconds("--compile-timeout", compile_timeout, Limits.compile))
 
 
-def _seconds(flag: str, value: float | None, default: float) -> float:
+def read_seconds(flag: str, value: float | None, default: float) -> float:
     if value is not None and not 0 < value < 1e9:
         raise UsageError(f"{flag} {value:g}: use a positive number of seconds.")
     return value or default

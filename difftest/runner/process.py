@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..results.failures import Code, Failure
@@ -35,14 +35,8 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    def __init__(
-        self,
-        limits: Limits,
-        environment: Mapping[str, str],
-        fork_server: ForkServer | None = None,
-        interactive: bool = False,
-    ) -> None:
-        self.limits = limits
+    def __init__(self, pool: "Workers") -> None:
+        self._pool = pool
         self._parent = os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else None
         self.name = secrets.token_hex(4)  # Process ids repeat, across machines and resumed runs.
         self.longest_call = 0.0  # seconds, of the calls that returned
@@ -51,11 +45,10 @@ class Worker:
         self._replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
         theirs = (requests, replies, lifeline)
-        forked = fork_server.fork(theirs, self._log, limits.compile, environment) if fork_server else None
-        if interactive:
-            self._process = forked or boot(theirs, None, {**environment, INTERACTIVE: "1"})
-        else:
-            self._process = forked or boot(theirs, self._log, environment)
+        server, environment = pool.fork_server, pool.environment
+        forked = server.fork(theirs, self._log, pool.limits.compile, environment) if server else None
+        log, terminal = (None, {INTERACTIVE: "1"}) if pool.interactive else (self._log, {})
+        self._process = forked or boot(theirs, log, {**environment, **terminal})
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False
@@ -77,10 +70,8 @@ class Worker:
 
     def output(self) -> str:
         """The end of what it printed during the last request."""
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), _OUTPUT_BYTES, max(0, size - _OUTPUT_BYTES)).decode(
-            errors="replace"
-        )
+        start = max(0, os.fstat(self._log.fileno()).st_size - _OUTPUT_BYTES)
+        return os.pread(self._log.fileno(), _OUTPUT_BYTES, start).decode(errors="replace")
 
     def kill(self) -> None:
         """Any thread may call this. The one that asks then finds the worker lost."""
@@ -125,7 +116,7 @@ class Worker:
                     compiling, where = message["compiling"], message["where"]
             if messages is None or (ended and not messages):
                 raise WorkerLost("crash", stage, self._cause_of_death(), self.output())
-            if spent[clock] > (limit := getattr(self.limits, clock)):
+            if spent[clock] > (limit := getattr(self._pool.limits, clock)):
                 flag = "--timeout" if clock == "run" else "--compile-timeout"
                 data = {"seconds": limit, "flag": flag, "place": where}
                 failure = Failure(Code.COMPILE_TIMEOUT if compiling else Code.HUNG, data=data)
@@ -144,34 +135,33 @@ class Worker:
 
     def _cause_of_death(self) -> Failure:
         try:
-            code = self._process.wait(30)
+            return exit_failure(self._process.wait(30))
         except subprocess.TimeoutExpired:
             return Failure(Code.PIPE_CLOSED)
-        if code >= 0:
-            return Failure(Code.EXITED, data={"status": code})
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return Failure(
-            Code.KILLED, data={"signal": name, "hint": "perhaps for lack of memory" * (name == "SIGKILL")}
-        )
 
 
+def exit_failure(code: int) -> Failure:
+    """Return the failure of a process that ended with this return code."""
+    if code >= 0:
+        return Failure(Code.EXITED, data={"status": code})
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = "perhaps for lack of memory" * (name == "SIGKILL")
+    return Failure(Code.KILLED, data={"signal": name, "hint": hint})
+
+
+@dataclass
 class Workers:
     """A worker for each value of `Spec.process`. One is started when it is first needed, or has been lost."""
 
-    def __init__(
-        self,
-        limits: Limits,
-        environment: Mapping[str, str],
-        fork_server: ForkServer | None = None,
-        interactive: bool = False,
-    ) -> None:
-        self.limits, self._arguments = limits, (environment, fork_server, interactive)
-        self.started: dict[str, Worker] = {}
+    limits: Limits
+    environment: Mapping[str, str]
+    fork_server: ForkServer | None = None
+    interactive: bool = False
+    started: dict[str, Worker] = field(default_factory=dict)
 
     def __getitem__(self, process: str) -> Worker:
         if process not in self.started or self.started[process].closed:
-            self.started[process] = Worker(self.limits, *self._arguments)
-        self.started[process].limits = self.limits
+            self.started[process] = Worker(self)
         return self.started[process]
 
     def close(self) -> None:

@@ -160,24 +160,17 @@ class Server:
         place, parsed = torch.device(device), Case.parse(case)
         try:
             if (case, name) not in self._stopwatches:
-                call = Call(
-                    self._impl(name, place, **source),
-                    parsed,
-                    generate(parsed, place),
-                )
+                call = Call(self._impl(name, place, **source), parsed, generate(parsed, place))
                 self._stopwatches[case, name] = Stopwatch(call, place, self._monitor)
             milliseconds = self._stopwatches[case, name].round()
         except BaseException as error:
             result, fitness = from_exception(error, case, name, place, self._monitor.stage)
             return {"result": result.to_json(), **vars(fitness)}
-        gpu = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
-        return {
-            "milliseconds": milliseconds,
-            "gpu": hashlib.sha256(gpu.encode()).hexdigest()[:8] if gpu else "",
-        }
+        uuid = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
+        return {"milliseconds": milliseconds, "gpu": uuid and hashlib.sha256(uuid.encode()).hexdigest()[:8]}
 
     def build(self, cases: list[str], name: str, **source: Any) -> dict[str, Any]:
-        """Fill the cache for the first of these cases that is not declined, for a sweep on another's GPU."""
+        """Fill the cache for the first supported one of these cases, for a sweep on another's GPU."""
         try:
             impl = self._impl(name, torch.device("cpu"), delay_seed=0, **source)
             from ..check.compile_only import build_for_gpu
@@ -225,13 +218,9 @@ class Server:
         return impl
 
 
-def _is_buildable(impl: Implementation) -> bool:
-    arch = impl.declared.arch
-    return bool(arch and (arch != "native" or named_target()))
-
-
 def _check_wanted(impl: Implementation, named: bool, device: str, compile_only: bool) -> None:
-    buildable = _is_buildable(impl)
+    arch = impl.declared.arch
+    buildable = arch and (arch != "native" or named_target())
     if compile_only and not buildable:
         raise Unavailable('--compile-only builds only what declares arch="sm_100a" or "sm_90a"')
     # Compiling takes seconds for each variant, so a sweep of all that is available leaves it out.

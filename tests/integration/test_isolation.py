@@ -25,8 +25,9 @@ from support import (
 
 from difftest import Case
 from difftest.adapter.registry import resolve
-from difftest.runner.discovery import discover
+from difftest.runner.plan import Plan
 from difftest.runner.process import Limits, Workers
+from difftest.runner.runner import Runner
 from difftest.runner.sharing import GIB, DeviceLock, gpu_slots, visible_device, worker_count
 from difftest.runner.supervisor import Supervisor
 
@@ -84,29 +85,37 @@ def test_compiling_has_a_limit_of_its_own(project):
     assert "still compiling after 20 s" in results()[LUCKY, "f"]["diagnosis"]
 
 
+def load(argument):
+    plan = Plan.of(resolve([argument]), "cpu", Limits())
+    Runner(plan).close()
+    return plan
+
+
 def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
     limits, lock, emitted = Limits(run=2), DeviceLock(project / "gpu.lock"), []
-    subjects = discover(resolve([f"{KERNELS}/unruly.py:hangs_once"]), "cpu", limits).subjects
-    supervisor = Supervisor(Workers(limits, {}), "cpu", lock)
-    thread = threading.Thread(target=supervisor.run, args=(Case.parse(UNLUCKY), subjects, emitted.append))
+    plan = load(f"{KERNELS}/unruly.py:hangs_once")
+    supervisor = Supervisor(Workers(limits, {}), plan, lock)
+    thread = threading.Thread(
+        target=supervisor.run, args=(Case.parse(UNLUCKY), plan.subjects, emitted.append)
+    )
     with lock.hold(alone=False):
         thread.start()
         wait_until(Path("hung").exists)
         thread.join(10)
         assert emitted == []
     thread.join()
-    supervisor.close()
+    supervisor.workers.close()
     assert emitted[0].status == "pass"
     assert "no answer after 2 s" in emitted[0].notes[0]
 
 
 def test_a_worker_that_dies_between_cases_blames_no_kernel(project):
-    subjects, emitted = discover(resolve(["fp32"]), "cpu", Limits()).subjects, []
-    supervisor = Supervisor(Workers(Limits(), {}), "cpu")
-    supervisor.run(Case.parse(LUCKY), subjects, emitted.append)
+    plan, emitted = load("fp32"), []
+    supervisor = Supervisor(Workers(Limits(), {}), plan)
+    supervisor.run(Case.parse(LUCKY), plan.subjects, emitted.append)
     supervisor._workers[""]._process.kill()
-    supervisor.run(Case.parse(LATER), subjects, emitted.append)
-    supervisor.close()
+    supervisor.run(Case.parse(LATER), plan.subjects, emitted.append)
+    supervisor.workers.close()
     assert [result.status for result in emitted] == ["pass", "pass"]
     assert "a new worker was started" in emitted[1].notes[0]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...adapter.declaration import GRADIENTS
-from ...results.records import FAILING, Result
+from ...results.records import FAILING, Result, headline
 from .accuracy import OUT, OUTPUTS, metric_prefix
 from .findings import FIXED, GAINED, LOST, NEW_FAILURE, OLD_FAILURE, WORSE, Pair
 
@@ -69,10 +69,6 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
             yield Change(LOST, "no longer timed")
 
 
-def headline(result: Result) -> str:
-    return result.diagnosis.partition("\n")[0]
-
-
 def _has_lse(result: Result) -> bool:
     return "lse" in result.ratios or "lse_exact_rms_error" in result.metrics
 
@@ -101,10 +97,8 @@ def _worse(base: Result, head: Result) -> bool:
     if base.status == "fail" or base.failed_checks:
         return True
     before, now = (result.known_as or result.status for result in (base, head))
-    if "known" in (
-        before,
-        now,
-    ):  # The first release did not store whether it was an error, a crash or a hang.
+    # The first release did not store whether it was an error, a crash or a hang.
+    if "known" in (before, now):
         return re.sub(r"\d+", "", headline(base)) != re.sub(r"\d+", "", headline(head))
     return now not in (before, "error")
 

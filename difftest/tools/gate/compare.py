@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...results.merge import worst_results
-from ...results.records import FAILING, ImplInfo, Result
+from ...results.records import FAILING, ImplInfo, Result, Stored
 from ...results.summary import replay_command
 from ...text import plural
 from ...triage.conditions import separate
@@ -17,7 +17,9 @@ from . import accuracy
 from . import findings as kinds
 from .changes import FAILED, Change, changes
 from .comparable import match_impls, obstacles, remarks
-from .findings import Comparison, Finding, Pair, Policy, Skip, Stored, Tally, Timing
+from .findings import Comparison, Finding, Pair, Policy, Skip, Tally, Timing
+
+_FAILURES = {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}
 
 
 def compare(base: Stored, head: Stored, policy: Policy | None = None) -> Comparison:
@@ -148,9 +150,7 @@ class _Comparer:
             yield Finding(
                 kinds.NEW_FAILURE,
                 group.impl,
-                {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}[
-                    group.way.status
-                ],
+                _FAILURES[group.kind.status],
                 list(dict.fromkeys(result.case for result in (example, *group.results))),
                 detail=group.headline,
                 when=str(condition) if condition.text not in ("", "true") else "",
@@ -167,17 +167,8 @@ class _Comparer:
                 text = f"{what} grew by {growth.ratio - 1:,.0%} inside the bound, and {allowed}% is allowed"
                 detail = "the head declares `numerics`, and the gate measures from the exact reference"
                 command = replay_command(self._head, self._new[impl][growth.cases[0]])
-                self._found.findings.append(
-                    Finding(
-                        kinds.LESS_ACCURATE,
-                        impl,
-                        text,
-                        growth.cases,
-                        detail * growth.declared,
-                        growth.when,
-                        command,
-                    )
-                )
+                finding = Finding(kinds.LESS_ACCURATE, impl, text, growth.cases, detail * growth.declared)
+                self._found.findings.append(replace(finding, when=growth.when, command=command))
         return accuracy.overall(samples[accuracy.OUT])
 
     def _bits(self, impl: str, pairs: Sequence[Pair]) -> None:

@@ -1,5 +1,6 @@
 """One `difftest shrink`, from the first run of the kernel to the files that it leaves."""
 
+import os
 import shlex
 import time
 from dataclasses import dataclass
@@ -7,15 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import UsageError
-from ...results.records import FAILING, Result
+from ...results.records import FAILING, headline
 from ...results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ...spec.case import Case
 from ...text import plural, printable
 from . import rerun, script
 from .messages import account, label, passing_lines
 from .origin import Stored, reproduce
-from .runner import Runner
-from .same_failure import Way
+from .runner import StepRunner
+from .same_failure import FailureSignature
 from .search import Failure, Rate, Search
 from .suite_file import add_case
 
@@ -28,10 +29,6 @@ def say(text: str) -> None:
     print(printable(text), flush=True)
 
 
-def _headline(result: Result) -> str:
-    return result.diagnosis.partition("\n")[0][:400]
-
-
 class Written(NamedTuple):
     path: Path
     python: list[str]  # the command that runs it, up to its name
@@ -40,7 +37,7 @@ class Written(NamedTuple):
 
 @dataclass
 class Job:
-    runner: Runner
+    runner: StepRunner
     case: Case
     stored: Stored | None
     budget: float
@@ -51,17 +48,21 @@ class Job:
 
     def run(self) -> int:
         """Returns the exit code."""
+        self._check_machine()
         runner, started = self.runner, time.monotonic()
         say(f"Running {runner.subject.info.label} on {self.case.id}")
-        self._check_same_kernel()
+        if self._changed():
+            say(f"The source or version of {runner.subject.info.name} has changed since the run.")
         start, rate = reproduce(runner, self.case, self.stored, self.budget / 10, say)
         if start.result.status not in FAILING:
             self._nothing_to_shrink(start, rate)
             return NOTHING_CHECKED
-        say(f"{start.result.status.upper()}: {_headline(start.result)}")
+        say(f"{start.result.status.upper()}: {headline(start.result)[:400]}")
         before = self.stored.result if self.stored else start.result
-        if before.status in FAILING and not Way.of(before).resembles(Way.of(start.result)):
-            say(f"That is not how it failed in the run: {_headline(before)}")
+        if before.status in FAILING and not FailureSignature.of(before).resembles(
+            FailureSignature.of(start.result)
+        ):
+            say(f"That is not how it failed in the run: {headline(before)[:400]}")
 
         search = Search(runner, start, rate, self.budget, lambda steps: say(f"  {label(steps)}"))
         search.run()
@@ -83,9 +84,18 @@ class Job:
         written, verified = self._verify(written, search)
         return PASSED if self._sanitize(written) and added and verified else FAILED
 
-    def _check_same_kernel(self) -> None:
-        if self._changed():
-            say(f"The source or version of {self.runner.subject.info.name} has changed since the run.")
+    def _check_machine(self) -> None:
+        runner, info, path = self.runner, self.runner.subject.info, self.out / script.NAME
+        if info.unavailable:
+            raise UsageError(f"{info.name} cannot run here: {info.unavailable}")
+        if runner.delay_seed and info.mode != "emulated":
+            raise UsageError(
+                f"--delay-seed acts on emulated kernels, and {info.name} is not one. Leave it out."
+            )
+        if self.sanitizer and runner.device != "cuda":
+            raise UsageError("--sanitize checks CUDA kernels, and this is a run on the CPU. Leave it out.")
+        if os.path.realpath(path) in map(os.path.realpath, runner.subject.files):
+            raise UsageError(f"{path} is part of the kernel. Name another --out.")
 
     def _changed(self) -> bool:
         new = self.runner.subject.info

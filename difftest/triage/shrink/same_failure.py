@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from ...adapter.declaration import GRADIENTS
 from ...results.failures import Code
-from ...results.records import Result
+from ...results.records import UNEXPLAINED, Result
 
-UNEXPLAINED = "unexplained"
 # The symptoms that are finite numbers beyond their bounds.
 NUMBERS = ("output", "lse", "gradient")
 # These causes are observed, and not inferred from the numbers, so each is a symptom of its own.
@@ -17,7 +16,7 @@ _GROSS, _MARGINAL = 20, 4
 
 
 @dataclass(frozen=True)
-class Way:
+class FailureSignature:
     status: str
     symptom: str
     cause: str
@@ -25,7 +24,7 @@ class Way:
     gradients: frozenset[str]  # the wrong ones, if nothing else is wrong
 
     @classmethod
-    def of(cls, result: Result) -> "Way":
+    def of(cls, result: Result) -> "FailureSignature":
         ratios = {check: math.inf if ratio is None else ratio for check, ratio in result.ratios.items()}
         symptom, wrong = _symptom(result), frozenset[str]()
         backward = symptom == "gradient"
@@ -36,34 +35,17 @@ class Way:
         worst = max((x for check, x in ratios.items() if (check in GRADIENTS) == backward), default=math.inf)
         return cls(result.status, symptom, result.cause or UNEXPLAINED, worst, wrong)
 
-    def resembles(self, other: "Way") -> bool:
+    def resembles(self, other: "FailureSignature") -> bool:
         """The same symptom, whatever the cause."""
         shared = not (self.gradients and self.gradients.isdisjoint(other.gradients))
         alike = self.symptom == other.symptom or not (self.symptom and other.symptom)
         return self.status == other.status and alike and shared
 
-    def covers(self, other: "Way") -> bool:
+    def covers(self, other: "FailureSignature") -> bool:
         if not self.resembles(other) or self.cause != other.cause:
             return False
         vague = self.cause == UNEXPLAINED and self.symptom in NUMBERS
         return not (vague and self.ratio >= _GROSS and other.ratio < _MARGINAL)
-
-
-def same_fault(result: Result, found: set[str]) -> bool:
-    """Whether the checks and breaches that a script `found` show this wrong result."""
-    if "contract" in result.failed_checks:
-        return result.cause in found
-    return bool(_leading(found) & _leading(set(result.failed_checks)))
-
-
-def _leading(checks: set[str]) -> set[str]:
-    """The failed checks that the others may follow from. An output fails `element` or `bias` by chance."""
-    return next((kind for kind in ({"form"}, {"element", "bias"}, {"lse"}) if kind & checks), checks)
-
-
-def same_message(result: Result, message: str) -> bool:
-    """Whether the result is of this exception's type."""
-    return any(message.partition(":")[0] == failure.data.get("type") for failure in result.failures)
 
 
 def _symptom(result: Result) -> str:
