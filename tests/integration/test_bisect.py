@@ -73,10 +73,10 @@ def test_the_ends_are_checked(repo, capsys):
         (("fail", ""), ("inconclusive", ""), "skip"),
         (("fail", ""), ("doubted", ""), "skip"),
         (("crash", ""), ("fail", ""), "bad"),
-        (("error", "IndexError: 3"), ("error", "IndexError: 4"), "bad"),
-        (("error", "IndexError: 3"), ("error", "SyntaxError: invalid syntax"), "skip"),
-        (("timeout", "no answer after 60 s"), ("timeout", "no answer after 60 s"), "bad"),
-        (("timeout", "no answer after 60 s"), ("timeout", "still compiling after 600 s"), "skip"),
+        (("error", "IndexError: 3", "IndexError"), ("error", "IndexError: 4", "IndexError"), "bad"),
+        (("error", "IndexError: 3", "IndexError"), ("error", "SyntaxError: no", "SyntaxError"), "skip"),
+        (("timeout", "no answer"), ("timeout", "no answer"), "bad"),
+        (("timeout", "no answer"), ("timeout", "still compiling", "while compiling"), "skip"),
     ],
 )
 def test_only_a_wrong_result_or_the_failure_of_bad_is_bad(bad, found, verdict):

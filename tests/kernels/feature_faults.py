@@ -39,10 +39,10 @@ _CAUGHT = {
     "bf16-b2-h2-sq136-sk264-d64-mask_bias-mtype_same-mlayout_per_head": ("mask_scaled mask_without_log2e"),
     "bf16-b2-h2-sq136-sk264-d64-cap2-mask_bias-mtype_same-mlayout_transposed": ("mask_before_softcap"),
     "bf16-b2-h2-sq136-sk264-d64-mask_bias-mtype_fp32-high": ("fp32_mask_read_as_bf16 mask_added_in_bf16"),
-    "bf16-b2-h4-hkv2-sq72-sk200-d64-alibi-seed1": (
+    "bf16-b2-h4-hkv2-sq130-sk200-d64-alibi-seed1": (
         "alibi_ignored alibi_scaled alibi_without_log2e slopes_of_first_head slopes_of_first_entry"
     ),
-    "bf16-b2-h4-hkv2-sq72-sk200-d64-causal-alibi-bwd": ("backward_ignores_alibi"),
+    "bf16-b2-h4-hkv2-sq130-sk200-d64-causal-alibi-bwd": ("backward_ignores_alibi"),
     "bf16-b2-h4-hkv1-sq20-sk300-d128-topk80": (
         "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused "
         "last_slots_dropped indices_of_first_row indices_of_first_entry"

@@ -65,7 +65,7 @@ def test_each_kernel_has_its_own_inputs():
 def test_a_stray_write_into_our_memory_blames_no_later_kernel(victim):
     shared = bench(CASE)
     shared.check("first", Implementation(good))
-    (exact,) = (checker.exact for checker in shared._checkers.values())
+    (exact,) = (oracle.exact for oracle in shared._oracles.values())
     (exact.reference.out if victim == "reference" else shared.problem.v).add_(1)
     assert shared.check("second", Implementation(good)).status == "pass"
 

@@ -35,7 +35,7 @@ def test_inputs_do_not_depend_on_the_vector_width():
     script = "import test_inputs as t; print(all(t.digest(c) == d for c, d in t.RECORDED.items()))"
     done = python(
         "-c",
-        f"import sys; sys.path[:0] = [{str(Path(__file__).parent)!r}]; {script}",
+        f"import sys; sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}; {script}",
         ATEN_CPU_CAPABILITY="default",
     )
     assert done.stdout.strip() == "True", done.stderr

@@ -1,7 +1,5 @@
 """A bias that is one function in oracle/logits.py works in the reference, the gradients and the diagnosis."""
 
-from dataclasses import make_dataclass
-
 import pytest
 import torch
 
@@ -14,22 +12,15 @@ from difftest.oracle.exact import ExactOracle
 
 
 @pytest.fixture
-def problem(monkeypatch):
-    def bias(slopes, at):
-        ahead = at.keys - (at.rows + at.band.seqlen_k - at.band.seqlen_q)[..., None]
-        return -slopes.double()[at.head, None] * ahead.abs()
-
-    monkeypatch.setitem(logits._BIASES, "slopes", bias)
-    plain = generate(Case.parse("bf16-b2-h4-hkv2-sq20-sk70-d16-causal-cap5-bwd"), torch.device("cpu"))
-    wider = make_dataclass("Wider", [("slopes", "Tensor | None", None)], bases=(type(plain),), frozen=True)
-    return wider(**vars(plain), slopes=2.0 ** -torch.arange(1, 5))
+def problem():
+    return generate(Case.parse("bf16-b2-h4-hkv2-sq20-sk70-d16-causal-cap5-alibi-bwd"), torch.device("cpu"))
 
 
 def attention(problem, factor=1.0, shift=50):
     q, k, v = (x.double().requires_grad_() for x in (problem.q, problem.k, problem.v))
     key, row = torch.arange(70), torch.arange(20)[:, None]
     s = (q @ k.repeat_interleave(2, 1).mT * problem.scale / 5).tanh() * 5
-    s = s - factor * problem.slopes[:, None, None] * (key - row - 50).abs()
+    s = s - factor * problem.alibi_slopes.double()[:, None, None] * (key - row - 50).abs()
     out = s.masked_fill(key > row + shift, -torch.inf).softmax(-1) @ v.repeat_interleave(2, 1)
     out.backward(problem.dout.double())
     return {"out": out.detach(), "dq": q.grad, "dk": k.grad, "dv": v.grad}
