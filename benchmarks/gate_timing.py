@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from difftest import Case
-from difftest.plugin.options import Request
-from difftest.plugin.planning import prepare
+from difftest.adapter.registry import resolve
 from difftest.results.store import Store
-from difftest.timing.alone import gpu_to_ourselves
-from difftest.timing.session import Entrant, time_case
-from difftest.timing.statistics import ratio
-from difftest.worker.nursery import Nursery
-from difftest.worker.supervisor import Supervisor
+from difftest.runner.fork_server import ForkServer
+from difftest.runner.plan import Plan
+from difftest.runner.process import Limits
+from difftest.runner.runner import Runner
+from difftest.tools.bench.alone import gpu_to_ourselves
+from difftest.tools.bench.session import TimedImpl, time_case
+from difftest.tools.bench.statistics import ratio
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,7 +53,8 @@ def slowed(q: "Tensor", k: "Tensor", v: "Tensor", *, scale: float) -> "Tensor":
 
 def main(folder: Path) -> None:
     impls = [f"{name}={__file__}:{name}" for name in ("plain", "slowed")]
-    plan = prepare(Request([], impls, list(CASES), [], out=str(folder / "unused"), device="cuda"))[0]
+    plan = Plan.of(resolve(impls), "cuda", Limits())
+    Runner(plan).close()
     folder.mkdir(parents=True, exist_ok=True)
     spin, base = folder / "spin.json", plan.subjects[0]
     heads = {
@@ -62,11 +64,8 @@ def main(folder: Path) -> None:
 
     def measure(kind: str, case: str, name: str) -> tuple[float, float]:
         with ExitStack() as stack:
-            supervisors = [
-                stack.enter_context(closing(Supervisor("cuda", plan.limits, {}, nursery=nursery)))
-                for _ in range(2)
-            ]
-            sides = time_case(Case.parse(case), list(map(Entrant, (base, heads[kind]), supervisors)))
+            runners = [stack.enter_context(closing(Runner(plan, fork_server))) for _ in range(2)]
+            sides = time_case(Case.parse(case), list(map(TimedImpl, (base, heads[kind]), runners)))
         for side, subject, result in zip(("base", "head"), (base, heads[kind]), sides, strict=True):
             with closing(Store(folder / name / side)) as store:
                 store.begin(replace(plan.run, impls=[subject.info], cases=[case]), keep=False)
@@ -76,7 +75,7 @@ def main(folder: Path) -> None:
         print(f"{name}, {case}: {sides[0].timing['median_ms']:.4f} ms, {figures}", flush=True)
         return sides[0].timing["median_ms"], found.value
 
-    with gpu_to_ourselves("cuda"), closing(Nursery({"SPIN_FILE": str(spin)})) as nursery:
+    with gpu_to_ourselves("cuda"), closing(ForkServer({"SPIN_FILE": str(spin)})) as fork_server:
         for number, case in enumerate(CASES):
             # The spin's length is corrected once, for the gap between two kernels.
             spin.write_text("0")

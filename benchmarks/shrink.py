@@ -12,11 +12,11 @@ from pathlib import Path
 
 from difftest import Case
 from difftest.adapter.registry import resolve
-from difftest.shrink import rerun, script
-from difftest.shrink.origin import reproduce
-from difftest.shrink.runner import Runner
-from difftest.shrink.search import Search
-from difftest.worker.process import Limits
+from difftest.runner.process import Limits
+from difftest.triage.shrink import rerun, script
+from difftest.triage.shrink.origin import reproduce
+from difftest.triage.shrink.runner import StepRunner
+from difftest.triage.shrink.search import Search
 
 KERNELS = Path(__file__).parents[1] / "tests" / "kernels"
 
@@ -32,8 +32,8 @@ def main() -> None:
         for name in sys.argv[1:] or FAULTS
     }
     first, *others = specs
-    seconds, shown = [], 0
-    with closing(Runner(specs[first], "cpu", Limits(), 0, False)) as runner:
+    seconds, shown, standalone = [], 0, 0
+    with closing(StepRunner(specs[first], "cpu", Limits(), 0, False)) as runner:
         runner.admit({name: specs[name] for name in others})
         for name in specs:
             runner.subject, runner.runs, started = runner.subjects[name], 0, time.monotonic()
@@ -42,15 +42,15 @@ def main() -> None:
             search.run()
             seconds.append(time.monotonic() - started)
             with tempfile.TemporaryDirectory() as folder:
-                path = script.render(runner, search.best, search.rate, []).write(
-                    Path(folder), overwrite=False
-                )
+                made = script.render(runner, search.best, search.rate, [])
+                path = made.write(Path(folder), overwrite=False)
                 why = rerun.why_not_failing([sys.executable], path, 60, 1, search.best.result)
+            standalone += made.standalone
             shown += not why
             smallest = search.best.steps[-1].case.id
             print(f"{name:34} {runner.runs:4} runs {seconds[-1]:5.1f} s  {smallest}  {why or ''}", flush=True)
     print(f"median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s")
-    print(f"{shown} of {len(specs)} scripts fail")
+    print(f"{shown} of {len(specs)} scripts fail, and {standalone} are standalone")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ def _fa2_supports(case: Case) -> str | None:
     nondeterministic="dq",
     supports=_fa2_supports,
     probe=_probe_fa2,
+    known_failures="../cases/known.toml",
 )
 def fa2(
     q: Tensor,
@@ -65,6 +66,7 @@ def fa2(
     causal: bool,
     window: masks.Window,
     softcap: float | None,
+    alibi_slopes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int = 0,
@@ -79,6 +81,7 @@ def fa2(
         "causal": causal,
         "window_size": window or (-1, -1),
         "softcap": softcap or 0.0,
+        "alibi_slopes": alibi_slopes,
     }
     if cu_seqlens_q is not None:
         if seqlens_k is not None:
@@ -138,6 +141,7 @@ def _fa3_supports(case: Case) -> str | None:
     nondeterministic=("dq", "dk", "dv"),
     supports=_fa3_supports,
     probe=_probe_fa3,
+    known_failures="../cases/known.toml",
 )
 def fa3(
     q: Tensor,

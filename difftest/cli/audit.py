@@ -5,10 +5,11 @@ import sys
 import textwrap
 from dataclasses import replace
 
-from ..case.suite import load_suite
 from ..errors import UsageError
 from ..flags import check_workers
-from ..results.summary import FAILED, PASSED, plural
+from ..results.summary import FAILED, PASSED
+from ..spec.suite import load_suite
+from ..text import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +30,11 @@ def execute(arguments: argparse.Namespace) -> int:
     import psutil
     import torch
 
-    from ..audit.planted import CORRECT, FAULTS, runnable
-    from ..audit.sweep import OURS, RULES, audit
+    from ..check.memory import too_big
     from ..report.terminal import columns
-    from ..worker.room import too_big
-    from ..worker.sharing import usable_cores, worker_count
+    from ..runner.sharing import usable_cores, worker_count
+    from ..tools.audit.planted import CORRECT, FAULTS, runnable
+    from ..tools.audit.sweep import OURS, RULES, audit
 
     for case in cases:
         if reason := too_big(case, torch.device("cpu")):
@@ -68,10 +69,8 @@ def execute(arguments: argparse.Namespace) -> int:
     print("\n".join(columns([["failed by", "of", *RULES], *rows])), end="\n\n")
     missed = {kind: [name for name in names if OURS not in failed[name]] for kind, names in kinds.items()}
     alarms = [name for name in correct if OURS in failed[name]]
-    for label, names in {
-        **{f"missed, {kind}": names for kind, names in missed.items()},
-        "false alarms": alarms,
-    }.items():
+    lists = {f"missed, {kind}": names for kind, names in missed.items()} | {"false alarms": alarms}
+    for label, names in lists.items():
         if names:
             print(textwrap.fill(f"{label}: {', '.join(names)}", 110, subsequent_indent="  "))
     count = sum(map(len, missed.values()))

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from ..case.model import Case
 from ..errors import UsageError
 from ..flags import OPTIONS
 from ..results.records import Result
-from ..results.summary import NOTHING_CHECKED, Summary
+from ..results.summary import NOTHING_CHECKED
+from ..spec.case import Case
+from ..text import printable
+from ..triage.summary import GroupedSummary
 
 _SHARED = ("impl", "case", "ledger", "out", "device", "timeout", "compile-timeout", "overwrite")
 _FIGURES = "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s"
@@ -24,51 +26,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..plugin.options import Request
-    from ..plugin.planning import prepare
     from ..report.page import write_page
     from ..report.terminal import summary_lines
     from ..results.store import Store
-    from ..timing.alone import gpu_to_ourselves
-    from ..timing.session import Entrant, time_case
-    from ..worker.supervisor import Supervisor
+    from ..runner.planning import check_discovered, make_plan
+    from ..runner.request import Request
+    from ..runner.runner import Runner
+    from ..tools.bench.alone import gpu_to_ourselves
+    from ..tools.bench.session import TimedImpl, time_case, why_not_timed
 
     if not arguments.impl:
         raise UsageError("name what to time with --impl. `difftest impls` lists the choices.")
     given: dict[str, Any] = {"case": [], "ledger": []}
     given |= {key: value for key, value in vars(arguments).items() if value is not None}
     given["suites"] = arguments.suites or ([] if arguments.case else ["perf"])
-    plan, folder, _ = prepare(Request(**given))
-    subjects, known = plan.subjects, plan.known_failures()
-    for info in (subject.info for subject in subjects):
-        if info.mode or info.unavailable:
-            why = (
-                info.unavailable or f"it is {'emulated' if info.mode == 'emulated' else 'only compiled'} here"
-            )
-            raise UsageError(f"{info.name} cannot be timed: {why}.")
+    plan, folder, _ = make_plan(Request(**given))
     results: list[Result] = []
-    run, summary = plan.run, Summary(plan.run, results)
     with ExitStack() as stack:
-        stack.enter_context(gpu_to_ourselves(run.device))
+        runner = stack.enter_context(closing(Runner(plan)))
+        check_discovered(plan, folder, None)
+        for info in filter(why_not_timed, plan.run.impls):
+            raise UsageError(f"{info.name} cannot be timed: {why_not_timed(info)}.")
+        stack.enter_context(gpu_to_ourselves(plan.run.device))
         store = stack.enter_context(closing(Store(folder, plan.out_held)))
-        supervisor = stack.enter_context(closing(Supervisor(run.device, plan.limits, {})))
-        store.begin(run, keep=False)
-        stack.callback(write_page, summary, folder)
-        entrants = [Entrant(subject, supervisor, known[subject.info.name]) for subject in subjects]
-        for case in map(Case.parse, run.cases):
-            found = time_case(case, entrants)
+        store.begin(plan.run, keep=False)
+        stack.callback(write_page, summary := GroupedSummary(plan.run, results), folder)
+        for case in map(Case.parse, plan.run.cases):
+            found = time_case(case, [TimedImpl(subject, runner) for subject in plan.subjects])
             for result in found:
                 store.append(result)
-                results.append(result)
+            results += found
             print(case.id, *_lines(found), sep="\n  ", flush=True)
     print("", *(text for text, _ in summary_lines(summary, folder)), sep="\n")
     timed = {result.impl for result in results if result.timing}
-    return summary.verdict[0] or (NOTHING_CHECKED if len(timed) < len(subjects) else 0)
+    return summary.verdict[0] or (NOTHING_CHECKED if len(timed) < len(plan.subjects) else 0)
 
 
 def _lines(results: Sequence[Result]) -> Iterator[str]:
-    from ..report.terminal import printable
-
     best = min((result.timing["median_ms"] for result in results if result.timing), default=0)
     width = max(len(result.impl) for result in results)
     for result in results:

@@ -1,16 +1,18 @@
 """A kernel's own copy of an input, laid out among NaNs.
 
-A read outside the tensor spoils the output, and a write anywhere in the buffer is seen afterwards.
+A read outside the tensor puts NaN in the output, and a write anywhere in the buffer is seen afterwards.
 """
 
 import torch
 from torch import Tensor
 
-from ..case.layouts import Placement
+from ..results.failures import Code, Failure
+from ..spec.layouts import Placement
 
-# A NaN in bf16 and fp16, and, twice over, in fp32. As an int32, it is far beyond any index.
-_GUARD_BITS = 0x7FEB
-_NARROW_BITS = {torch.float8_e4m3fn: 0x7F7F, torch.bool: 0x0101}  # NaN, and True
+# By the size of an element. 0x7F is a NaN in e4m3 and e5m2. 0x7FEB is one in bf16 and fp16, and, twice
+# over, in fp32. As an int32, it is far beyond any index.
+_GUARD_BITS = {1: 0x7F7F, 2: 0x7FEB, 4: 0x7FEB}
+_TRUE_BITS = 0x0101
 _WIDEST_ROW = 2048
 # A buffer that is mostly padding, and larger than this, is checked without a second copy.
 _COPIED_WORDS = 2**28
@@ -22,7 +24,7 @@ class Guarded:
 
     def __init__(self, name: str, values: Tensor, placement: Placement) -> None:
         self.name, self._dtype = name, values.dtype
-        self._guard = _NARROW_BITS.get(values.dtype, _GUARD_BITS)
+        self._guard = _TRUE_BITS if values.dtype == torch.bool else _GUARD_BITS[values.element_size()]
         # Two tiles of rows on each side, in a multiple of 256 elements, which keeps the alignment.
         guard = self.rows * min(values.shape[-1], _WIDEST_ROW)
         extent = 1 + sum((n - 1) * step for n, step in zip(values.shape, placement.strides, strict=True))
@@ -39,20 +41,20 @@ class Guarded:
         return bits.view(_INTEGERS[self._dtype.itemsize]).as_strided(*self._geometry)[self._distinct]
 
     def suspect(self) -> Tensor:
-        """Flags, of which one is set if `damage` has something to find or must look for itself."""
+        """Returns flags, without waiting for the device. If none is set, `damage` would return None."""
         return self._bits.new_ones((), dtype=torch.bool) if self._sparse else self._bits != self._before
 
-    def damage(self) -> str | None:
-        """What a kernel did to this buffer, if anything."""
+    def damage(self) -> Failure | None:
+        """Returns the failure if a kernel wrote to this buffer."""
         if not self._sparse and torch.equal(self._bits, self._before):
             return None
         now = self._elements(self._bits)
         if not torch.equal(now, self._before if self._sparse else self._elements(self._before)):
-            return f"the kernel changed its input {self.name}"
+            return Failure(Code.INPUT_CHANGED, self.name)
         if self._sparse:
             now.copy_(self._bits.new_full((2,), self._guard).view(now.dtype)[0])
             extremes = self._bits.aminmax()
             now.copy_(self._before)
             if extremes.min == extremes.max:
                 return None
-        return f"the kernel wrote outside its tensors, into the guard band or padding of {self.name}"
+        return Failure(Code.GUARD_WRITTEN, self.name)

@@ -1,9 +1,12 @@
 """What is known about a kernel's arithmetic: the dtype's constants, and the choices that it declares."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from ..inputs.problem import Problem
 
 
 class Precision(NamedTuple):
@@ -23,6 +26,7 @@ PRECISIONS = {
     "torch.float32": Precision(2.0**-24, 2.0**-18, 2.0**-21, 2.0**-120, 2),
     # Hopper's FP8 tensor cores keep 14 bits of a sum (DeepSeek-V3 technical report, section 3.3.2).
     "torch.float8_e4m3fn": Precision(2.0**-4, 2.0**-13, 2.0**-11, 2.0**-10, 16, 2.0**-13),
+    "torch.float8_e5m2": Precision(2.0**-3, 2.0**-13, 2.0**-11, 2.0**-17, 16, 2.0**-13),
 }
 
 # Each changes the reference. Widening the bound to admit them would hide real faults.
@@ -32,6 +36,11 @@ NUMERICS = {
     "round_qk": "q.k is rounded to the input dtype before it is scaled",
     "round_logits": "the logits are rounded to the input dtype before the softmax",
 }
+
+
+def precision_of(problem: "Problem") -> Precision:
+    """The precision of the dtype in which a kernel gets q, and so multiplies."""
+    return PRECISIONS[str(problem.dtype_of("q"))]
 
 
 def read_numerics(names: str | Iterable[str]) -> frozenset[str]:

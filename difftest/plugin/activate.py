@@ -4,69 +4,71 @@ import json
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from ..case.files import file_mode
 from ..errors import UsageError
 from ..results.store import encode_result
-from ..worker.nursery import Nursery
+from ..runner.fork_server import ForkServer
+from ..runner.plan import Plan
+from ..runner.planning import make_plan
+from ..runner.request import Request
+from ..runner.worker_slot import WorkerSlot
+from ..spec.files import file_mode
 from .controller import Controller
-from .crew import WORKER_INPUT
-from .dealer import ask
-from .endless import EndlessTerminal
-from .executor import Executor, Link, no_garbage_collection
-from .options import Request
-from .plan import Plan
-from .planning import draft
-from .station import Seat
+from .executor import ControllerLink, Executor, no_garbage_collection
+from .timed_cases import request_case
+from .timed_terminal import TimedTerminal
+from .xdist_workers import WORKER_INPUT
 
 
 def activate(config: pytest.Config, request: Request) -> None:
     executor = _join(config) if hasattr(config, "workerinput") else _lead(config, request)
     config.pluginmanager.register(executor, "difftest-executor")
     if executor.plan.run.duration:
-        config.pluginmanager.register(EndlessTerminal(), "difftest-terminal")
+        config.pluginmanager.register(TimedTerminal(), "difftest-terminal")
 
 
 def _lead(config: pytest.Config, request: Request) -> Executor:
     # First, since torch takes longer to import than all the rest. `difftest run` has started one already.
-    nursery = (
-        next((p for p in config.pluginmanager.get_plugins() if isinstance(p, Nursery)), None)
-        or Nursery.start()
+    fork_server = (
+        next((p for p in config.pluginmanager.get_plugins() if isinstance(p, ForkServer)), None)
+        or ForkServer.start()
     )
-    config.add_cleanup(nursery.close)
+    config.add_cleanup(fork_server.close)
     try:
         if junit := getattr(config.option, "xmlpath", None):
             file_mode(Path(junit))
         with no_garbage_collection():
-            plan, folder, earlier = draft(request)
+            plan, folder, earlier = make_plan(request)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-    controller = Controller(config, request, plan, folder, earlier, nursery)
+    controller = Controller(config, request, plan, folder, earlier, fork_server)
     config.pluginmanager.register(controller, "difftest-controller")
-    config.pluginmanager.register(controller.crew, "difftest-crew")
-    config.pluginmanager.register(controller.losses, "difftest-losses")
-    deal = controller.dealer.deal if controller.dealer else None
-    return Executor(
-        config, plan, nursery, Link(controller.crew.own_seat, controller.admit, controller.store, deal)
-    )
+    config.pluginmanager.register(controller.workers, "difftest-workers")
+    config.pluginmanager.register(controller.lost_workers, "difftest-lost-workers")
+    next_case = controller.timed_cases.next_case if controller.timed_cases else None
+    slot = controller.workers.own_slot
+    link = ControllerLink(slot, controller.accept_discovery, controller.store, next_case)
+    return Executor(config, plan, fork_server, link)
 
 
 def _join(config: pytest.Config) -> Executor:
     given = config.workerinput[WORKER_INPUT]  # type: ignore[attr-defined]
-    plan, seat, line = Plan.from_json(json.loads(given["plan"])), Seat(**given["seat"]), given["line"]
+    plan = msgspec.convert(json.loads(given["plan"]), Plan)
+    slot, channel = WorkerSlot(**given["slot"]), given["channel"]
     plan.done |= given["done"]
-    line.setcallback(plan.done.update)
-    nursery = Nursery.at(seat.nursery) or Nursery()
-    config.add_cleanup(nursery.close)
-    # The survey comes first on the line, and then each result as soon as it is known. All are texts,
+    channel.setcallback(plan.done.update)
+    fork_server = ForkServer.at(slot.fork_server) or ForkServer()
+    config.add_cleanup(fork_server.close)
+    # The discovery comes first on the channel, and then each result as soon as it is known. All are texts,
     # since execnet takes many times as long over a dictionary.
-    link = Link(
-        seat=lambda: seat,
-        announce=lambda found: line.send(json.dumps(found)),
-        store=lambda result: line.send(encode_result(result)),
-        deal=partial(ask, given["dealer"]) if plan.run.duration else None,
-        luggage=given.get("luggage"),
+    link = ControllerLink(
+        slot=lambda: slot,
+        announce=lambda found: channel.send(json.dumps(found)),
+        store=lambda result: channel.send(encode_result(result)),
+        next_case=partial(request_case, given["timed_cases"]) if plan.run.duration else None,
+        kernel_files=given.get("kernel_files"),
         captures=given.get("captures"),
     )
-    return Executor(config, plan, nursery, link)
+    return Executor(config, plan, fork_server, link)

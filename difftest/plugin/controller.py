@@ -7,24 +7,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 
 from ..errors import UsageError, WriteError
 from ..report.page import write_page
 from ..report.terminal import summary_lines
-from ..results.records import Result
+from ..results.failures import Code, Failure
+from ..results.records import Result, Stored
 from ..results.store import Store, read_results
-from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED, Summary, plural
-from ..worker.nursery import Nursery
-from ..worker.survey import Survey
+from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
+from ..runner.discovery import Discovery
+from ..runner.fork_server import ForkServer
+from ..runner.plan import Plan
+from ..runner.planning import check_discovered
+from ..runner.request import Request
+from ..text import plural
+from ..triage.summary import GroupedSummary
 from .agreement import joined
-from .crew import Crew
-from .dealer import Dealer
 from .executor import NODE
-from .losses import Losses
-from .options import Request
-from .plan import Plan
-from .planning import Earlier, check_surveyed
+from .lost_workers import LostWorkers
+from .timed_cases import TimedCases
+from .xdist_workers import XdistWorkers
 
 
 class Controller:
@@ -34,44 +38,44 @@ class Controller:
         request: Request,
         plan: Plan,
         folder: Path,
-        earlier: Earlier | None,
-        nursery: Nursery,
+        earlier: Stored | None,
+        fork_server: ForkServer,
     ) -> None:
         self._config, self._request, self._plan, self._earlier = config, request, plan, earlier
         self._folder = folder
         self._results = list(earlier[1]) if earlier else []
         self._store: Store | None = None
-        self._summary: Summary | None = None
-        self._surveyed = False
+        self._summary: GroupedSummary | None = None
+        self._discovered = False
         self._write_error: WriteError | None = None
         self._sources: dict[str, str] = {}
-        self.dealer = Dealer(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
-        self.crew = Crew(config, plan, nursery, self.store, self.dealer)
-        self.losses = Losses(config, self.crew, None if self.dealer else self._results)
+        self.timed_cases = (
+            TimedCases(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
+        )
+        self.workers = XdistWorkers(config, plan, fork_server, self.store, self.timed_cases)
+        self.lost_workers = LostWorkers(config, self.workers, None if self.timed_cases else self._results)
 
-    def admit(self, news: dict[str, Any], worker: str = "") -> None:
-        """Take a worker's survey. The first describes the run, and every other must agree with it."""
+    def accept_discovery(self, news: dict[str, Any], worker: str = "") -> None:
+        """Take a worker's discovery. The first describes the run, and every other must agree with it."""
         try:
             if "usage" in news:
                 raise UsageError(news["usage"])
-            if self._surveyed:
-                self._admit_another(Survey.from_json(news))
-            else:
-                self._admit_first(Survey.from_json(news))
+            accept = self._accept_another if self._discovered else self._accept_first
+            accept(msgspec.convert(news, Discovery))
         except UsageError as error:
             raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
 
-    def _admit_first(self, found: Survey) -> None:
+    def _accept_first(self, found: Discovery) -> None:
         self._plan.adopt(found)
-        check_surveyed(self._plan, self._folder, self._earlier)
-        self._surveyed = True
+        check_discovered(self._plan, self._folder, self._earlier)
+        self._discovered = True
         # If nothing can run, one case says so as well as hours of them.
-        if self.dealer and all(info.unavailable for info in self._plan.run.impls):
-            self.dealer.deal_only_one()
+        if self.timed_cases and all(info.unavailable for info in self._plan.run.impls):
+            self.timed_cases.keep_only_one()
         if (self._request.out is not None or self._request.resume) and not self._config.option.collectonly:
             self._open()
 
-    def _admit_another(self, found: Survey) -> None:
+    def _accept_another(self, found: Discovery) -> None:
         run = self._plan.run
         if (environment := joined(run, found)) != run.environment:
             run.environment = environment
@@ -83,14 +87,15 @@ class Controller:
         # A process that started after an edit tests another kernel than the others do.
         for name, digest in result.sources.items():
             if self._sources.setdefault(name, digest) != digest and name.endswith(".py"):
-                text = f"the source {name} changed during the run. Start a new run."
-                result = Result(result.case, result.impl, "error", text, sources=result.sources)
+                result = Result.of(
+                    result.case, result.impl, "error", Failure(Code.SOURCE_CHANGED, data={"file": name})
+                )
         try:
             self._open().append(result)
         except WriteError as error:  # This may be one of execnet's threads, so the next report raises it.
             self._write_error = error
             return
-        if not self.dealer:  # Such a run may last for days, and reads its results back at the end.
+        if not self.timed_cases:  # Such a run may last for days, and reads its results back at the end.
             self._results.append(result)
 
     def _open(self) -> Store:
@@ -100,8 +105,8 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        """Each worker must get one stand-in, whatever --dist says."""
-        if not self.dealer:
+        """Each worker must get one placeholder item, whatever --dist says."""
+        if not self.timed_cases:
             return None
         from xdist.scheduler import LoadScheduling
 
@@ -109,10 +114,10 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
-        line = self.crew.lines[node]
-        self.admit(line.survey, self.crew.name(node))
+        inbox = self.workers.inboxes[node]
+        self.accept_discovery(inbox.discovery, self.workers.name(node))
         self._begin(ids)
-        line.open()
+        inbox.open()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._begin(item.nodeid for item in session.items)
@@ -132,49 +137,51 @@ class Controller:
             self._open().begin(run, keep=self._request.resume)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
-        self._summary = Summary(run, self._results)
+        self._summary = GroupedSummary(run, self._results)
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
             where = run.environment.get("gpu", "the CPU")
             what = plural(len(run.suite_cases or run.cases), "case")
-            if self.dealer:
+            if self.timed_cases:
                 what = f"--for {self._request.duration} --seed {run.seed}: {what} and then new ones"
             terminal.write_line(f"difftest: {what} for {names}, on {where}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._write_error:
             raise pytest.UsageError(str(self._write_error))
-        if line := self.crew.lines.get(node := getattr(report, "node", None)):
-            if line.error:
-                raise line.error
+        if inbox := self.workers.inboxes.get(node := getattr(report, "node", None)):
+            if inbox.error:
+                raise inbox.error
             # xdist passes over the collection of a worker that joins as the run ends.
-            if line.has_spoken and not line.is_open:
+            if inbox.has_messages and not inbox.is_open:
                 self.pytest_xdist_node_collection_finished(node, ())
 
     def pytest_runtest_logfinish(self) -> None:
-        if self.dealer and (self._session.shouldfail or self._session.shouldstop):
-            self.dealer.stop()
+        if self.timed_cases and (self._session.shouldfail or self._session.shouldstop):
+            self.timed_cases.stop()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
 
-    def _settle(self, dealer: Dealer) -> Summary:
+    def _close_timed_run(self, timed_cases: TimedCases) -> GroupedSummary:
         """Store the cases that ran, in the order of the sequence."""
-        dealer.stop()
+        timed_cases.stop()
         results = read_results(self._folder)
         ran = {result.case for result in results}
-        cases = [case for case in dealer.dealt() if case in ran]
-        run = replace(self._plan.run, cases=cases, cut_short=self.losses.any or not dealer.time_is_up)
+        cases = [case for case in timed_cases.started() if case in ran]
+        run = replace(
+            self._plan.run, cases=cases, cut_short=self.lost_workers.any or not timed_cases.time_is_up
+        )
         self._open().describe(run)
-        return Summary(run, results)
+        return GroupedSummary(run, results)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self.crew.hang_up()
+        self.workers.stop_receiving()
         try:
             with closing(self._store) if self._store else nullcontext():
-                if self._summary and self.dealer:
-                    self._summary = self._settle(self.dealer)
+                if self._summary and self.timed_cases:
+                    self._summary = self._close_timed_run(self.timed_cases)
                 if self._summary:
                     write_page(self._summary, self._folder)
         except WriteError as error:
@@ -184,21 +191,13 @@ class Controller:
                 print(f"\nERROR: {self._write_error}", file=sys.stderr)
             session.exitstatus = BAD_USAGE
             return
-        if self._summary:
-            code = self._summary.verdict[0]
-        else:
-            code = (
-                NOTHING_CHECKED if self._request.explicit and not self._config.option.collectonly else PASSED
-            )
+        expected_cases = self._request.explicit and not self._config.option.collectonly
+        code = self._summary.verdict[0] if self._summary else NOTHING_CHECKED if expected_cases else PASSED
         # xdist reports a stop by -x as an interruption.
-        stopped_by_failure = (
-            session.exitstatus == INTERRUPTED and code == FAILED and self._hit_maxfail(session)
-        )
+        hit_maxfail = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
+        stopped_by_failure = session.exitstatus == INTERRUPTED and code == FAILED and hit_maxfail
         if stopped_by_failure or (code != PASSED and session.exitstatus in (PASSED, NOTHING_CHECKED)):
             session.exitstatus = code
-
-    def _hit_maxfail(self, session: pytest.Session) -> bool:
-        return bool(0 < (self._config.option.maxfail or 0) <= session.testsfailed)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         if self._write_error:

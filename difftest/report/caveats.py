@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..results.records import FAILING, TOO_BIG
-from ..results.summary import Summary, plural
-from .text import clip
+from ..results.failures import Code
+from ..results.records import FAILING
+from ..text import clip, plural
+from ..triage.summary import GroupedSummary
 
 
-def not_checked(summary: Summary) -> Iterator[str]:
+def not_checked(summary: GroupedSummary) -> Iterator[str]:
     """Everything but the results that were skipped or are missing, which have tables of their own."""
     run = summary.run
     if summary.other_shards and not summary.missing_shards:
@@ -23,7 +24,7 @@ def not_checked(summary: Summary) -> Iterator[str]:
             for reason in result.unchecked:
                 unchecked[result.impl, reason] += 1
         elif result.status == "unsupported":
-            too_big[result.impl] += result.reason.startswith(TOO_BIG)
+            too_big[result.impl] += result.code == Code.TOO_BIG
         elif result.status == "known":
             known_errors[result.impl] += not result.checked
     for name, count in (+no_lse).items():
@@ -36,7 +37,7 @@ def not_checked(summary: Summary) -> Iterator[str]:
         yield f"{plural(count, 'case')} of {name}, too big for this machine's memory"
 
 
-def warnings(summary: Summary) -> Iterator[str]:
+def warnings(summary: GroupedSummary) -> Iterator[str]:
     changed = Counter((result.impl, name) for result in summary.results for name in result.changed)
     for info in summary.run.impls:
         if info.changed:

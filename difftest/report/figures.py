@@ -2,31 +2,28 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from ..results.summary import Summary
-
-_UNCHECKED = ("unsupported", "inconclusive", "compiled")
+from ..triage.summary import GroupedSummary
 
 
-class Headroom(NamedTuple):
+class PassRatios(NamedTuple):
     worst: float
     case: str
     median: float
 
 
-def headroom(summary: Summary) -> dict[str, dict[str, Headroom]]:
-    """For each implementation and check, the error over its limit among the passes."""
+def pass_ratios(summary: GroupedSummary) -> dict[str, dict[str, PassRatios]]:
+    """For each implementation and check, error/bound among the passes."""
     seen: dict[str, dict[str, list[tuple[float, str]]]] = {name: defaultdict(list) for name in summary.counts}
     for result in summary.results:
         if result.status == "pass":
             for check, ratio in result.ratios.items():
                 seen[result.impl][check].append((ratio or 0.0, result.case))
     return {
-        name: {check: Headroom(*max(each), median(r for r, _ in each)) for check, each in checks.items()}
+        name: {check: PassRatios(*max(each), median(r for r, _ in each)) for check, each in checks.items()}
         for name, checks in seen.items()
     }
 
@@ -41,7 +38,7 @@ class Pair:
     lowest: tuple[float, str] = (math.inf, "")  # cosine, and its case
 
 
-def pairs(summary: Summary) -> list[Pair]:
+def pairs(summary: GroupedSummary) -> list[Pair]:
     """The least alike first."""
     found: dict[tuple[str, str], Pair] = {}
     for result in summary.results:
@@ -60,7 +57,7 @@ def pairs(summary: Summary) -> list[Pair]:
 
 
 class Spread(NamedTuple):
-    """The element errors, over their limit, of the cases with about one number of KV tiles."""
+    """The element errors, over their bound, of the cases with about one number of KV tiles."""
 
     bucket: int  # up to 2 ** bucket tiles
     passing: bool
@@ -73,7 +70,7 @@ class Spread(NamedTuple):
         return str(2**self.bucket) if self.bucket < 2 else f"{2 ** (self.bucket - 1) + 1}-{2**self.bucket}"
 
 
-def error_by_tiles(summary: Summary) -> dict[str, list[Spread]]:
+def error_by_tiles(summary: GroupedSummary) -> dict[str, list[Spread]]:
     """Tiles are of each implementation's own size. An output that is not finite has an infinite error."""
     table = summary.table
     keys, readable = table.column("seqlen_k").tolist(), table.readable.tolist()
@@ -104,7 +101,8 @@ class Reason(NamedTuple):
     example: str
 
 
-def _reasons(summary: Summary, statuses: tuple[str, ...]) -> Iterator[Reason]:
+def reasons(summary: GroupedSummary, *statuses: str) -> list[Reason]:
+    """Return why results have these statuses, commonest first."""
     counts: Counter[tuple[str, str, str]] = Counter()
     examples: dict[tuple[str, str, str], str] = {}
     for result in summary.results:
@@ -112,13 +110,4 @@ def _reasons(summary: Summary, statuses: tuple[str, ...]) -> Iterator[Reason]:
             key = result.impl, result.status, result.reason
             counts[key] += 1
             examples.setdefault(key, result.case)
-    return (Reason(*key, count, examples[key]) for key, count in counts.most_common())
-
-
-def skipped(summary: Summary) -> list[Reason]:
-    """Why results were not checked, commonest first."""
-    return list(_reasons(summary, _UNCHECKED))
-
-
-def known(summary: Summary) -> list[Reason]:
-    return list(_reasons(summary, ("known",)))
+    return [Reason(*key, count, examples[key]) for key, count in counts.most_common()]

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from ..results.merge import worst_results
 from ..results.records import STATUSES, Result
 from ..results.store import encode_result
-from ..results.summary import Summary, replay_options
-from .text import clip
+from ..results.summary import replay_options
+from ..text import clip
+from ..triage.summary import GroupedSummary
 
 _CHUNK = 100  # results
 _MOST_PACKED = 4_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB
@@ -33,7 +34,7 @@ class Payload(NamedTuple):
     left_out: int  # results that are only in the index
 
 
-def pack(summary: Summary) -> Payload:
+def pack(summary: GroupedSummary) -> Payload:
     results = worst_results(summary.results)
     shown = [info for info in summary.run.impls if not info.unavailable]
     index: dict[str, Any] = {"cases": list(summary.table.rows), "states": _STATES, "chunk": _CHUNK}
@@ -70,7 +71,7 @@ def pack(summary: Summary) -> Payload:
 
 
 def _ratio(result: Result | None) -> str:
-    """The worst error over its limit, on its own side of 1. None if a check without one failed."""
+    """The worst error/bound, on its own side of 1. None if a check without one failed."""
     if result is None or not result.ratios:
         return ""
     ratios = [math.inf if ratio is None else ratio for ratio in result.ratios.values()]
@@ -80,7 +81,7 @@ def _ratio(result: Result | None) -> str:
     return "" if result.failed_checks else f"{worst:.2f}"
 
 
-def _by_interest(summary: Summary) -> Iterator[tuple[str, str]]:
+def _by_interest(summary: GroupedSummary) -> Iterator[tuple[str, str]]:
     """Each group's examples, then its smallest cases in turn with the others', then the rest."""
     groups = summary.groups
     ordered = chain(
@@ -92,13 +93,13 @@ def _by_interest(summary: Summary) -> Iterator[tuple[str, str]]:
     return ((result.case, result.impl) for result in ordered)
 
 
-def _chunks(results: Sequence[Result], room: int) -> Iterator[str]:
-    json_room = _MOST_JSON
+def _chunks(results: Sequence[Result], bytes_left: int) -> Iterator[str]:
+    json_bytes_left = _MOST_JSON
     for start in range(0, len(results), _CHUNK):
         text = f"[{','.join(map(_detail, results[start : start + _CHUNK]))}]"
         packed = _deflate(text)
-        room, json_room = room - len(packed), json_room - len(text)
-        if room < 0 or json_room < 0:
+        bytes_left, json_bytes_left = bytes_left - len(packed), json_bytes_left - len(text)
+        if bytes_left < 0 or json_bytes_left < 0:
             return
         yield packed
 

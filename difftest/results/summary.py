@@ -5,22 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from ..text import plural
 from .records import FAILING, STATUSES, Result, Run
-
-if TYPE_CHECKING:
-    from .groups import Group
-    from .terms import CaseTable
 
 PASSED, FAILED, INTERRUPTED, BAD_USAGE, NOTHING_CHECKED = 0, 1, 2, 4, 5
 DEFAULT_TIMEOUT = 60.0
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _quote(word: str) -> str:
@@ -85,18 +78,6 @@ class Summary:
         return [result for result in self.results if result.status in FAILING]
 
     @cached_property
-    def table(self) -> "CaseTable":
-        from .terms import CaseTable  # It needs NumPy, which most commands don't.
-
-        return CaseTable(chain(self.run.cases, (result.case for result in self.results)))
-
-    @cached_property
-    def groups(self) -> list["Group"]:
-        from .groups import group_failures
-
-        return group_failures(self.results, self.run.impls, self.table)
-
-    @cached_property
     def absent(self) -> dict[str, set[str]]:
         """For each implementation, the cases that were planned for it and have no result."""
         parts = self.run.parts
@@ -148,11 +129,8 @@ class Summary:
         ran = {case for run in self.drawing for case in run.cases}
         return Reach(len(ran & own), len(own), len(ran - own))
 
-    def checked(self, impl: str) -> int:
-        return self._checked[impl]
-
     @cached_property
-    def _checked(self) -> Counter[str]:
+    def checked(self) -> Counter[str]:
         return Counter(result.impl for result in self.results if result.checked)
 
     @cached_property
@@ -165,9 +143,6 @@ class Summary:
     def other_shards(self) -> bool:
         return bool(self.run.shard and int(self.run.shard.partition("/")[2]) > 1)
 
-    def reasons(self, status: str) -> Counter[tuple[str, str]]:
-        return Counter((result.impl, result.reason) for result in self.results if result.status == status)
-
     @cached_property
     def fixed(self) -> Counter[tuple[str, str]]:
         return Counter((result.impl, result.fixed) for result in self.results if result.fixed)
@@ -176,7 +151,7 @@ class Summary:
     def verdict(self) -> tuple[int, str]:
         """The exit code, and a sentence."""
         named = [info for info in self.run.impls if info.named]
-        checked = sum(map(self.checked, self.counts))
+        checked = self.checked.total()
         gaps = [plural(self.missing, "result")] * bool(self.missing) + self.missing_shards
         unfinished = f"{' and '.join(gaps)} missing"
         if self.failures:
@@ -198,13 +173,13 @@ class Summary:
             if idle := [info.name for info in named if info.name not in built] or ["anything"] * (not built):
                 return NOTHING_CHECKED, f"NOTHING COMPILED for {', '.join(idle)}"
             return PASSED, f"COMPILED ONLY: {', '.join(built)} built; no number was checked"
-        if idle := [info.label for info in named if not self.checked(info.name)]:
+        if idle := [info.label for info in named if not self.checked[info.name]]:
             return NOTHING_CHECKED, f"NOTHING CHECKED for {', '.join(idle)}"
         if not checked:
             return NOTHING_CHECKED, "NOTHING CHECKED"
         known = sum(result.checked for result in self.results if result.status == "known")
         tail = f", of which {plural(known, 'known failure')}" if known else ""
-        if emulated := sum(self.checked(info.name) for info in self.run.impls if info.mode == "emulated"):
+        if emulated := sum(self.checked[info.name] for info in self.run.impls if info.mode == "emulated"):
             tail += f" ({emulated:,} emulated)"
         if self.reach.reached < self.reach.own:
             tail += f"; time ran out after {self.reach.reached:,} of the suite's {self.reach.own:,} cases"

@@ -1,0 +1,92 @@
+"""Which cases a function supports, by its keyword parameters and its decorator."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+
+from ..errors import UsageError
+from ..spec.case import KEYWORDS, Case
+from .declaration import ATTRIBUTE, Declaration
+
+# Defaults that mean "off". A function that has one keeps it, since it may not expect None.
+_OFF = (0, (-1, -1), (None, None))
+_KEEP_ANY_DEFAULT = ("num_splits", "q_scale", "k_scale", "v_scale")
+
+
+class Support:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.declared: Declaration = getattr(function, ATTRIBUTE, Declaration())
+        self.parameters = _feature_parameters(function)
+        self._unknown = [name for name in list(_signature(function).parameters)[3:] if name not in KEYWORDS]
+        if self.declared.lse_invariant and "return_lse" not in self.parameters:
+            raise UsageError("it declares lse_invariant, so it needs a `return_lse` parameter. Add one.")
+
+    def keywords(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Return the offered keywords that it takes. One that is off is None, or keeps its default."""
+
+        def keeps_default(name: str, default: Any) -> bool:
+            return default is not inspect.Parameter.empty if name in _KEEP_ANY_DEFAULT else default in _OFF
+
+        return {
+            name: offered.get(name)
+            for name, parameter in self.parameters.items()
+            if offered.get(name) is not None or not keeps_default(name, parameter.default)
+        }
+
+    def declines(self, case: Case) -> str | None:
+        """Return why the function does not support this case, or None if it does."""
+        declared = self.declared
+        if case.dtype not in declared.dtypes:
+            return f"does not take {case.dtype}"
+        for feature, needed in KEYWORDS.items():
+            if needed(case) and feature not in self.parameters:
+                return f"has no `{feature}` parameter{_near_miss(self._unknown, feature)}"
+        if case.backward and not declared.backward:
+            return "does not declare backward=True"
+        if (case.batch_invariant or case.lse_invariant) and not declared.deterministic:
+            return "is not deterministic, so no invariance can hold"
+        for dim in (case.head_dim, case.head_dim_v):
+            if declared.head_dims is not None and dim not in declared.head_dims:
+                return f"does not take head dim {dim}"
+        if declared.contiguous and (case.far or case.layout not in ("bhsd", "bshd", "offset")):
+            return "takes only contiguous tensors"
+        reason = declared.supports(case) if declared.supports else None
+        if reason is not None and not isinstance(reason, str):
+            raise TypeError(f"`supports` returned {reason!r}; return None to take a case, or a reason")
+        return reason or None
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    inner = inspect.unwrap(function)
+    return inspect.signature(inner.forward if isinstance(inner, torch.nn.Module) else function)
+
+
+def _near_miss(unknown: Sequence[str], feature: str) -> str:
+    """Return a hint at a misspelt parameter, which would otherwise only make cases skip."""
+    return "".join(f", though it has `{name}`" for name in get_close_matches(feature, unknown, 1, 0.8))
+
+
+def _feature_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Check the signature now, so that a mismatch is one message and not an error for each case."""
+    expected = "Write it as `def attention(q, k, v, *, scale, causal)`, or wrap it in such a function."
+    try:
+        signature = _signature(function)
+    except (TypeError, ValueError):
+        raise UsageError(f"its signature cannot be read. {expected}") from None
+    found = {
+        name: parameter
+        for name, parameter in signature.parameters.items()
+        if name in KEYWORDS and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    try:
+        signature.bind("q", "k", "v", **found)
+    except TypeError as error:
+        raise UsageError(
+            f"cannot be called ({error}): its signature is {signature}. {expected} "
+            f"The known keywords are {', '.join(KEYWORDS)}."
+        ) from None
+    return found

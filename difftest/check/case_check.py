@@ -1,0 +1,192 @@
+"""The one sequence of calls and checks that gives a result."""
+
+from bdb import BdbQuit
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..adapter import facts
+from ..adapter.call import Call, Outputs
+from ..adapter.declaration import Declaration
+from ..adapter.function import Implementation
+from ..inputs.problem import Problem, generate
+from ..oracle.checks import Verdict, as_bits
+from ..oracle.fused.oracle import Oracle
+from ..oracle.fused.passes import digest, distances, normal
+from ..results.records import Result
+from ..spec.case import Case
+from ..toolchain.modes import COMPILED
+from .contract import CallResult, call_and_probe, synchronize
+from .exceptions import Fitness, from_exception, is_unsupported
+from .explain import Explainer
+from .invariance import invariances
+from .memory import too_big
+from .metrics import exact_pairs, set_aside_nonfinite
+from .monitor import Monitor
+from .poison import poison
+from .refusal import check_refusal
+from .saved_tensors import save_tensors
+
+
+def check_case(
+    load: Callable[[], Implementation], name: str, check: "CaseCheck", save_to: str | None = None
+) -> tuple[Result, Fitness]:
+    """The result of an implementation on a case, whatever it raises, but for a user's own interruption."""
+    case, fitness, facts.current.backend = check.case, Fitness(), None
+    try:
+        impl = load()
+        if reason := impl.declines(case):
+            result = Result(case.id, name, "unsupported", reason=reason)
+        elif impl.mode == COMPILED:
+            from .compile_only import compile_case
+
+            result = compile_case(case, name, impl, check.monitor)
+        elif failure := too_big(case, check.device):
+            result = Result(case.id, name, "unsupported", reason=str(failure), failures=[failure])
+        else:
+            result = check.check(name, impl, save_to)
+    except BaseException as error:
+        if check.monitor.interactive and isinstance(error, KeyboardInterrupt | BdbQuit):
+            raise
+        result, fitness = from_exception(error, case.id, name, check.device, check.monitor.stage)
+    result.backend = facts.current.backend
+    return result, fitness
+
+
+class CaseCheck:
+    """A case's inputs and references, shared by the implementations that run it.
+
+    Without `details`, a result has a status but no diagnosis or metrics.
+    """
+
+    def __init__(self, case: Case, device: torch.device, monitor: Monitor, details: bool = True) -> None:
+        self.case, self.device, self.monitor, self._details = case, device, monitor, details
+        self._oracles: dict[tuple[object, ...], Oracle] = {}
+        self._outputs: dict[str, Tensor] = {}
+
+    @cached_property
+    def problem(self) -> Problem:
+        return generate(self.case, self.device, normal)
+
+    def close(self) -> None:
+        for out in self._outputs.values():
+            poison(out)
+
+    def check(
+        self, name: str, impl: Implementation, save_to: str | None = None, second_try: bool = False
+    ) -> Result:
+        case, declared = self.case, impl.declared
+        call = Call(impl, case, self.problem)
+        self.call_predecessor(impl)
+
+        def check_numbers(outputs: Outputs) -> Verdict:
+            return self.oracle(declared)(call.natural(outputs))
+
+        synchronize(self.device)
+        called = call_and_probe(
+            call, self.monitor, case.repeats, lambda outputs: not check_numbers(outputs).failures
+        )
+        verdict = Verdict({"form": called.form}) if called.form else check_numbers(called.outputs)
+        if verdict.failures and called.outputs and self._details:
+            # An earlier kernel's stray write may have hit the inputs or the reference.
+            if not self._renew() and not second_try:
+                return self.check(name, impl, save_to, second_try=True)
+            verdict = check_numbers(called.outputs)
+
+        outputs, oracle = call.natural(called.outputs), self.oracle(declared)
+        result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
+        if not (verdict.failures or called.violations):
+            result.unchecked = self._check_invariances(impl, outputs, called)
+            called.violations += check_refusal(impl, case, self.problem, self.monitor)
+
+        if outputs and declared.deterministic:
+            result.digest = digest(x for key, x in called.outputs.items() if not declared.may_vary(key))
+        if called.violations or verdict.failures:
+            result.status = "fail"
+            if self._details:
+                Explainer(impl, case, self.problem, oracle.exact, self.monitor).explain(
+                    result, called, verdict, call
+                )
+            if save_to:
+                # The kernel may have written to its inputs, so they are made again.
+                try:
+                    save_tensors(Path(save_to), Call(impl, case, self.problem), called.outputs, oracle.exact)
+                    result.tensors = save_to
+                except OSError as error:
+                    result.diagnosis += f"\nits tensors could not be saved: {error}"
+        kept = oracle.without_nan_spread(outputs)["out"] if outputs else None
+        if kept is not None and self._details:
+            self._measure(result, outputs | {"out": kept}, declared)
+        for x in {*called.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
+            poison(x)
+        if result.status == "fail":
+            return result
+        result.blind_spots = oracle.blind_spots(list(outputs))
+        if "zeros" in result.blind_spots:
+            result.status, result.reason = "inconclusive", "an output of zeros would pass too"
+        if result.unchecked and (case.batch_invariant or case.lse_invariant):
+            return Result(case.id, name, "unsupported", reason=result.unchecked[0])
+        return result
+
+    def _check_invariances(self, impl: Implementation, outputs: Outputs, called: CallResult) -> list[str]:
+        """Add any violations to `called`. Returns the reason if a call that they need is unsupported."""
+        try:
+            called.violations += invariances(impl, self.case, self.problem, outputs, self.monitor)
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self.monitor.enter("judge")
+            return [f"it declines the call to compare with: {str(error).strip()[:300]}"]
+        return []
+
+    def oracle(self, declared: Declaration) -> Oracle:
+        key = (declared.numerics, declared.normalized, declared.tile_n)
+        if key not in self._oracles:
+            self._oracles[key] = Oracle(self.problem, *key)
+        return self._oracles[key]
+
+    def _renew(self) -> bool:
+        """Make the inputs again and forget the references. Returns whether the inputs were intact."""
+        old, self.problem = self.problem.tensors, generate(self.case, self.device, normal)
+        self._oracles.clear()
+        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self.problem.tensors.items())
+
+    def call_predecessor(self, impl: Implementation) -> None:
+        before = self.case._predecessor()
+        if before is None or impl.declines(before):
+            return
+        try:
+            called = call_and_probe(Call(impl, before, generate(before, self.device, normal)), self.monitor)
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self.monitor.enter("prepare")
+            return
+        for x in called.outputs.values():
+            poison(x)
+
+    def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
+        out, oracle = outputs["out"], self.oracle(declared)
+        pairs = {"": (out, oracle.right)}
+        for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
+            pairs[f"{name}_"] = outputs[name], oracle.exact.gradients[name].exact
+        exact = exact_pairs(outputs, declared, self.oracle)
+        counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
+        pairs |= exact
+        peers = self._outputs if declared.normalized else {}
+        # For most kernels the two references are one tensor, which is then read once.
+        unique = {tuple(map(id, pair)): pair for pair in pairs.values()}
+        found = distances([*unique.values(), *((out, theirs) for theirs in peers.values())])
+        measured = dict(zip(unique, found, strict=False))
+        for prefix, pair in pairs.items():
+            figures = measured[tuple(map(id, pair))]
+            result.metrics |= {prefix + key: x for key, x in figures.items() if key != "cosine" or not prefix}
+        result.metrics |= counts
+        result.differences = {name: dict(x) for name, x in zip(peers, found[len(unique) :], strict=True)}
+        if declared.normalized:
+            self._outputs[result.impl] = out
+        else:
+            poison(out)

@@ -1,0 +1,93 @@
+"""Fills in a failed result's diagnosis, cause and error map."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+
+from ..adapter.call import Call, Outputs
+from ..adapter.function import Implementation
+from ..diagnosis.context import Context
+from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
+from ..inputs.problem import Problem
+from ..oracle.checks import Verdict, as_bits
+from ..oracle.exact import ExactOracle
+from ..results.failures import Code
+from ..results.records import ErrorMap, Result
+from ..spec.case import Case
+from ..spec.features import SPARES
+from .contract import CallResult, call_and_probe
+from .monitor import Monitor
+
+# The cause that is stored for a breach of the contract, where that is not its code.
+_CAUSES: dict[str, str] = {
+    **dict.fromkeys((Code.INPUT_CHANGED, Code.GUARD_WRITTEN, Code.OVERRUN), "stray_write"),
+    Code.NONDETERMINISTIC: "race",
+    Code.REPEAT_MALFORMED: "form",
+}
+
+
+@dataclass
+class Explainer:
+    impl: Implementation
+    case: Case
+    problem: Problem
+    oracle: ExactOracle
+    monitor: Monitor
+
+    def explain(self, result: Result, called: CallResult, verdict: Verdict, call: Call) -> None:
+        """A broken contract comes first, since it may be why the numbers are wrong."""
+        found = [
+            (str(x.data.get("invariance") or _CAUSES.get(x.code, x.code)), str(x)) for x in called.violations
+        ]
+        if verdict.failures and called.outputs:
+            outputs = call.natural(called.outputs)
+            if lost := self.oracle.lost_nan(outputs["out"]):
+                found.append(("nan_lost", ""))
+            elif not found:
+                found += self._leak(outputs)
+            diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
+            # The verdict already says where a NaN is lost.
+            found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
+            result.error_map = cast(ErrorMap, diagnosis.error_map)
+        result.status, result.cause = "fail", found[0][0] if found else "form"
+        result.diagnosis = "\n".join(
+            [*(text for _, text in found if text), *map(str, verdict.failures.values())]
+        )
+        result.failures = [*called.violations, *verdict.failures.values()]
+        result.failed_checks = ["contract"] * bool(called.violations) + list(verdict.failures)
+
+    def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
+        case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
+        dense = not (case.packed or case.page_size or self.problem.quantized)
+        strided = [buffers[name] for name in "qkv" if dense and name in buffers]
+        context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
+        clean = self.oracle.without_nan_spread(outputs)
+        return diagnose(
+            self.problem, self.oracle, verdict, clean, self.impl.declared, strided, explain, context
+        )
+
+    def _outputs(self, call: Call) -> Outputs:
+        return call.natural(call_and_probe(call, self.monitor).outputs)
+
+    def _leak(self, outputs: Outputs) -> list[tuple[str, str]]:
+        """Call it again with zeros in the spare rows. If that changes anything, it reads them."""
+        case = self.case
+        if not case.cached or case.spare == "zeros":
+            return []
+        call = Call(self.impl, replace(case, spare="zeros"), self.problem)
+        if not (other := self._outputs(call)):
+            return []
+        holders = [name for name, kind in zip("KV", SPARES[case.spare], strict=True) if kind != "zeros"]
+        what = f"{'a NaN' if 'nan' in case.spare else 'a value'} in the spare rows of {' or '.join(holders)}"
+        if not (verdict := self.oracle(other)).failures:
+            text = f"unused memory leaks in: {what} reaches the result, which is right when they hold zeros"
+            return [("spare_rows", text)]
+        if not self.impl.declared.deterministic or torch.equal(
+            as_bits(other["out"]), as_bits(outputs["out"])
+        ):
+            return []
+        text = f"keys outside the sequence count: {what} changes the output, which is also wrong with zeros"
+        # Junk and NaN drown the numbers, so the call with zeros may tell why those rows are read.
+        why = self._diagnose(call, verdict, other)
+        return [(why.cause, why.lines[0])] * (why.cause != UNEXPLAINED) + [("spare_rows", text)]

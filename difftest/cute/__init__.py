@@ -1,1 +1,0 @@
-"""Building and launching CuTe DSL kernels: natively, emulated on Hopper, or compiled only."""
