@@ -1,5 +1,6 @@
 """The disk cache of compiled kernels. Any number of processes may share it."""
 
+import functools
 import hashlib
 import os
 import tempfile
@@ -21,14 +22,12 @@ def folder() -> Path:
     path = Path(os.environ.get("DIFFTEST_CACHE") or Path(home, "difftest"))
     with suppress(OSError):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if os.access(path, os.W_OK):
-        return path
-    if not _fallback:
-        _fallback.append(tempfile.TemporaryDirectory(prefix="difftest-cache-"))
-    return Path(_fallback[0].name)
+    return path if os.access(path, os.W_OK) else Path(_private_folder().name)
 
 
-_fallback: list[tempfile.TemporaryDirectory[str]] = []
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="difftest-cache-")
 
 
 def key(*parts: str | bytes) -> str:

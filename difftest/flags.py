@@ -1,7 +1,9 @@
-"""The options that pytest and `difftest run` share."""
+"""The options that pytest and the commands share."""
 
 import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from .errors import UsageError, shown
@@ -44,14 +46,15 @@ def _seconds(text: str) -> float:
         raise ArgumentTypeError(f"{shown(text)} is not valid; use a number of seconds, such as 90") from None
 
 
+_LIST = {"action": "append", "default": []}
 OPTIONS: dict[str, dict[str, Any]] = {
     "impl": {
-        "action": "append",
+        **_LIST,
         "metavar": "[NAME=]IMPL",
         "help": "a name from `difftest impls`, FILE.py:FUNC or MODULE:FUNC; may be repeated "
         "(default: all that can run here)",
     },
-    "case": {"action": "append", "metavar": "ID", "help": "run the case with this id; may be repeated"},
+    "case": {**_LIST, "metavar": "ID", "help": "run the case with this id; may be repeated"},
     "out": {"metavar": "DIR", "help": "where the results go (default: a new folder in reports/)"},
     "device": {"choices": ("cpu", "cuda"), "help": "default: cuda if torch sees a GPU"},
     "timeout": {"type": _seconds, "metavar": "SECONDS", "help": "for one call of a kernel (default: 60)"},
@@ -67,7 +70,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "new ones drawn from its sweeps",
     },
     "seed": {"type": _seed, "metavar": "N", "help": "of the sequence of --for (default: a fresh one)"},
-    "ledger": {"action": "append", "metavar": "FILE", "help": "your own known failures; may be repeated"},
+    "ledger": {**_LIST, "metavar": "FILE", "help": "your own known failures; may be repeated"},
     "compile-only": {
         "action": "store_true",
         "help": "build CuTe DSL kernels and fill the cache; run nothing, and use no GPU",
@@ -84,3 +87,52 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "resume": {"action": "store_true", "help": "complete the run in --out, or the latest in reports/"},
     "overwrite": {"action": "store_true", "help": "replace the results that are in --out"},
 }
+
+
+# Those that say how to call a kernel, which every command that runs one takes.
+CALL_OPTIONS = ("device", "timeout", "compile-timeout", "delay-seed")
+
+
+def add_options(parser: ArgumentParser, *names: str) -> None:
+    for name in names:
+        parser.add_argument(f"--{name}", **OPTIONS[name])
+
+
+def add_suites(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"a shipped suite or FILE.toml (default: {default})"
+    )
+
+
+def as_words(arguments: Namespace, names: Iterable[str], prefix: str = "--") -> Iterator[str]:
+    """Yield those of these options that were given, for another command line."""
+    for name in names:
+        value = getattr(arguments, name.replace("-", "_"))
+        if value is True:
+            yield prefix + name
+        elif value is not None and value is not False:
+            yield from (f"{prefix}{name}={item}" for item in (value if isinstance(value, list) else [value]))
+
+
+@dataclass
+class Request:
+    """What a user asks of a sweep."""
+
+    suites: list[str]
+    impl: list[str]
+    case: list[str]
+    ledger: list[str]
+    out: str | None = None
+    device: str | None = None
+    timeout: float | None = None
+    compile_timeout: float | None = None
+    shard: str | None = None
+    duration: str | None = None  # --for
+    seed: int | None = None
+    compile_only: bool = False
+    delay_seed: int | None = None
+    resume: bool = False
+    overwrite: bool = False
+    save_tensors: bool = False
+    interactive: bool = False  # -s
+    explicit: bool = True  # False if only the project's configuration asks for a sweep

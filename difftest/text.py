@@ -1,6 +1,7 @@
 """Making text fit to show."""
 
 import re
+from collections.abc import Sequence
 
 # Controls, line and paragraph separators, marks that reorder or hide text, and lone surrogates.
 # cards.js has the same list.
@@ -15,6 +16,18 @@ def printable(text: str, *, lines: bool = False) -> str:
 
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]} ..."
+
+
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def plural(count: int, noun: str) -> str:

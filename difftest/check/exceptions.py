@@ -58,9 +58,8 @@ def from_exception(
         # CUDA's errors go on with several lines of general advice.
         data = failure.data | {"message": failure.data["message"].partition("\n")[0]}
         return Result.of(case, name, "crash", Failure(Code.CONTEXT_LOST, data=data)), fitness
-    result = Result.of(
-        case, name, "error", replace(failure, during="outside the kernel's call: " * (not in_kernel))
-    )
+    failure = replace(failure, during="outside the kernel's call: " * (not in_kernel))
+    result = Result.of(case, name, "error", failure)
     if in_kernel and isinstance(error, NotImplementedError):
         why = "memory ran out" if memory else "the kernel's own code did not raise it"
         result.diagnosis += f"\nthis is not taken to mean an unsupported case, since {why}"

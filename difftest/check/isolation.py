@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,12 @@ def _end_forked_child() -> Iterator[None]:
     pid, code = os.getpid(), 0
     try:
         yield
-    except BaseException as error:
-        code = (
-            (error.code or 0) if isinstance(error, SystemExit) and isinstance(error.code, int | None) else 1
-        )
-        if os.getpid() != pid and not isinstance(error, SystemExit):
+    except SystemExit as stop:
+        code = (stop.code or 0) if isinstance(stop.code, int | None) else 1
+        raise
+    except BaseException:
+        code = 1
+        if os.getpid() != pid:
             traceback.print_exc()
         raise
     finally:
@@ -59,21 +60,19 @@ class IsolatedImplementation(Implementation):
         self.on_import = _set_on_import.setdefault(spec.target.rpartition(":")[0], {})
         if not spec.built_in:
             loaded_sources.watch()
-        with self._loading({}):
+        with self._scoped({}, self.on_import):
             super().__init__(load_function(spec))
         if not spec.built_in:
             loaded_sources.add_package(inspect.unwrap(self.function))
 
     def probe(self, device: str, delay_seed: int = 0) -> str | None:
-        with self._loading(dict(self.on_import)):
+        with self._scoped(dict(self.on_import), self.on_import):
             version = super().probe(device, delay_seed)
             self.files = source_files(self.function, self._file, set(sys.modules) - self._modules_before)
         return version
 
     def declines(self, case: Case) -> str | None:
-        if not self.declared.supports:
-            return super().declines(case)
-        with self._calling():
+        with self._calling() if self.declared.supports else nullcontext():
             return super().declines(case)
 
     @contextmanager
@@ -87,18 +86,15 @@ class IsolatedImplementation(Implementation):
         return any(text.encode() in file.read_bytes() for file in files if file.is_file())
 
     @contextmanager
-    def _loading(self, values: settings.Values) -> Iterator[None]:
-        with settings.scoped(values, self.on_import, self.mentions), _end_forked_child():
+    def _scoped(self, values: settings.Values, changes: settings.Values) -> Iterator[None]:
+        with settings.scoped(values, changes, self.mentions), _end_forked_child():
             yield
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
         changes: settings.Values = {}
         try:
-            with (
-                settings.scoped(self.on_import | self._configured, changes, self.mentions),
-                _end_forked_child(),
-            ):
+            with self._scoped(self.on_import | self._configured, changes):
                 yield
         finally:
             self.changed |= changes

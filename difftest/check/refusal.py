@@ -52,4 +52,4 @@ def check_refusal(impl: Implementation, case: Case, problem: Problem, monitor: M
         violations = []
     synchronize(problem.q.device)
     monitor.enter("judge")
-    return violations + [damage for damage in [call.damage()] if damage]
+    return [*violations, *filter(None, [call.damage()])]

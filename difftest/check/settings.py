@@ -20,12 +20,10 @@ Values = dict[str, Any]  # by the name of a setting, or by "$NAME" for an enviro
 class Setting(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object] | None  # None if it cannot be set from outside
-    # A kernel may configure this once, in its first call, so it stays in force for that kernel's calls.
-    configuration: bool = False
 
 
 def _attribute(owner: object, name: str) -> Setting:
-    return Setting(partial(getattr, owner, name), partial(setattr, owner, name), configuration=True)
+    return Setting(partial(getattr, owner, name), partial(setattr, owner, name))
 
 
 def _autocast(device: str) -> Setting:
@@ -83,7 +81,6 @@ def _dynamo(name: str) -> Setting:
     return Setting(
         lambda: getattr(sys.modules.get("torch._dynamo.config"), name, False),
         lambda value: setattr(sys.modules["torch._dynamo.config"], name, value),
-        configuration=True,
     )
 
 
@@ -108,11 +105,8 @@ def _directory() -> str:
     return os.readlink("/proc/self/cwd")
 
 
-SETTINGS: dict[str, Setting] = {
+_STATE = {
     "the working directory": Setting(_directory, os.chdir),
-    "warnings as errors": Setting(_strict_filters, _set_strict_filters, configuration=True),
-    "sys.stdout": _attribute(sys, "stdout"),
-    "sys.stderr": _attribute(sys, "stderr"),
     "a closed standard stream": Setting(
         lambda: [x and x.closed for x in (sys.__stdout__, sys.__stderr__)], None
     ),
@@ -137,15 +131,19 @@ SETTINGS: dict[str, Setting] = {
         lambda: cuda.is_initialized() and cuda.get_sync_debug_mode(),
         lambda mode: cuda.set_sync_debug_mode(int(mode)),
     ),
-    "the number of threads": Setting(torch.get_num_threads, torch.set_num_threads, configuration=True),
+}
+# A kernel may configure these once, in its first call, so they stay in force for that kernel's calls.
+_CONFIGURATION = {
+    "warnings as errors": Setting(_strict_filters, _set_strict_filters),
+    "sys.stdout": _attribute(sys, "stdout"),
+    "sys.stderr": _attribute(sys, "stderr"),
+    "the number of threads": Setting(torch.get_num_threads, torch.set_num_threads),
     # Loading a library that was built with -ffast-math turns this on.
-    "flushing of denormals": Setting(
-        lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal, configuration=True
-    ),
+    "flushing of denormals": Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
     "deterministic algorithms": Setting(
-        torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, configuration=True
+        torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
     ),
-    "the precision of float32 matmuls": Setting(_matmul_precision, _set_matmul_precision, configuration=True),
+    "the precision of float32 matmuls": Setting(_matmul_precision, _set_matmul_precision),
     **{
         f"torch.backends.cuda.matmul.{name}": _attribute(backends.cuda.matmul, name)
         for name in (
@@ -162,19 +160,18 @@ SETTINGS: dict[str, Setting] = {
         f"SDPA's {name} backend": Setting(
             getattr(backends.cuda, f"{name}_sdp_enabled"),
             getattr(backends.cuda, f"enable_{name}_sdp"),
-            configuration=True,
         )
         for name in ("flash", "mem_efficient", "cudnn", "math")
     },
     "the precision of SDPA's math backend": Setting(
         backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
         backends.cuda.allow_fp16_bf16_reduction_math_sdp,
-        configuration=True,
     ),
     # Some libraries tell their users to replace it.
     "F.scaled_dot_product_attention": _attribute(torch.nn.functional, "scaled_dot_product_attention"),
     **{f"torch._dynamo.config.{name}": _dynamo(name) for name in ("disable", "suppress_errors")},
 }
+SETTINGS = _STATE | _CONFIGURATION
 
 
 class NotRestored(RuntimeError):
@@ -182,7 +179,7 @@ class NotRestored(RuntimeError):
 
 
 def is_configuration(name: str) -> bool:
-    return name.startswith("$") or SETTINGS[name].configuration
+    return name not in _STATE
 
 
 @contextmanager

@@ -6,15 +6,15 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import NoReturn, TextIO
 
 from ..errors import UsageError, explain
 from ..results.summary import BAD_USAGE, INTERRUPTED
 from ..text import printable
 from ..version import version
-from . import audit, bench, bisect, cases, exec, gate, impls, report, run, shrink
 
-_COMMANDS = (run, impls, cases, report, shrink, gate, bisect, bench, audit, exec)
+_COMMANDS = ("run", "impls", "cases", "report", "shrink", "gate", "bisect", "bench", "audit", "exec")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,17 +26,6 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.
-    parser = _Parser(prog="difftest", description="Differential testing for attention kernels.")
-    parser.add_argument("--version", action="store_true", help="print the release of difftest")
-    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    commands = {}
-    for command in _COMMANDS:
-        name = command.__name__.rpartition(".")[2]
-        subparser = subparsers.add_parser(
-            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
-        )
-        command.configure(subparser)
-        commands[name] = command, subparser
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if any("\0" in word for word in words):
@@ -44,12 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words == ["--version"]:
             print(f"difftest {version()}")
             return 0
-        if not words or words[0] not in commands:
-            parser.parse_args(words)
-        command, subparser = commands[words[0]]
-        # The intermixed parser ignores `--`, which a revision with a leading dash needs.
-        parse = subparser.parse_args if command in (exec, gate, bisect) else subparser.parse_intermixed_args
-        code = int(command.execute(parse(words[1:])))
+        code = _execute(words)
         print(end="", flush=True)  # Output that was lost must not go with a success.
         return code
     except UsageError as error:
@@ -61,6 +45,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         _flush_or_drop(sys.stdout)
         _flush_or_drop(sys.stderr)
+
+
+def _execute(words: list[str]) -> int:
+    parser = _Parser(prog="difftest", description="Differential testing for attention kernels.")
+    parser.add_argument("--version", action="store_true", help="print the release of difftest")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    # To start quickly, import only the command that is asked for.
+    chosen = [name for name in words[:1] if name in _COMMANDS]
+    for name in chosen or _COMMANDS:
+        command = import_module(f".{name}", __name__)
+        subparser = subparsers.add_parser(
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+        )
+        command.configure(subparser)
+    if not chosen:
+        parser.parse_args(words)  # It prints the help, or refuses.
+        parser.error("name the command first")
+    # The intermixed parser ignores `--`, which a revision with a leading dash needs.
+    parse = subparser.parse_args if name in ("exec", "gate", "bisect") else subparser.parse_intermixed_args
+    return int(command.execute(parse(words[1:])))
 
 
 def _refuse(error: UsageError) -> int:

@@ -6,16 +6,14 @@ import textwrap
 from dataclasses import replace
 
 from ..errors import UsageError
-from ..flags import check_workers
+from ..flags import add_suites, check_workers
 from ..results.summary import FAILED, PASSED
 from ..spec.suite import load_suite
 from ..text import plural
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="a shipped suite or FILE.toml (default: pr)"
-    )
+    add_suites(parser, "pr")
     parser.add_argument("-n", default="auto", metavar="N|auto", help="workers (default: auto)")
 
 

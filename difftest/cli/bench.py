@@ -3,44 +3,35 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
 
 from ..errors import UsageError
-from ..flags import OPTIONS
+from ..flags import Request, add_options, add_suites
+from ..report.page import write_page
+from ..report.terminal import summary_text
 from ..results.records import Result
+from ..results.store import Store
 from ..results.summary import NOTHING_CHECKED
+from ..runner.planning import check_discovered, make_plan
+from ..runner.runner import Runner
 from ..spec.case import Case
-from ..text import printable
-from ..triage.summary import GroupedSummary
+from ..text import first_line, printable
+from ..tools.bench.alone import gpu_to_ourselves
+from ..tools.bench.session import TimedImpl, time_case, why_not_timed
+from ..triage.groups import GroupedSummary
 
-_SHARED = ("impl", "case", "ledger", "out", "device", "timeout", "compile-timeout", "overwrite")
 _FIGURES = "{median_ms:9.4f} ms [{low_ms:.4f}, {high_ms:.4f}]  {tflops:7.4g} TFLOP/s  {gbps:7.4g} GB/s"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="a shipped suite or FILE.toml (default: perf)"
-    )
-    for name in _SHARED:
-        parser.add_argument(f"--{name}", **OPTIONS[name])
+    add_suites(parser, "perf")
+    add_options(parser, "impl", "case", "ledger", "out", "device", "timeout", "compile-timeout", "overwrite")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..report.page import write_page
-    from ..report.terminal import summary_lines
-    from ..results.store import Store
-    from ..runner.planning import check_discovered, make_plan
-    from ..runner.request import Request
-    from ..runner.runner import Runner
-    from ..tools.bench.alone import gpu_to_ourselves
-    from ..tools.bench.session import TimedImpl, time_case, why_not_timed
-
     if not arguments.impl:
         raise UsageError("name what to time with --impl. `difftest impls` lists the choices.")
-    given: dict[str, Any] = {"case": [], "ledger": []}
-    given |= {key: value for key, value in vars(arguments).items() if value is not None}
-    given["suites"] = arguments.suites or ([] if arguments.case else ["perf"])
-    plan, folder, _ = make_plan(Request(**given))
+    arguments.suites = arguments.suites or ([] if arguments.case else ["perf"])
+    plan, folder, _ = make_plan(Request(**vars(arguments)))
     results: list[Result] = []
     with ExitStack() as stack:
         runner = stack.enter_context(closing(Runner(plan)))
@@ -57,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
                 store.append(result)
             results += found
             print(case.id, *_lines(found), sep="\n  ", flush=True)
-    print("", *(text for text, _ in summary_lines(summary, folder)), sep="\n")
+    print("\n" + summary_text(summary, folder))
     timed = {result.impl for result in results if result.timing}
     return summary.verdict[0] or (NOTHING_CHECKED if len(timed) < len(plan.subjects) else 0)
 
@@ -69,5 +60,5 @@ def _lines(results: Sequence[Result]) -> Iterator[str]:
         if timing := result.timing:
             text = _FIGURES.format_map(timing) + f"  {best / timing['median_ms']:.2f}x the fastest"
         else:
-            text = f"not timed: {result.status}, {(result.reason or result.diagnosis).partition(chr(10))[0]}"
+            text = f"not timed: {result.status}, {first_line(result.reason or result.diagnosis)}"
         yield printable(f"{result.impl:<{width}}  {text}")

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from ..errors import Unavailable, UsageError
-from ..flags import OPTIONS
+from ..flags import add_options
 from ..results.summary import FAILED, NOTHING_CHECKED
 from ..text import plural
 from ..toolchain.frontend import installed_compilers
@@ -17,7 +17,7 @@ from .dsv4_fallback import Dsv4Fallback
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--delay-seed", **OPTIONS["delay-seed"])
+    add_options(parser, "delay-seed")
     parser.add_argument("script", type=Path, metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments")
 

@@ -4,19 +4,20 @@ import argparse
 import math
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..errors import UsageError
-from ..flags import OPTIONS
+from ..flags import CALL_OPTIONS, add_options, as_words
 from ..results import store
+from ..runner.planning import read_limits
+from ..text import printable
+from ..tools.gate.compare import compare
+from ..tools.gate.findings import Comparison, Policy
+from ..tools.gate.outputs import FILES, PAGE, terminal_lines, write_outputs
+from ..tools.gate.revisions import SIDES, Order, run_revisions
 
-if TYPE_CHECKING:
-    from ..tools.gate.findings import Comparison
-
-_PASSED_ON = ("device", "timeout", "compile-timeout", "delay-seed")
-_FOR_REVISIONS = ("suite", "case", "bench", "ledger", "n", *_PASSED_ON)
+_FOR_REVISIONS = ("impl", "suite", "case", "bench", "ledger", "n", *CALL_OPTIONS)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--impl", action="append", help="what to test in two revisions; may be repeated")
     add("--suite", action="append", help="a shipped suite or FILE.toml; may be repeated (default: pr)")
     add("--bench", action="append", metavar="SUITE", help="also time this suite; may be repeated")
-    for name in ("case", "ledger", "out", "overwrite", *_PASSED_ON):
-        add(f"--{name}", **OPTIONS[name])
+    add_options(parser, "case", "ledger", "out", "overwrite", *CALL_OPTIONS)
     add("-n", metavar="N|auto", help="workers (default: auto)")
     add("--same-bits", action="store_true", help="block unless the outputs are identical, bit for bit")
     add("--max-error-growth", default="10", metavar="PERCENT", help="of RMS error (default: 10)")
@@ -35,10 +35,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..text import printable
-    from ..tools.gate.findings import Comparison
-    from ..tools.gate.outputs import PAGE, terminal_lines, write_outputs
-
     notes: list[str] = []
     with _claim(arguments) as out:
         try:
@@ -59,13 +55,10 @@ def execute(arguments: argparse.Namespace) -> int:
 @contextmanager
 def _claim(arguments: argparse.Namespace) -> Iterator[Path]:
     """The folder for the outputs, locked, and with no verdict left in it that could be taken for this one."""
-    from ..tools.gate.outputs import FILES
-    from ..tools.gate.revisions import RUN_FILES, SIDES
-
     out = Path(arguments.out or store.new_folder("gate-"))
     files = [out / name for name in FILES]
-    runs = [out / side / name for side in SIDES for name in RUN_FILES] if arguments.impl else []
-    with closing(store.FolderLock(out)):
+    runs = [out / side / name for side in SIDES for name in store.RUN_FILES] if arguments.impl else []
+    with store.locked_folder(out):
         if not arguments.overwrite and any(file.exists() for file in (*files, *runs)):
             raise UsageError(f"--out {out} holds an earlier gate. Name another folder, or add --overwrite.")
         for file in files:
@@ -73,16 +66,7 @@ def _claim(arguments: argparse.Namespace) -> Iterator[Path]:
         yield out
 
 
-def _is_run(argument: str) -> bool:
-    return os.path.isfile(os.path.join(argument, store.RUN))
-
-
-def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Comparison":
-    from ..runner.planning import read_limits
-    from ..tools.gate.compare import compare
-    from ..tools.gate.findings import Policy
-    from ..tools.gate.revisions import Order, run_revisions
-
+def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> Comparison:
     policy = Policy(
         same_bits=arguments.same_bits,
         max_error_growth=_fraction("--max-error-growth", arguments.max_error_growth),
@@ -90,14 +74,12 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Com
         timed=bool(arguments.bench),
     )
     sides = arguments.base, arguments.head
-    given = {name: getattr(arguments, name.replace("-", "_")) for name in ("impl", *_FOR_REVISIONS)}
-    flags = {name: "-n" if name == "n" else f"--{name}" for name, value in given.items() if value is not None}
-    if any(map(_is_run, sides)) or (not arguments.impl and any(map(os.path.isdir, sides))):
+    has_run = any(os.path.isfile(os.path.join(side, store.RUN)) for side in sides)
+    if has_run or (not arguments.impl and any(map(os.path.isdir, sides))):
         base, head = (store.read_folder(Path(side)) for side in sides)
-        if flags:
-            raise UsageError(
-                f"two stored runs are compared as they are. Leave out {', '.join(flags.values())}."
-            )
+        given = (name for name in _FOR_REVISIONS if any(as_words(arguments, [name])))
+        if flags := ", ".join("-n" if name == "n" else f"--{name}" for name in given):
+            raise UsageError(f"two stored runs are compared as they are. Leave out {flags}.")
         if os.path.samefile(*sides):
             notes.append("The base and the head are the same run.")
         return compare(base, head, policy)
@@ -109,12 +91,12 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> "Com
     order = Order(
         impls=arguments.impl,
         suites=arguments.suite or ([] if arguments.case else ["pr"]),
-        cases=arguments.case or [],
+        cases=arguments.case,
         benches=arguments.bench or [],
-        ledgers=arguments.ledger or [],
+        ledgers=arguments.ledger,
         device=arguments.device,
         limits=read_limits(arguments.timeout, arguments.compile_timeout),
-        options=[f"{flags[name]}={given[name]}" for name in ("n", *_PASSED_ON) if name in flags],
+        options=[*as_words(arguments, ["n"], "-"), *as_words(arguments, CALL_OPTIONS)],
     )
     return compare(*run_revisions(sides, order, out.resolve(), notes), policy)
 

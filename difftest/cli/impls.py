@@ -3,30 +3,28 @@
 import argparse
 from contextlib import closing
 
-from ..flags import OPTIONS
+from ..adapter.registry import resolve
+from ..flags import add_options
+from ..report.terminal import columns
+from ..runner.plan import Plan
+from ..runner.process import Limits
+from ..runner.runner import Runner
+from ..text import printable
+from ..toolchain.modes import hooks_enabled
+from ..toolchain.target import named_target
 
 _STATUS = {"emulated": "emulated", "compiled": "compiles only"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    for name in ("impl", "device"):
-        parser.add_argument(f"--{name}", **OPTIONS[name])
+    add_options(parser, "impl", "device")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..adapter.registry import resolve
-    from ..report.terminal import columns
-    from ..runner.plan import Plan
-    from ..runner.process import Limits
-    from ..runner.runner import Runner
-    from ..text import printable
-    from ..toolchain.modes import hooks_enabled
-    from ..toolchain.target import named_target
-
     # A bad value of either variable is a usage error, and no remedy for each adapter.
     hooks_enabled()
     named_target()
-    with closing(Runner(Plan.of(resolve(arguments.impl or []), arguments.device, Limits()))) as runner:
+    with closing(Runner(Plan.of(resolve(arguments.impl), arguments.device, Limits()))) as runner:
         found = runner.discovery
     rows = []
     for subject in found.subjects:

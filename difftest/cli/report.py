@@ -2,14 +2,15 @@
 
 import argparse
 import gc
-from contextlib import closing
 from pathlib import Path
 
 from ..errors import UsageError
+from ..report.page import write_page, write_run
+from ..report.terminal import summary_text
 from ..results.merge import merge
-from ..results.store import Store, contents, new_folder, read_folder
+from ..results.store import contents, new_folder, read_folder
 from ..results.summary import PASSED
-from ..triage.summary import GroupedSummary
+from ..triage.groups import GroupedSummary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,8 @@ def execute(arguments: argparse.Namespace) -> int:
     try:
         if arguments.out is None and len(arguments.folders) == 1:
             summary = GroupedSummary(*read_folder(arguments.folders[0]), whole=True)
-            _write(summary, arguments.folders[0])
+            write_page(summary, arguments.folders[0])
+            print(summary_text(summary, arguments.folders[0]))
             # `difftest report shards/*` must not pass because only one shard arrived.
             return summary.verdict[0] if summary.missing_shards else PASSED
         return _merge(arguments.folders, arguments.out or new_folder("merged-"))
@@ -44,16 +46,6 @@ def _merge(folders: list[Path], out: Path) -> int:
         )
     distinct = {folder.resolve(): folder for folder in folders}
     summary = GroupedSummary(*merge([(path.name, *read_folder(folder)) for path, folder in distinct.items()]))
-    with closing(Store(out, expected={})) as store:
-        store.begin(summary.run, keep=False)
-        store.extend(summary.results)
-        _write(summary, out)
+    write_run(summary, out, expected={})
+    print(summary_text(summary, out))
     return summary.verdict[0]
-
-
-def _write(summary: GroupedSummary, folder: Path) -> None:
-    from ..report.page import write_page
-    from ..report.terminal import summary_lines
-
-    write_page(summary, folder)
-    print("\n".join(text for text, _ in summary_lines(summary, folder)))

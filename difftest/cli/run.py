@@ -7,7 +7,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ..errors import UsageError
-from ..flags import OPTIONS, check_workers
+from ..flags import OPTIONS, add_options, add_suites, as_words, check_workers
+from ..runner.fork_server import ForkServer
 from ..spec.files import file_mode
 
 # Kernels run in other processes, and each of these would cost time for every case.
@@ -15,11 +16,8 @@ _UNUSED_PLUGINS = ("logging", "warnings", "unraisableexception", "threadexceptio
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="a shipped suite or FILE.toml (default: smoke)"
-    )
-    for name, settings in OPTIONS.items():
-        parser.add_argument(f"--{name}", **settings)
+    add_suites(parser, "smoke")
+    add_options(parser, *OPTIONS)
     parser.add_argument("-n", metavar="N|auto", help="workers (default: auto)")
     parser.add_argument(
         "--tx",
@@ -36,8 +34,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..runner.fork_server import ForkServer
-
     if arguments.tx and arguments.n is not None:
         raise UsageError(
             "--tx names every worker, so leave -n out. For 4 on this machine, add --tx '4*popen'."
@@ -57,12 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
     words.append("-v" if arguments.v else "-q")
     suites = arguments.suites or ([] if arguments.case or arguments.resume else ["smoke"])
     words += [f"--difftest-suite={suite}" for suite in suites]
-    for name in OPTIONS:
-        value = getattr(arguments, name.replace("-", "_"))
-        if value is True:
-            words.append(f"--difftest-{name}")
-        elif value is not None and value is not False:
-            words += [f"--difftest-{name}={item}" for item in (value if isinstance(value, list) else [value])]
+    words += as_words(arguments, OPTIONS, "--difftest-")
     words += ["-x"] * arguments.x + ["--lf"] * arguments.lf + ["--difftest-terminal"] * arguments.s
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []

@@ -7,11 +7,18 @@ from pathlib import Path
 
 from ..adapter.registry import Spec, resolve
 from ..errors import UsageError
-from ..flags import OPTIONS
+from ..flags import CALL_OPTIONS, add_options
 from ..results.store import new_folder
 from ..results.summary import NOTHING_CHECKED
+from ..runner.planning import read_limits, read_seconds
 from ..spec.case import Case
 from ..spec.files import file_mode
+from ..triage.shrink.job import Job, say
+from ..triage.shrink.origin import choose
+from ..triage.shrink.rerun import find_sanitizer
+from ..triage.shrink.runner import StepRunner
+from ..triage.shrink.script import check_folder
+from ..triage.shrink.suite_file import add_case
 
 _BUDGET = 300.0
 _TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -24,8 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--case", action="append", default=[], metavar="ID", help="the case (default: DIR's smallest failure)"
     )
     add("--impl", action="append", default=[], metavar="[NAME=]IMPL", help="as for `difftest run`")
-    for name in ("device", "timeout", "compile-timeout", "delay-seed"):
-        add(f"--{name}", **OPTIONS[name])
+    add_options(parser, *CALL_OPTIONS)
     add("--compile-only", action="store_true", help="shrink a failure to build, with no GPU")
     add("--budget", type=float, metavar="SECONDS", help=f"for the search (default: {_BUDGET:g})")
     add("--out", type=Path, metavar="DIR", help="where repro.py goes (default: a new folder in reports/)")
@@ -35,14 +41,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..runner.planning import read_limits, read_seconds
-    from ..triage.shrink.job import Job, say
-    from ..triage.shrink.origin import choose
-    from ..triage.shrink.rerun import find_sanitizer
-    from ..triage.shrink.runner import StepRunner
-    from ..triage.shrink.script import check_folder
-    from ..triage.shrink.suite_file import add_case
-
     folder, case, impl = _targets(arguments)
     budget = read_seconds("--budget", arguments.budget, _BUDGET)
     stored = choose(folder, case, impl) if folder else None

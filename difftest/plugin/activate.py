@@ -7,18 +7,16 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from ..errors import UsageError
+from ..flags import Request
 from ..results.store import encode_result
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Plan
-from ..runner.planning import make_plan
-from ..runner.request import Request
-from ..runner.worker_slot import WorkerSlot
+from ..runner.sharing import WorkerSlot
 from ..spec.files import file_mode
 from .controller import Controller
-from .executor import ControllerLink, Executor, no_garbage_collection
-from .timed_cases import request_case
-from .timed_terminal import TimedTerminal
+from .executor import ControllerLink, Executor
+from .options import as_pytest_error
+from .timed_cases import TimedTerminal, request_case
 from .xdist_workers import WORKER_INPUT
 
 
@@ -36,21 +34,18 @@ def _lead(config: pytest.Config, request: Request) -> Executor:
         or ForkServer.start()
     )
     config.add_cleanup(fork_server.close)
-    try:
+    with as_pytest_error():
         if junit := getattr(config.option, "xmlpath", None):
             file_mode(Path(junit))
-        with no_garbage_collection():
-            plan, folder, earlier = make_plan(request)
-    except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
-    controller = Controller(config, request, plan, folder, earlier, fork_server)
+        controller = Controller(config, request, fork_server)
     config.pluginmanager.register(controller, "difftest-controller")
     config.pluginmanager.register(controller.workers, "difftest-workers")
     config.pluginmanager.register(controller.lost_workers, "difftest-lost-workers")
     next_case = controller.timed_cases.next_case if controller.timed_cases else None
-    slot = controller.workers.own_slot
-    link = ControllerLink(slot, controller.accept_discovery, controller.store, next_case)
-    return Executor(config, plan, fork_server, link)
+    link = ControllerLink(
+        controller.workers.own_slot, controller.accept_discovery, controller.store, next_case
+    )
+    return Executor(config, controller.plan, fork_server, link)
 
 
 def _join(config: pytest.Config) -> Executor:

@@ -4,46 +4,38 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import pytest
 
 from ..errors import UsageError, WriteError
+from ..flags import Request
 from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.failures import Code, Failure
-from ..results.records import Result, Stored
+from ..results.records import Result
 from ..results.store import Store, read_results
 from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ..runner.discovery import Discovery
 from ..runner.fork_server import ForkServer
-from ..runner.plan import Plan
-from ..runner.planning import check_discovered
-from ..runner.request import Request
+from ..runner.planning import check_discovered, make_plan
 from ..text import plural
-from ..triage.summary import GroupedSummary
+from ..triage.groups import GroupedSummary
 from .agreement import joined
-from .executor import NODE
+from .executor import NODE, no_garbage_collection
 from .lost_workers import LostWorkers
+from .options import as_pytest_error
 from .timed_cases import TimedCases
 from .xdist_workers import XdistWorkers
 
 
 class Controller:
-    def __init__(
-        self,
-        config: pytest.Config,
-        request: Request,
-        plan: Plan,
-        folder: Path,
-        earlier: Stored | None,
-        fork_server: ForkServer,
-    ) -> None:
-        self._config, self._request, self._plan, self._earlier = config, request, plan, earlier
-        self._folder = folder
-        self._results = list(earlier[1]) if earlier else []
+    def __init__(self, config: pytest.Config, request: Request, fork_server: ForkServer) -> None:
+        with no_garbage_collection():
+            plan, self._folder, self._earlier = make_plan(request)
+        self._config, self._request, self.plan = config, request, plan
+        self._results = list(self._earlier[1]) if self._earlier else []
         self._store: Store | None = None
         self._summary: GroupedSummary | None = None
         self._discovered = False
@@ -57,26 +49,24 @@ class Controller:
 
     def accept_discovery(self, news: dict[str, Any], worker: str = "") -> None:
         """Take a worker's discovery. The first describes the run, and every other must agree with it."""
-        try:
+        with as_pytest_error(worker):
             if "usage" in news:
                 raise UsageError(news["usage"])
             accept = self._accept_another if self._discovered else self._accept_first
             accept(msgspec.convert(news, Discovery))
-        except UsageError as error:
-            raise pytest.UsageError(f"{worker}: {error}" if worker else str(error)) from None
 
     def _accept_first(self, found: Discovery) -> None:
-        self._plan.adopt(found)
-        check_discovered(self._plan, self._folder, self._earlier)
+        self.plan.adopt(found)
+        check_discovered(self.plan, self._folder, self._earlier)
         self._discovered = True
         # If nothing can run, one case says so as well as hours of them.
-        if self.timed_cases and all(info.unavailable for info in self._plan.run.impls):
+        if self.timed_cases and all(info.unavailable for info in self.plan.run.impls):
             self.timed_cases.keep_only_one()
         if (self._request.out is not None or self._request.resume) and not self._config.option.collectonly:
             self._open()
 
     def _accept_another(self, found: Discovery) -> None:
-        run = self._plan.run
+        run = self.plan.run
         if (environment := joined(run, found)) != run.environment:
             run.environment = environment
             if self._summary:
@@ -100,7 +90,7 @@ class Controller:
 
     def _open(self) -> Store:
         if self._store is None:
-            self._store = Store(self._folder, self._plan.out_held)
+            self._store = Store(self._folder, self.plan.out_held)
         return self._store
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -130,13 +120,11 @@ class Controller:
         if self._config.option.collectonly or not chosen:
             return
         chosen.update(self._earlier[0].cases if self._earlier else [])
-        run = self._plan.run
+        run = self.plan.run
         deselected = [case for case in dict.fromkeys(run.cases + run.deselected) if case not in chosen]
         run = replace(run, cases=[case for case in run.cases if case in chosen], deselected=deselected)
-        try:
+        with as_pytest_error():
             self._open().begin(run, keep=self._request.resume)
-        except UsageError as error:
-            raise pytest.UsageError(str(error)) from None
         self._summary = GroupedSummary(run, self._results)
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
@@ -153,7 +141,7 @@ class Controller:
             if inbox.error:
                 raise inbox.error
             # xdist passes over the collection of a worker that joins as the run ends.
-            if inbox.has_messages and not inbox.is_open:
+            if inbox.held and not inbox.is_open:
                 self.pytest_xdist_node_collection_finished(node, ())
 
     def pytest_runtest_logfinish(self) -> None:
@@ -170,7 +158,7 @@ class Controller:
         ran = {result.case for result in results}
         cases = [case for case in timed_cases.started() if case in ran]
         run = replace(
-            self._plan.run, cases=cases, cut_short=self.lost_workers.any or not timed_cases.time_is_up
+            self.plan.run, cases=cases, cut_short=self.lost_workers.any or not timed_cases.time_is_up
         )
         self._open().describe(run)
         return GroupedSummary(run, results)

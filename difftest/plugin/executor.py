@@ -15,7 +15,7 @@ from ..runner.build_ahead import build_ahead, builder_count
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Plan
 from ..runner.runner import Runner
-from ..runner.worker_slot import WorkerSlot
+from ..runner.sharing import WorkerSlot
 from ..spec.case import Case
 from .remote_files import fetch_capture, unpack
 from .timed_cases import NextCase
@@ -53,7 +53,7 @@ class Executor:
         self, config: pytest.Config, plan: Plan, fork_server: ForkServer, link: ControllerLink
     ) -> None:
         self._config, self.plan, self._fork_server = config, plan, fork_server
-        self._link, self._next_case = link, link.next_case
+        self._link, self.workers = link, getattr(config, "workerinput", {}).get("workercount", 1)
         self._can_run = False
         self._builders = self._sms = 0
 
@@ -90,19 +90,19 @@ class Executor:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if not self._builders or self._config.option.collectonly:
             return
-        plan, workers = self.plan, getattr(self._config, "workerinput", {}).get("workercount", 1)
+        plan = self.plan
         names = (item.name for item in session.items if isinstance(item, CaseItem))
         cases = [name for name in names if len(plan.done.get(name, ())) < len(plan.subjects)]
         if builders := build_ahead(
-            self._builders, plan, cases or plan.run.suite_cases, workers, self._sms, self._fork_server
+            self._builders, plan, cases or plan.run.suite_cases, self.workers, self._sms, self._fork_server
         ):
             self._config.add_cleanup(builders.close)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         option = self._config.option
-        if self._next_case and isinstance(item, Placeholder):
-            self._run_timed(item, self._next_case)
+        if self._link.next_case and isinstance(item, Placeholder):
+            self._run_timed(item, self._link.next_case)
         elif isinstance(item, CaseItem) and self._config.getoption("difftest_bare") and not option.xmlpath:
             self._run_bare(item)
         else:
@@ -156,8 +156,7 @@ class Sweep(pytest.Collector):
         with no_garbage_collection():
             items += [CaseItem.from_parent(self, name=case_id) for case_id in run.cases]
         if run.duration:
-            count = getattr(self.config, "workerinput", {}).get("workercount", 1)
-            items += [Placeholder.from_parent(self, name=f"draws{number}") for number in range(count)]
+            items += [Placeholder.from_parent(self, name=f"draws{n}") for n in range(self.executor.workers)]
         return items
 
 

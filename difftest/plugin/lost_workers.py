@@ -9,6 +9,7 @@ import pytest
 
 from ..results.records import Result
 from ..runner.plan import done_from
+from ..text import last_line
 from .executor import NODE
 from .xdist_workers import XdistWorkers
 
@@ -69,8 +70,8 @@ class LostWorkers:
         self.any = True
         # xdist would replace it without end.
         name = self._workers.name(node)
-        if name and not self._workers.inboxes[node].has_messages and error != "keyboard-interrupt":
-            last = str(error).strip().rpartition("\n")[2]
+        if name and not self._workers.inboxes[node].held and error != "keyboard-interrupt":
+            last = last_line(str(error))
             raise pytest.UsageError(f"{name} ended as it started: {last}. Is difftest installed there?")
 
     @pytest.hookimpl(optionalhook=True)

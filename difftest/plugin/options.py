@@ -3,6 +3,8 @@
 import os
 import re
 from argparse import SUPPRESS
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +12,19 @@ import pytest
 
 from ..adapter.registry import split_alias
 from ..errors import UsageError
-from ..flags import OPTIONS
-from ..runner.request import Request
+from ..flags import OPTIONS, Request
 from ..spec.files import MAX_NAME
 
 _LOOKS_LIKE_A_SUITE = re.compile(rb"\[\s*(sweep|defaults)|^\W*(cases|include)\s*=", re.MULTILINE)
 _SELECTING = ("suite", "impl", "case", "resume")
+
+
+@contextmanager
+def as_pytest_error(place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(f"{place}: {error}" if place else str(error)) from None
 
 
 def add_to_pytest(parser: pytest.Parser) -> None:
@@ -62,15 +71,13 @@ def read_request(config: pytest.Config) -> Request | None:
             "this project has its own --impl, so difftest never saw it. Use --difftest-impl."
         )
     # What `addopts` selects runs beside the project's tests. What is typed runs in their place.
-    typed = any(
-        _was_typed(config, f"--{prefix}{name}") for name in _SELECTING for prefix in ("", "difftest-")
-    )
+    typed = _was_typed(config, *_spellings(_SELECTING))
     explicit = bool(files or (selected and typed) or drawing)
     if explicit:
         config.args = [] if bare else [arg for arg in config.args if arg not in files]
     if not config.args and hasattr(config.option, "benchmark_disable"):
         config.option.benchmark_disable = True  # Or else pytest-benchmark warns of xdist, in each worker.
-    if given["impl"] and not any(_was_typed(config, flag) for flag in ("--impl", "--difftest-impl")):
+    if given["impl"] and not _was_typed(config, *_spellings(["impl"])):
         addopts = " ".join(config.getini("addopts"))
         given["impl"] = [_from_root(x, config.rootpath) if x in addopts else x for x in given["impl"]]
     elif not (given["impl"] or given["resume"]):
@@ -81,14 +88,13 @@ def read_request(config: pytest.Config) -> Request | None:
         _check_drawing(config)
     if not (files or suites or given["case"] or given["resume"]):
         suites = [str(config.rootpath / name) if name.endswith(".toml") else name for name in configured]
-    given |= {key: given[key] or [] for key in ("impl", "case", "ledger")}
     return Request([*suites, *files], **given, interactive=_has_terminal(config), explicit=explicit)
 
 
 def hide_paths(config: pytest.Config) -> None:
     """Join our arguments to their flags. xdist refuses to send another machine a word that is a path here."""
     valued = [name for name, settings in OPTIONS.items() if settings.get("action") != "store_true"]
-    flags = {f"--{prefix}{name}" for name in (*valued, "suite") for prefix in ("", "difftest-")}
+    flags = _spellings([*valued, "suite"])
     words: list[str] = []
     for word in map(str, config.invocation_params.args):
         if words and words[-1] in flags:
@@ -112,18 +118,20 @@ def _has_terminal(config: pytest.Config) -> bool:
 
 def _from_root(argument: str, root: Path) -> str:
     """An implementation in the project's configuration, with its file named from pytest's root folder."""
-    try:
+    with as_pytest_error("difftest_impls"):
         name, target = split_alias(argument, lambda file: os.path.isfile(root / file))
-    except UsageError as error:
-        raise pytest.UsageError(f"difftest_impls: {error}") from None
     file, _, function = target.rpartition(":")
     if not file.endswith(".py") or root == Path.cwd() or not os.path.isfile(root / file):
         return argument
     return f"{name}{'=' * bool(name)}{root / file}:{function}"
 
 
-def _was_typed(config: pytest.Config, flag: str) -> bool:
-    return any(arg.partition("=")[0] == flag for arg in config.invocation_params.args)
+def _spellings(names: Iterable[str]) -> set[str]:
+    return {f"--{prefix}{name}" for name in names for prefix in ("", "difftest-")}
+
+
+def _was_typed(config: pytest.Config, *flags: str) -> bool:
+    return any(arg.partition("=")[0] in flags for arg in config.invocation_params.args)
 
 
 def _check_drawing(config: pytest.Config) -> None:

@@ -56,9 +56,7 @@ def unpack(kernel_files: dict[str, Any], specs: Sequence[Spec], stack: ExitStack
 
 def _compare(spec: Spec, file: Path, sources: dict[str, bytes]) -> None:
     own = _sources(file)
-    if differing := sorted(
-        name for name in own.keys() | sources.keys() if own.get(name) != sources.get(name)
-    ):
+    if differing := sorted({name for name, _ in own.items() ^ sources.items()}):
         raise UsageError(
             f"--impl {spec.argument}: {', '.join(differing[:4])} in {import_root(file)} differs from the "
             "controller's. Update that copy, or remove it, and the controller will send its own."
@@ -96,7 +94,7 @@ def _sources(file: Path) -> dict[str, bytes]:
 
 def _own_digest() -> str:
     """Two commits of one version may judge differently."""
-    folders = Path(__file__).resolve().parents[1], Path(str(files("difftest.impls"))).resolve()
+    folders = (Path(str(files(package))).resolve() for package in ("difftest", "difftest.impls"))
     return fingerprint({str(p) for folder in folders for p in folder.rglob("*") if p.suffix in _OWN_CODE})
 
 

@@ -16,8 +16,7 @@ from ..results.records import Result
 from ..runner import gpus
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Done, Plan
-from ..runner.sharing import usable_cores, worker_count
-from ..runner.worker_slot import WorkerSlot
+from ..runner.sharing import WorkerSlot, usable_cores, worker_count
 from . import remote_files
 from .options import hide_paths
 from .timed_cases import TimedCases
@@ -32,7 +31,7 @@ class Inbox:
 
     def __init__(self, store: Callable[[Result], None], lock: threading.Lock) -> None:
         self._store, self._lock = store, lock
-        self._held: list[str] = []
+        self.held: list[str] = []
         self.is_open = False
         self.error: Exception | None = None
 
@@ -42,21 +41,17 @@ class Inbox:
             if self.is_open:
                 self._pass_on(text)
             else:
-                self._held.append(text)
-
-    @property
-    def has_messages(self) -> bool:
-        return bool(self._held)
+                self.held.append(text)
 
     @property
     def discovery(self) -> dict[str, Any]:
-        if not self._held:
-            return {"usage": "it did not load difftest's pytest plugin."}
-        return dict(json.loads(self._held[0]))
+        return (
+            json.loads(self.held[0]) if self.held else {"usage": "it did not load difftest's pytest plugin."}
+        )
 
     def open(self) -> None:
         with self._lock:
-            for text in self._held[1:]:
+            for text in self.held[1:]:
                 self._pass_on(text)
             self.is_open = True
 

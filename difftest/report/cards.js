@@ -49,9 +49,9 @@ function addCopyButton(box) {
 const MAP = { left: 40, top: 14, width: 224, height: 128, strip: 10 };
 
 function levelWords(level) {
-  if (level === "0") return "within the limit";
+  if (level === "0") return "within the bound";
   if (level === "9") return "NaN, infinite or unwritten";
-  return level === "8" ? "over 16,384 times the limit" : `up to ${(4 ** level).toLocaleString("en")} times the limit`;
+  return level === "8" ? "over 16,384 times the bound" : `up to ${(4 ** level).toLocaleString("en")} times the bound`;
 }
 
 function span(noun, first, end) {
@@ -133,7 +133,7 @@ function drawMap(figure, map, [tileRows]) {
     if (name) parts.push(label(x + 11, y + 16, "middle", name));
   }
   const subject = { lse: "LSE", dq: "dQ", dk: "dK", dv: "dV", dsinks: "gradient of the sinks" }[map.of] ?? "output";
-  const what = `Error over limit: ${subject}, ${rows} × ${columns}`;
+  const what = `Error/bound: ${subject}, ${rows} × ${columns}`;
   figure.replaceChildren(
     shape("svg", { viewBox: `0 0 ${left + width + 26} ${y + 20}`, role: "img", "aria-label": what }, parts),
     element("figcaption", {}, what),

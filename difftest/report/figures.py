@@ -1,12 +1,12 @@
 """The figures of the page's tables and charts."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from ..triage.summary import GroupedSummary
+from ..triage.groups import GroupedSummary
 
 
 class PassRatios(NamedTuple):
@@ -78,7 +78,9 @@ def error_by_tiles(summary: GroupedSummary) -> dict[str, list[Spread]]:
     seen: dict[tuple[str, int, bool], list[float]] = defaultdict(list)
     for result in summary.results:
         ratio = result.ratios.get("element")
-        if ratio is None and ("element" in result.failed_checks or _not_finite(result.metrics)):
+        if ratio is None and (
+            "element" in result.failed_checks or result.metrics.get("max_error", 0) is None
+        ):
             ratio = math.inf
         if ratio is not None and result.status != "inconclusive" and readable[row := table.rows[result.case]]:
             bucket = ((keys[row] - 1) // tile_n[result.impl]).bit_length()
@@ -87,10 +89,6 @@ def error_by_tiles(summary: GroupedSummary) -> dict[str, list[Spread]]:
     for (name, bucket, passing), ratios in sorted(seen.items()):
         spreads[name].append(Spread(bucket, passing, len(ratios), median(ratios), max(ratios)))
     return {name: each for name, each in spreads.items() if each}
-
-
-def _not_finite(metrics: dict[str, float | None]) -> bool:
-    return "max_error" in metrics and metrics["max_error"] is None
 
 
 class Reason(NamedTuple):
@@ -103,11 +101,9 @@ class Reason(NamedTuple):
 
 def reasons(summary: GroupedSummary, *statuses: str) -> list[Reason]:
     """Return why results have these statuses, commonest first."""
-    counts: Counter[tuple[str, str, str]] = Counter()
-    examples: dict[tuple[str, str, str], str] = {}
+    cases: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for result in summary.results:
         if result.status in statuses:
-            key = result.impl, result.status, result.reason
-            counts[key] += 1
-            examples.setdefault(key, result.case)
-    return [Reason(*key, count, examples[key]) for key, count in counts.most_common()]
+            cases[result.impl, result.status, result.reason].append(result.case)
+    found = (Reason(*key, len(each), each[0]) for key, each in cases.items())
+    return sorted(found, key=lambda reason: -reason.cases)

@@ -159,7 +159,7 @@ async function resultCard(impl, row) {
   const differences = Object.entries(result.differences ?? {}).map(([name, each]) => `${labelOf(name)}: ${figures(each)}`);
   const facts = [
     ["Reason", result.reason],
-    ["Over limit", figures(result.ratios) || impl.ratios[row]],
+    ["Error/bound", figures(result.ratios) || impl.ratios[row]],
     ["Error", figures(result.metrics)],
     ["Would also pass", result.blind_spots?.join(", ")],
     ["In the ledger", result.fixed],

@@ -18,7 +18,7 @@ from ..results.records import STATUSES, Result
 from ..results.store import encode_result
 from ..results.summary import replay_options
 from ..text import clip
-from ..triage.summary import GroupedSummary
+from ..triage.groups import GroupedSummary
 
 _CHUNK = 100  # results
 _MOST_PACKED = 4_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..results.store import REPORT
-from ..results.summary import PASSED, replay_command, shrink_command
+from ..results.summary import PASSED, replay_command
 from ..text import clip, plural, printable
-from ..triage.summary import GroupedSummary
-from . import caveats, figures
-from .text import adopted, left_out, peer_lines, suspicion
+from ..triage.groups import GroupedSummary
+from . import figures
+from .text import adopted, left_out, not_checked, peer_lines, suspicion, warnings
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
 
@@ -32,6 +32,10 @@ def summary_lines(summary: GroupedSummary, folder: Path) -> list[Line]:
         lines.append((f"to complete it: {command}", ""))
     lines += [(f"report: {folder / REPORT}", ""), (sentence, "bold green" if code == PASSED else "bold red")]
     return [(printable(text), style) for text, style in lines]
+
+
+def summary_text(summary: GroupedSummary, folder: Path) -> str:
+    return "\n".join(text for text, _ in summary_lines(summary, folder))
 
 
 def _reach(summary: GroupedSummary) -> Iterator[Line]:
@@ -73,8 +77,8 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
             yield f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
     for (name, reason), count in summary.fixed.items():
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
-    yield from ((f"not checked: {text}", "yellow") for text in caveats.not_checked(summary))
-    yield from ((text, "yellow") for text in caveats.warnings(summary))
+    yield from ((f"not checked: {text}", "yellow") for text in not_checked(summary))
+    yield from ((text, "yellow") for text in warnings(summary))
     if noted := [result for result in summary.results if result.notes]:
         example = f"{noted[0].impl} on {noted[0].case}: {noted[0].notes[0]}"
         yield f"{plural(len(noted), 'result')} ran more than once; {example}", "yellow"
@@ -92,7 +96,7 @@ def _groups(summary: GroupedSummary) -> Iterator[Line]:
             yield f"{title}: {clip(group.headline, 120)}", "red"
             continue
         yield f"{title}: {clip(group.headline, 400)}", "red"
-        when = "when " if group.condition.text not in ("", "true") else ""
+        when = "when " if group.condition.narrows else ""
         lines = [
             *(clip(line, 400) for line in group.example.diagnosis.splitlines()[1:6]),
             "; ".join(filter(None, [f"{when}{group.condition}", left_out(group)])),
@@ -102,7 +106,6 @@ def _groups(summary: GroupedSummary) -> Iterator[Line]:
         yield from ((f"  {line}", "") for line in lines if line)
         if group.suspect:
             yield f"  {suspicion(group)}", "yellow"
-        commands = replay_command(run, group.example), shrink_command(run, group.example)
-        yield from ((f"  $ {command}", "") for command in commands)
+        yield from ((f"  $ {replay_command(run, group.example, verb)}", "") for verb in ("run", "shrink"))
     if more := len(groups[_GROUPS_NAMED:]):
         yield f"... and {plural(more, 'more group')}, in the report", "red"

@@ -110,13 +110,13 @@ class Result(Record):
         return self.failures[0].code if self.failures else ""
 
     @property
+    def headline(self) -> str:
+        return self.diagnosis.partition("\n")[0]
+
+    @property
     def checked(self) -> bool:
         """Whether its numbers were judged. A known error, crash or timeout gave none."""
         return self.status in ("pass", "fail") or (self.status == "known" and bool(self.failed_checks))
-
-
-def headline(result: Result) -> str:
-    return result.diagnosis.partition("\n")[0]
 
 
 @dataclass

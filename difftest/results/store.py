@@ -17,7 +17,7 @@ from ..errors import UsageError, WriteError, explain
 from ..spec.files import file_mode
 from .records import FORMAT, Result, Run, Stored
 
-RUN, RESULTS, REPORT = "run.json", "results.jsonl", "report.html"
+RUN, RESULTS, REPORT = RUN_FILES = "run.json", "results.jsonl", "report.html"
 REPORTS = Path("reports")
 _WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
@@ -32,7 +32,7 @@ Contents = dict[str, tuple[int, int]]  # the size and the time of each of a run'
 
 def contents(folder: Path) -> Contents:
     file_mode(folder)
-    paths = (folder / name for name in (RUN, RESULTS, REPORT))
+    paths = (folder / name for name in RUN_FILES)
     files = {path.name: path.stat() for path in paths if stat.S_ISREG(file_mode(path))}
     return {name: (file.st_size, file.st_mtime_ns) for name, file in files.items() if file.st_size}
 
@@ -87,9 +87,8 @@ def read_results(folder: Path) -> list[Result]:
     path = _regular(folder / RESULTS)
     try:
         with path.open("rb") as file:
-            return [
-                result for number, line in enumerate(file, 1) if (result := _read_line(line, number, path))
-            ]
+            found = (_read_line(line, number, path) for number, line in enumerate(file, 1))
+            return list(filter(None, found))
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -158,26 +157,28 @@ def _lock(file: int, folder: Path) -> None:
         pass  # Some network file systems have no locks.
 
 
-class FolderLock:
-    """Creates a folder, and keeps other commands from writing to it until it is closed."""
+@contextmanager
+def _creating(folder: Path) -> Iterator[None]:
+    file_mode(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise WriteError(f"--out {folder}: {explain(error, _WRITABLE)}") from None
 
-    def __init__(self, folder: Path) -> None:
-        file_mode(folder)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(folder, os.O_RDONLY)
-        except OSError as error:
-            raise WriteError(f"--out {folder}: {explain(error, _WRITABLE)}") from None
-        try:
-            if not os.access(folder, os.W_OK):
-                raise WriteError(f"--out {folder} cannot be written. {_WRITABLE}")
-            _lock(self._descriptor, folder)
-        except UsageError:
-            self.close()
-            raise
 
-    def close(self) -> None:
-        os.close(self._descriptor)
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Create the folder, and keep other commands from writing to it."""
+    with _creating(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if not os.access(folder, os.W_OK):
+            raise WriteError(f"--out {folder} cannot be written. {_WRITABLE}")
+        _lock(descriptor, folder)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class Store:
@@ -188,12 +189,8 @@ class Store:
 
     def __init__(self, folder: Path, expected: Contents | None = None) -> None:
         self.folder = folder
-        file_mode(folder)
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+        with _creating(folder):
             self._file = (folder / RESULTS).open("a+b", buffering=0)
-        except OSError as error:
-            raise WriteError(f"--out {folder}: {explain(error, _WRITABLE)}") from None
         try:
             _lock(self._file.fileno(), folder)
             if expected is not None and contents(folder) != expected:

@@ -38,12 +38,8 @@ def replay_options(run: Run, impl: str, status: str) -> str:
     return " ".join(map(_quote, words))
 
 
-def replay_command(run: Run, result: Result) -> str:
-    return f"difftest run --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
-
-
-def shrink_command(run: Run, result: Result) -> str:
-    return f"difftest shrink --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
+def replay_command(run: Run, result: Result, verb: str = "run") -> str:
+    return f"difftest {verb} --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
 
 
 class Reach(NamedTuple):
@@ -118,6 +114,10 @@ class Summary:
             for text, names in lacking.items()
         ]
 
+    @property
+    def gaps(self) -> str:
+        return " and ".join([plural(self.missing, "result")] * bool(self.missing) + self.missing_shards)
+
     @cached_property
     def drawing(self) -> list[Run]:
         """The runs that had --for: this one, or some of a merge."""
@@ -152,15 +152,13 @@ class Summary:
         """The exit code, and a sentence."""
         named = [info for info in self.run.impls if info.named]
         checked = self.checked.total()
-        gaps = [plural(self.missing, "result")] * bool(self.missing) + self.missing_shards
-        unfinished = f"{' and '.join(gaps)} missing"
         if self.failures:
-            tail = f", with {unfinished}" if gaps else ""
+            tail = f", with {self.gaps} missing" if self.gaps else ""
             return FAILED, f"FAILED: {len(self.failures):,} of {plural(len(self.results), 'result')}{tail}"
         if absent := [info.name for info in named if self.counts[info.name]["unavailable"]]:
             return FAILED, f"FAILED: {', '.join(absent)} cannot run here"
-        if gaps:
-            return INTERRUPTED, f"INCOMPLETE: {unfinished}"
+        if self.gaps:
+            return INTERRUPTED, f"INCOMPLETE: {self.gaps} missing"
         if any(run.cut_short for run in self.drawing):
             which = "one of the merged runs " * bool(self.run.parts)
             return INTERRUPTED, (

@@ -10,6 +10,7 @@ from ..adapter.registry import Spec
 from ..errors import UsageError
 from ..results.failures import Code
 from ..results.records import ImplInfo
+from ..text import last_line
 from .process import Worker, WorkerLost, Workers
 
 
@@ -35,7 +36,7 @@ class Discovery:
     device: str
     environment: dict[str, str]
     gpu_free: list[int]
-    subjects: list[Subject]
+    subjects: list[Subject] = field(default_factory=list)
     sms: int = 0  # of the first GPU
 
     def to_json(self) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def describe_machine(workers: Workers, device: str | None) -> Discovery:
     machine = _ask(workers[""], "machine", device=device)
     if "usage" in machine:
         raise UsageError(machine["usage"])
-    return Discovery(machine["device"], machine["environment"], machine["free"], [], machine.get("sms", 0))
+    return Discovery(**machine)
 
 
 def inspect_all(
@@ -64,8 +65,9 @@ def inspect_all(
     held: dict[str, dict[str, bool]] = defaultdict(dict)
 
     def inspect(spec: Spec) -> dict[str, Any]:
-        worker = workers[spec.process]
-        return _ask(worker, "inspect", spec=asdict(spec), device=device, compile_only=compile_only)
+        return _ask(
+            workers[spec.process], "inspect", spec=vars(spec), device=device, compile_only=compile_only
+        )
 
     while waiting:
         if (spec := (asked := waiting.popleft())) in subjects:
@@ -103,7 +105,7 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
     try:
         return worker.ask(method, **arguments)
     except WorkerLost as lost:
-        last = lost.output.strip().rpartition("\n")[2] if lost.failure.code == Code.EXITED else ""
+        last = last_line(lost.output) if lost.failure.code == Code.EXITED else ""
         return {"usage": f"while loading, {lost}. {last}".strip()}
 
 

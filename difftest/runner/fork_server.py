@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import select
 import signal
 import socket
 import struct
@@ -12,8 +11,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import IO, NoReturn, Self
+from typing import IO, NoReturn, Self, cast
 
 THREADS = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 # Names a running one, with @ for the NUL of its address. The tests thus import torch once for many commands.
@@ -52,9 +52,7 @@ class Fork:
         self.pid = int(line)
 
     def _line(self, seconds: float) -> bytes | None:
-        poll = select.poll()
-        poll.register(self._status_pipe, select.POLLIN)
-        return self._status_pipe.readline() if poll.poll(min(seconds * 1000, 2**30)) else None
+        return self._status_pipe.readline() if wait([self._status_pipe.fileno()], min(seconds, 1e6)) else None
 
     def poll(self, seconds: float = 0) -> int | None:
         if self._code is None and (line := self._line(seconds)) is not None:
@@ -140,16 +138,12 @@ def serve_forks(owner: int, listener: int, work: Callable[..., None]) -> None:
     """The fork server's own loop. It ends when its owner does."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     lines = {each: socket.socket(fileno=each) for each in (owner, listener)}
-    poll = select.poll()
-    for each in lines:
-        poll.register(each, select.POLLIN)
     while owner in lines:
-        ready = poll.poll()[0][0]
+        ready = cast(int, wait(lines)[0])
         if ready == listener:
             client = lines[listener].accept()[0]
             if _is_this_user(client):
                 lines[client.fileno()] = client
-                poll.register(client, select.POLLIN)
             else:
                 client.close()
         elif descriptors := _receive_request(lines[ready]):
@@ -160,7 +154,6 @@ def serve_forks(owner: int, listener: int, work: Callable[..., None]) -> None:
             for each in descriptors:
                 os.close(each)
         else:
-            poll.unregister(ready)
             lines.pop(ready).close()
 
 

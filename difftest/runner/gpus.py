@@ -58,9 +58,8 @@ def _output(command: list[str]) -> str:
 
 def _driver() -> tuple[int | None, list[int]]:
     """The status of `cuInit`, or None without a driver, and the free bytes of each GPU."""
-    numbers = [
-        int(word) for word in _output([sys.executable, "-I", "-S", __file__]).split() if word.isdecimal()
-    ]
+    words = _output([sys.executable, "-I", "-S", __file__]).split()
+    numbers = [int(word) for word in words if word.isdecimal()]
     return (numbers[0], numbers[1:]) if numbers else (None, [])
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..adapter import pin, variants
 from ..adapter.registry import resolve
 from ..errors import UsageError
-from ..flags import read_duration
+from ..flags import Request, read_duration
 from ..results import store
 from ..results.known_failures import read_ledger
 from ..results.records import Run, Stored
@@ -22,7 +22,6 @@ from ..spec.suite import MAX_CASES, Suite, load_suite
 from .known import check_names
 from .plan import Plan, done_from
 from .process import Limits
-from .request import Request
 from .resume import check_resumable
 
 
@@ -77,15 +76,11 @@ def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
         compile_only=request.compile_only,
         delay_seed=request.delay_seed or 0,
     )
-    plan = Plan(
-        run, specs, limits, own_ledger, lenient=pinned, out_held=held, interactive=request.interactive
-    )
-    plan.tensors_folder = str(folder / "tensors") if request.save_tensors else None
     if draws:
-        plan.run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
-        plan.draws = draws
-    if earlier:
-        plan.done = done_from(earlier[1])
+        run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
+    plan = Plan(run, specs, limits, own_ledger, lenient=pinned, draws=draws, out_held=held)
+    plan.interactive, plan.done = request.interactive, done_from(earlier[1] if earlier else ())
+    plan.tensors_folder = str(folder / "tensors") if request.save_tensors else None
     return plan, folder, earlier
 
 

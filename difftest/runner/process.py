@@ -1,16 +1,16 @@
 """A supervised child process: start it, ask it, time it, and say how it died."""
 
-import contextlib
 import json
 import os
 import secrets
-import select
 import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing.connection import wait
 from typing import Any
 
 from ..results.failures import Code, Failure
@@ -52,15 +52,13 @@ class Worker:
         for descriptor in theirs:
             os.close(descriptor)
         self._unread, self.closed = b"", False
-        self._poll = select.poll()
-        self._poll.register(self._replies, select.POLLIN)
 
     def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
         """The reply. If there is none, the process is killed and WorkerLost is raised."""
         self._log.truncate(0)
         try:
             unsent = json.dumps({"method": method, **arguments}).encode() + b"\n"
-            with contextlib.suppress(BrokenPipeError):
+            with suppress(BrokenPipeError):
                 while unsent:
                     unsent = unsent[os.write(self._requests, unsent) :]
             return self._await_reply()
@@ -76,7 +74,7 @@ class Worker:
     def kill(self) -> None:
         """Any thread may call this. The one that asks then finds the worker lost."""
         if not self.closed:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def close(self) -> None:
@@ -88,7 +86,7 @@ class Worker:
             os.close(descriptor)
         self._log.close()
         # A process that is stuck in the GPU driver may take its time to go.
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with suppress(subprocess.TimeoutExpired):
             self._process.wait(30)
 
     def _await_reply(self) -> dict[str, Any]:
@@ -126,7 +124,7 @@ class Worker:
 
     def _receive(self) -> list[dict[str, Any]] | None:
         """The messages that arrive within one poll, or None once the pipe has closed."""
-        if not self._poll.poll(_POLL_SECONDS * 1000):
+        if not wait([self._replies], _POLL_SECONDS):
             return []
         if not (data := os.read(self._replies, 2**16)):
             return None

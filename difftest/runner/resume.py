@@ -50,8 +50,11 @@ def _ledger_changes(results: Sequence[Result], plan: Plan) -> Iterator[str]:
 
     def is_excused(result: Result) -> bool:
         # The first release did not store the status that a known failure had.
-        statuses = (
-            [result.known_as or result.status] if result.status != "known" or result.known_as else FAILING
+        unknown = result.status == "known" and not result.known_as
+        statuses = FAILING if unknown else [result.known_as or result.status]
+        case, own = Case.parse(result.case), entries[result.impl]
+        return any(
+            consult(own, case, replace(result, status=status)).status == "known" for status in statuses
         )
         tries = (replace(result, status=status) for status in statuses)
         return any(

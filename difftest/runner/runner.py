@@ -1,20 +1,25 @@
-"""Takes `check_case` into supervised processes, for every command that runs kernels."""
+"""Runs cases in supervised workers, so that whatever a kernel does costs one result and no more."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+from .. import cache
 from ..results.known_failures import consult
-from ..results.records import Result
+from ..results.records import FAILING, Result
 from ..spec.case import Case
 from . import gpus
 from .discovery import Discovery, Subject, describe_machine, inspect_all
 from .fork_server import ForkServer
 from .plan import Plan
-from .process import Workers
-from .supervisor import Supervisor
-from .worker_slot import WorkerSlot
+from .process import Worker, WorkerLost, Workers
+from .sharing import WorkerSlot
+
+_LONGEST_STEM = 200  # characters, which leaves room in a file's name
 
 
 class Runner:
@@ -60,27 +65,42 @@ class Runner:
         return found
 
     def _start(self, slot: WorkerSlot, gpu_free: list[int]) -> Discovery:
-        plan, (environment, lock) = self.plan, slot.share(gpu_free)
-        environment |= self._environment
-        self.workers = Workers(plan.limits, environment, self.fork_server, plan.interactive)
+        plan, (environment, self._lock) = self.plan, slot.share(gpu_free)
+        self.workers = Workers(
+            plan.limits, environment | self._environment, self.fork_server, plan.interactive
+        )
         self._stack.callback(self.workers.close)
-        self._supervisor = Supervisor(self.workers, plan, lock)
         return describe_machine(self.workers, plan.run.device or None)
 
     def run(self, case: Case, subjects: Sequence[Subject], emit: Callable[[Result], None]) -> None:
         """Emit each subject's result, as soon as it is known."""
-        modes = {subject.info.name: subject.info.mode for subject in subjects}
-        self._supervisor.run(
-            case, subjects, lambda result: emit(self._finish(case, result, modes[result.impl]))
-        )
+        to_rerun = []
+        with self._hold(alone=False):
+            for subject in subjects:
+                result, maybe_contention = self._attempt(case, subject)
+                if maybe_contention and self._lock:
+                    to_rerun.append((subject, result))
+                else:
+                    emit(self._finish(case, subject, result))
+            self.release_inputs()
+        for subject, first in to_rerun:
+            with self._hold(alone=True):
+                result, _ = self._attempt(case, subject)
+                self.release_inputs()
+            result.notes.append(f"rerun with the GPU to itself, after: {first.diagnosis.splitlines()[0]}")
+            emit(self._finish(case, subject, result))
 
     def time(self, case: Case, subject: Subject) -> dict[str, Any] | Result:
         """One round of timings, or the failure that ended it. `release_inputs` frees the case's memory."""
-        reply = self._supervisor.time(case, subject)
-        return self._finish(case, reply, subject.info.mode) if isinstance(reply, Result) else reply
-
-    def release_inputs(self) -> None:
-        self._supervisor.release_inputs()
+        worker = self.workers[subject.spec.process]
+        try:
+            reply = self._ask(worker, "time", case, subject)
+        except WorkerLost as lost:
+            result = Result.of(case.id, subject.info.name, lost.status, lost.failure, output=lost.output)
+            return self._finish(case, subject, result)
+        if reply.get("restart"):
+            worker.close()
+        return self._finish(case, subject, Result.from_json(reply["result"])) if "result" in reply else reply
 
     def restart(self) -> None:
         """End the processes. The next case starts fresh ones."""
@@ -89,10 +109,65 @@ class Runner:
     def close(self) -> None:
         self._stack.close()
 
-    def _finish(self, case: Case, result: Result, mode: str) -> Result:
-        result.mode = mode
+    def _finish(self, case: Case, subject: Subject, result: Result) -> Result:
+        result.mode = subject.info.mode
         result = consult(self._known.get(result.impl, ()), case, result)
         if result.status == "known" and result.tensors:
             Path(result.tensors).unlink(missing_ok=True)
             result.tensors = ""
         return result
+
+    def _hold(self, *, alone: bool) -> AbstractContextManager[None]:
+        return self._lock.hold(alone=alone) if self._lock else nullcontext()
+
+    def release_inputs(self) -> None:
+        for worker in self.workers.started.values():
+            if not worker.closed:
+                with suppress(WorkerLost):
+                    worker.ask("release_inputs")
+
+    def _ask(self, worker: Worker, method: str, case: Case, subject: Subject, **more: Any) -> dict[str, Any]:
+        more |= {"name": subject.info.name, "device": self.plan.run.device}
+        return worker.ask(method, case=case.id, delay_seed=self.plan.run.delay_seed, **subject.source, **more)
+
+    def _attempt(self, case: Case, subject: Subject, retry: bool = True) -> tuple[Result, bool]:
+        """The result, and whether other workers on the GPU could explain it."""
+        info = subject.info
+        if info.unavailable:
+            return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
+        started, worker = time.monotonic(), self.workers[subject.spec.process]
+        try:
+            reply = self._ask(worker, "run", case, subject, save_to=self._tensors_file(case, info.name))
+        except WorkerLost as lost:
+            before_call = lost.stage == "prepare"
+            if before_call and retry and lost.status == "crash":
+                return self._retry_in_new_worker(case, subject, str(lost))
+            failure = replace(lost.failure, during="before the kernel was called, " * before_call)
+            result = Result.of(
+                case.id, info.name, lost.status, failure, output=lost.output, process=worker.name
+            )
+            return result, lost.status == "timeout"
+        result = Result.from_json(reply["result"])
+        result.process = worker.name
+        if result.status in FAILING:
+            result.output = worker.output()
+        if reply.get("restart"):
+            worker.close()
+            if retry and reply["stage"] == "prepare":
+                return self._retry_in_new_worker(case, subject, result.diagnosis)
+        if result.status != "unsupported":
+            result.seconds = round(time.monotonic() - started, 4)
+        return result, reply.get("out_of_memory", False)
+
+    def _tensors_file(self, case: Case, name: str) -> str | None:
+        if self.plan.tensors_folder is None:
+            return None
+        stem = quote(f"{name}-{case.id}", safe="+")
+        stem = stem if len(stem) <= _LONGEST_STEM else f"{stem[: _LONGEST_STEM - 33]}-{cache.key(stem)}"
+        return f"{self.plan.tensors_folder}/{stem}.safetensors"
+
+    def _retry_in_new_worker(self, case: Case, subject: Subject, cause: str) -> tuple[Result, bool]:
+        """The worker failed before this kernel ran, so the damage is from an earlier call or from outside."""
+        result, maybe_contention = self._attempt(case, subject, retry=False)
+        result.notes.append(f"a new worker was started, because before the kernel was called: {cause}")
+        return result, maybe_contention

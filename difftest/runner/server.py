@@ -85,7 +85,7 @@ class Server:
         }
         if device == "cpu":
             environment["cpu"] = torch.backends.cpu.get_cpu_capability()
-            return {"device": device, "environment": environment, "free": []}
+            return {"device": device, "environment": environment, "gpu_free": []}
         gpus = range(torch.cuda.device_count())
         environment |= {
             "gpu": ", ".join(sorted({torch.cuda.get_device_name(i) for i in gpus})),
@@ -96,7 +96,7 @@ class Server:
         return {
             "device": device,
             "environment": environment,
-            "free": [torch.cuda.mem_get_info(i)[0] for i in gpus],
+            "gpu_free": [torch.cuda.mem_get_info(i)[0] for i in gpus],
             "sms": torch.cuda.get_device_properties(0).multi_processor_count,
         }
 

@@ -1,11 +1,14 @@
-"""How many workers to start, which GPU each gets, and how one gets a GPU to itself."""
+"""How many workers to start, which GPU and cores each gets, and how one gets a GPU to itself."""
 
 import fcntl
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+from .fork_server import THREADS
 
 GIB = 2**30
 # Compiling takes cores, so several workers share a GPU. Each holds a CUDA context of about 1 GiB.
@@ -17,7 +20,7 @@ _HOST_BYTES_FOR_A_WORKER = {"cpu": GIB, "cuda": 3 * GIB}
 
 def usable_cores() -> int:
     """Return the cores that this process may use, within any CPU quota of its container."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, -(-int(quota) // int(period)))
@@ -45,12 +48,8 @@ def visible_device(gpu: int) -> str:
 class DeviceLock:
     """A lock on a GPU: shared while a case runs, and exclusive for a worker that needs it alone."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    @classmethod
-    def of(cls, gpu: str) -> "DeviceLock":
-        return cls(Path(tempfile.gettempdir(), f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock"))
+    def __init__(self, gpu: str) -> None:
+        self._path = Path(tempfile.gettempdir(), f"difftest-{os.getuid()}-gpu-{gpu.replace('/', '_')}.lock")
 
     @contextmanager
     def hold(self, *, alone: bool) -> Iterator[None]:
@@ -60,3 +59,23 @@ class DeviceLock:
                 fcntl.flock(gate, fcntl.LOCK_EX)
                 fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             yield
+
+
+@dataclass
+class WorkerSlot:
+    """What the controller knows of one pytest worker's place."""
+
+    index: int = 0  # among the workers on that machine
+    count: int = 1
+    gpu_free: list[int] | None = None  # None if the worker must look for itself
+    fork_server: str = ""  # the address of the controller's, if the worker may use it
+
+    def share(self, gpu_free: list[int]) -> tuple[dict[str, str], DeviceLock | None]:
+        """The environment of its processes, and the lock of its GPU."""
+        threads = str(max(1, min(8, usable_cores() // self.count)))
+        environment = {key: os.environ.get(key, threads) for key in THREADS}
+        environment["PYTEST_XDIST_WORKER_COUNT"] = str(self.count)  # Only these share the host's memory.
+        if not (slots := gpu_slots(gpu_free)):
+            return environment, None
+        gpu = visible_device(slots[self.index % len(slots)])
+        return environment | {"CUDA_VISIBLE_DEVICES": gpu}, DeviceLock(gpu)

@@ -46,10 +46,13 @@ def _relabel(values: list[Any], device: str) -> None:
 def absent_gpu(sms: int = H100.sms) -> Iterator[None]:
     """Tensors made within have shapes and strides on a "cuda" device, and no memory."""
     stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
+    answers: dict[str, Any] = {
+        "current_stream": lambda device=None: stream,
+        "current_device": lambda: 0,
+        "synchronize": lambda device=None: None,
+    }
     with ExitStack() as stack:
-        stack.enter_context(patch.object(torch.cuda, "current_stream", lambda device=None: stream))
-        stack.enter_context(patch.object(torch.cuda, "current_device", lambda: 0))
-        stack.enter_context(patch.object(torch.cuda, "synchronize", lambda device=None: None))
+        stack.enter_context(patch.multiple(torch.cuda, **answers))
         for frontend in frontends():
             stack.enter_context(frontend.without_gpu(sms))
         stack.enter_context(warnings.catch_warnings())

@@ -56,8 +56,7 @@ class Session:
     @contextmanager
     def active(self) -> Iterator[None]:
         self.launches, self.fault, self.captured = 0, None, []
-        with ExitStack() as stack:
-            stack.enter_context(patch.object(Session, "current", self))
+        with patch.object(Session, "current", self), ExitStack() as stack:
             for frontend in self.frontends:
                 stack.enter_context(frontend.hooks())
             if self.mode == EMULATED:

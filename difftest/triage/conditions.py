@@ -34,6 +34,10 @@ class Condition:
     tentative: bool = False  # so few cases would often fit such a condition by chance
 
     @property
+    def narrows(self) -> bool:
+        return self.text not in ("", "true")
+
+    @property
     def exact(self) -> bool:
         return self.failing_inside == self.inside and not self.failing_outside
 
@@ -55,7 +59,7 @@ class Condition:
         return "from few cases, so perhaps a coincidence" if self.tentative else ""
 
     def __str__(self) -> str:
-        prefix = "" if self.text in ("", "true") else f"{self.text}: "
+        prefix = f"{self.text}: " if self.narrows else ""
         return prefix + self.counts + (f" ({self.caveat})" if self.caveat else "")
 
 

@@ -4,11 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import NamedTuple
 
-from ..results.records import FAILING, UNEXPLAINED, ImplInfo, Result, headline
+from ..results.records import FAILING, UNEXPLAINED, ImplInfo, Result
+from ..results.summary import Summary
 from ..spec.case import TILE
 from .conditions import Condition, separate
 from .terms import CaseTable
@@ -54,7 +55,17 @@ class Group:
     def headline(self) -> str:
         if self.kind.detail == _ASSORTED:
             return "assorted failures, each too rare for a group of its own"
-        return headline(self.example) or self.kind.status
+        return self.example.headline or self.kind.status
+
+
+class GroupedSummary(Summary):
+    @cached_property
+    def table(self) -> CaseTable:
+        return CaseTable([*self.run.cases, *(result.case for result in self.results)])
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return group_failures(self.results, self.run.impls, self.table)
 
 
 def group_failures(

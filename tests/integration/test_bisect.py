@@ -4,7 +4,7 @@ import pytest
 from repository import TILED, Repo, kernel
 
 from difftest.cli import main
-from difftest.tools.gate.step import Job, Outcome
+from difftest.tools.gate.bisect import Job, Outcome
 
 CRASHES = kernel().replace("    from", "    __import__('os').abort()\n    from")
 
@@ -80,4 +80,4 @@ def test_the_ends_are_checked(repo, capsys):
     ],
 )
 def test_only_a_wrong_result_or_the_failure_of_bad_is_bad(bad, found, verdict):
-    assert Job("", "", "", "", [], Outcome(*bad).symptom).verdict(Outcome(*found)) == verdict
+    assert Job(None, None, "", [], Outcome(*bad).symptom).verdict(Outcome(*found)) == verdict

@@ -23,7 +23,7 @@ from difftest.plugin import timed_cases
 from difftest.results.store import read_folder
 from difftest.spec.draws import Draws
 from difftest.spec.suite import load_suite
-from difftest.triage.summary import GroupedSummary
+from difftest.triage.groups import GroupedSummary
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 SMALL = "[[sweep]]\nseqlen_q = 8\nhead_dim = 16\nseqlen_k = [9, 10, 11]\n"

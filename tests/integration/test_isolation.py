@@ -26,10 +26,9 @@ from support import (
 from difftest import Case
 from difftest.adapter.registry import resolve
 from difftest.runner.plan import Plan
-from difftest.runner.process import Limits, Workers
+from difftest.runner.process import Limits
 from difftest.runner.runner import Runner
 from difftest.runner.sharing import GIB, DeviceLock, gpu_slots, visible_device, worker_count
-from difftest.runner.supervisor import Supervisor
 
 
 def assert_only_the_unlucky_case_suffers(expected):
@@ -85,18 +84,15 @@ def test_compiling_has_a_limit_of_its_own(project):
     assert "still compiling after 20 s" in results()[LUCKY, "f"]["diagnosis"]
 
 
-def load(argument):
-    plan = Plan.of(resolve([argument]), "cpu", Limits())
-    Runner(plan).close()
-    return plan
+def load(argument, **limits):
+    return Runner(Plan.of(resolve([argument]), "cpu", Limits(**limits)))
 
 
 def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
-    limits, lock, emitted = Limits(run=2), DeviceLock(project / "gpu.lock"), []
-    plan = load(f"{KERNELS}/unruly.py:hangs_once")
-    supervisor = Supervisor(Workers(limits, {}), plan, lock)
+    runner, lock, emitted = load(f"{KERNELS}/unruly.py:hangs_once", run=2), DeviceLock("test"), []
+    runner._lock, lock._path = lock, project / "gpu.lock"
     thread = threading.Thread(
-        target=supervisor.run, args=(Case.parse(UNLUCKY), plan.subjects, emitted.append)
+        target=runner.run, args=(Case.parse(UNLUCKY), runner.plan.subjects, emitted.append)
     )
     with lock.hold(alone=False):
         thread.start()
@@ -104,18 +100,17 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
         thread.join(10)
         assert emitted == []
     thread.join()
-    supervisor.workers.close()
+    runner.close()
     assert emitted[0].status == "pass"
     assert "no answer after 2 s" in emitted[0].notes[0]
 
 
 def test_a_worker_that_dies_between_cases_blames_no_kernel(project):
-    plan, emitted = load("fp32"), []
-    supervisor = Supervisor(Workers(Limits(), {}), plan)
-    supervisor.run(Case.parse(LUCKY), plan.subjects, emitted.append)
-    supervisor._workers[""]._process.kill()
-    supervisor.run(Case.parse(LATER), plan.subjects, emitted.append)
-    supervisor.workers.close()
+    runner, emitted = load("fp32"), []
+    runner.run(Case.parse(LUCKY), runner.plan.subjects, emitted.append)
+    runner.workers[""]._process.kill()
+    runner.run(Case.parse(LATER), runner.plan.subjects, emitted.append)
+    runner.close()
     assert [result.status for result in emitted] == ["pass", "pass"]
     assert "a new worker was started" in emitted[1].notes[0]
 

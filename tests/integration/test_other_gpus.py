@@ -28,9 +28,9 @@ from difftest.cli import main
 from difftest.emulation.faults import KernelFault
 from difftest.errors import UsageError
 from difftest.inputs.problem import outline
-from difftest.runner import build_ahead, builders
+from difftest.runner import build_ahead
 from difftest.runner.server import Server
-from difftest.runner.worker_slot import WorkerSlot
+from difftest.runner.sharing import WorkerSlot
 from difftest.toolchain import session
 from difftest.toolchain.absent_gpu import absent_gpu
 from difftest.toolchain.cute.hooks import Kernel
@@ -136,7 +136,7 @@ def test_a_kernel_built_ahead_has_the_key_that_the_gpu_asks_for(monkeypatch, nam
     source = {"spec": vars(spec), "files": ["absent"], "expected": ""}
     subject = SimpleNamespace(buildable=True)
     run = SimpleNamespace(environment={"compute capability": capability})
-    with patch.object(builders, "Workers") as workers:
+    with patch.object(build_ahead, "Workers") as workers:
         build_ahead.build_ahead(
             1, SimpleNamespace(subjects=[subject], run=run, limits=None), [], 1, 148, None
         ).close()

@@ -24,8 +24,8 @@ from difftest.results.records import ImplInfo, Run
 from difftest.runner.discovery import Discovery, Subject
 from difftest.runner.plan import Plan
 from difftest.runner.process import Limits
-from difftest.runner.worker_slot import WorkerSlot
-from difftest.triage.summary import GroupedSummary
+from difftest.runner.sharing import WorkerSlot
+from difftest.triage.groups import GroupedSummary
 
 HELPER = """
 import torch

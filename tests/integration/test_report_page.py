@@ -103,8 +103,8 @@ def test_the_map_shows_where_the_error_is(visit, report):
     for wrong_part in figure.locator("g .level3").all():
         wrong_part.hover(position={"x": 8, "y": 4})
     assert figure.locator("g title").all_text_contents() == [
-        "rows 128-199, columns 32-63: up to 64 times the limit",
-        "head 1: up to 64 times the limit",
+        "rows 128-199, columns 32-63: up to 64 times the bound",
+        "head 1: up to 64 times the bound",
     ]
     block, edge = (figure.locator(part).first.bounding_box() for part in (".level3", ".edge"))
     assert edge["y"] + edge["height"] / 2 == pytest.approx(block["y"], abs=1)

@@ -1,13 +1,12 @@
 """`--resume` keeps no result that the present kernel and ledger would not give."""
 
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 from support import LATER, LUCKY, ROOT, UNLUCKY, impl, results, run
 
 from difftest.cli import main
-from difftest.results.store import FolderLock
+from difftest.results.store import locked_folder
 
 KERNEL = """
 import importlib, pathlib
@@ -66,7 +65,7 @@ def test_a_run_that_ends_while_another_starts_is_not_erased(project):
 
 def test_two_gates_do_not_share_a_folder(project, capsys):
     stored = str(ROOT / "tests/stored/format-1/gated")
-    with closing(FolderLock(Path("out"))):
+    with locked_folder(Path("out")):
         assert main(["gate", stored, stored, "--out=out", "--overwrite"]) == 4
     assert "another run is writing to out" in capsys.readouterr().err
     assert main(["gate", stored, stored, "--out=out"]) == 0

@@ -8,7 +8,7 @@ from support import LUCKY, difftest, statuses
 
 from difftest import cache
 from difftest.runner import build_ahead
-from difftest.runner.worker_slot import WorkerSlot
+from difftest.runner.sharing import WorkerSlot
 
 # The sweep's workers wait for the builders, which would otherwise race them.
 KERNEL = """

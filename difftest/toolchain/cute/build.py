@@ -41,17 +41,9 @@ def run_pipeline(module: Any, pipeline: str, run: Callable[[Any, str], Any]) -> 
         with tempfile.TemporaryDirectory() as scratch:
             asked = re.search(r"dump-ptx-path='(.*?)'", pipeline)
             stem = Path(asked[1] if asked else f"{scratch}/kernel")
-            compiled = run(
-                module,
-                pipeline
-                if asked
-                else pipeline.replace("cute-to-nvvm{", f"cute-to-nvvm{{dump-ptx-path='{stem}' "),
-            )
-            dumps = [
-                path
-                for path in stem.parent.iterdir()
-                if path.name.startswith(f"{stem.name}.") and path.suffix == ".ptx"
-            ]
+            dumping = pipeline.replace("cute-to-nvvm{", f"cute-to-nvvm{{dump-ptx-path='{stem}' ")
+            compiled = run(module, pipeline if asked else dumping)
+            dumps = [path for path in stem.parent.glob("*.ptx") if path.name.startswith(f"{stem.name}.")]
             newest = max(dumps, key=lambda path: path.stat().st_mtime_ns, default=None)
             return {
                 "module": _bytecode(compiled),
@@ -61,14 +53,8 @@ def run_pipeline(module: Any, pipeline: str, run: Callable[[Any, str], Any]) -> 
     if _HAS_EFFECTS.search(pipeline):
         entry = build()
     else:
-        names = [
-            name
-            for listed in re.findall(r"link-libraries='?([^' }]+)", pipeline)
-            for name in listed.split(",")
-        ]
+        names = ",".join(re.findall(r"link-libraries='?([^' }]+)", pipeline)).split(",")
         linked = (Path(name).read_bytes() for name in names if Path(name).is_file())
-        entry = cache.fetch(
-            cache.key(_program(module, pipeline), pipeline, cutlass.__version__, str(CUDA_VERSION), *linked),
-            build,
-        )
+        key = cache.key(_program(module, pipeline), pipeline, cutlass.__version__, str(CUDA_VERSION), *linked)
+        entry = cache.fetch(key, build)
     return ir.Module.parse(entry["module"], module.context), entry["ptx"].decode()

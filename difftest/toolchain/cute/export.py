@@ -11,6 +11,9 @@ from unittest.mock import patch
 from cutlass import cute
 from cutlass._mlir import ir
 
+# Two ways to call a function: with the user's arguments, and with those that the DSL has prepared.
+Calls = tuple[Callable[..., Any], Callable[[list[Any]], Any]]
+
 _NAME = "difftest_kernel"
 # The host code of a loaded function must outlive every launch and library that refers to it.
 _loaded: list[Any] = []
@@ -48,8 +51,7 @@ def _load(compiled: Any, tvm_ffi: bool) -> Any:
     return getattr(_loaded[-1], _NAME)
 
 
-def load_plain(compiled: Any) -> tuple[Callable[..., Any], Callable[[list[Any]], Any]]:
-    """Two ways to call it: with the user's arguments, and with those that the DSL has prepared."""
+def load_plain(compiled: Any) -> Calls:
     # The DSL pickles the signature, and refuses most annotations and defaults on the way back.
     signature = compiled.execution_args.signature
     names = [inspect.Parameter(name, kind=p.kind) for name, p in signature.parameters.items()]
@@ -61,9 +63,7 @@ def load_plain(compiled: Any) -> tuple[Callable[..., Any], Callable[[list[Any]],
     return function, function.run_compiled_program
 
 
-def load_tvm_ffi(
-    compiled: Any, keywords: Any, dataclasses: list[str]
-) -> tuple[Callable[..., Any], Callable[[list[Any]], Any]]:
+def load_tvm_ffi(compiled: Any, keywords: Any, dataclasses: list[str]) -> Calls:
     """An exported TVM-FFI function takes only positional arguments, so this restores the rest."""
     from tvm_ffi.utils.kwargs_wrapper import make_kwargs_wrapper
 

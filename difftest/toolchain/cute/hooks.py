@@ -29,8 +29,7 @@ class Cute:
 
     @contextmanager
     def hooks(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(patch.object(Compiler, "compile", self._cached(Compiler.compile)))
+        with patch.object(Compiler, "compile", self._cached(Compiler.compile)), ExitStack() as stack:
             if self._session.mode != NATIVE:
                 stack.enter_context(patch.object(CuTeDSL._get_dsl().envar, "_arch", self._session.arch))
                 cross_compile = self._cross_compiled(BaseDSL.compile_and_cache)

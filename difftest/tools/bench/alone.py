@@ -32,7 +32,7 @@ def gpu_to_ourselves(device: str) -> Iterator[None]:
         yield
         return
     gpu = visible_device(0)
-    with DeviceLock.of(gpu).hold(alone=True):
+    with DeviceLock(gpu).hold(alone=True):
         deadline = time.monotonic() + _WAIT_SECONDS
         while (load := _utilization(gpu)) > _IDLE_PERCENT:
             if time.monotonic() > deadline:

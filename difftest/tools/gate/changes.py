@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...adapter.declaration import GRADIENTS
-from ...results.records import FAILING, Result, headline
+from ...results.records import FAILING, Result
 from .accuracy import OUT, OUTPUTS, metric_prefix
 from .findings import FIXED, GAINED, LOST, NEW_FAILURE, OLD_FAILURE, WORSE, Pair
 
@@ -43,7 +43,7 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
             yield Change(LOST, _UNCHECKED[head.status], head.reason)
     elif head.status == "pass":
         if base and before in FAILED:
-            yield Change(FIXED, "now passing", headline(base))
+            yield Change(FIXED, "now passing", base.headline)
         elif before != "pass":
             yield Change(GAINED, "passing, and not checked in the base")
     elif base and before in FAILED and not _worse(base, head):
@@ -55,7 +55,7 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
             NEW_FAILURE, head.status, ", ".join(x for x in head.failed_checks if old and x not in old)
         )
     elif before == "known":
-        yield Change(WORSE, "it is in the ledger, and now fails in another way", headline(head))
+        yield Change(WORSE, "it is in the ledger, and now fails in another way", head.headline)
     elif before in _RAN:
         yield Change(LOST, "moved to the ledger", head.reason)
     else:
@@ -99,7 +99,7 @@ def _worse(base: Result, head: Result) -> bool:
     before, now = (result.known_as or result.status for result in (base, head))
     # The first release did not store whether it was an error, a crash or a hang.
     if "known" in (before, now):
-        return re.sub(r"\d+", "", headline(base)) != re.sub(r"\d+", "", headline(head))
+        return re.sub(r"\d+", "", base.headline) != re.sub(r"\d+", "", head.headline)
     return now not in (before, "error")
 
 
@@ -111,9 +111,9 @@ def _further_off(pair: Pair, allowed: float) -> Iterator[Change]:
     if "contract" in head.failed_checks and head.cause in _BREACHES:
         earlier = _BREACHES[: _BREACHES.index(base.cause)] if base.cause in _BREACHES else _BREACHES
         if base.cause and head.cause in earlier:
-            yield Change(WORSE, "it breaks the contract in a new way", headline(head))
+            yield Change(WORSE, "it breaks the contract in a new way", head.headline)
     if base.metrics and not head.metrics:
-        yield Change(WORSE, "it no longer returns anything that can be measured", headline(head))
+        yield Change(WORSE, "it no longer returns anything that can be measured", head.headline)
     if base.cause == "race":  # Its size differs from run to run.
         return
     for output in (each for each in OUTPUTS if set(each.checks) & set(head.failed_checks)):

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from ...results.records import ImplInfo, Run
-from ...text import plural
-from ...triage.summary import GroupedSummary
+from ...results.summary import Summary
 
 Match = tuple[ImplInfo | None, ImplInfo | None]
 
@@ -22,15 +21,14 @@ def match_impls(base: Run, head: Run) -> list[Match]:
     return [*((matched[info.name], info) for info in head.impls), *((info, None) for info in left.values())]
 
 
-def obstacles(base: GroupedSummary, head: GroupedSummary) -> Iterator[str]:
+def obstacles(base: Summary, head: Summary) -> Iterator[str]:
     """The reasons to give no verdict, whatever the results are."""
     for side, summary in (("base", base), ("head", head)):
         for run in (summary.run, *summary.run.parts):
             yield from run.doubts
-        gaps = [plural(summary.missing, "result")] * bool(summary.missing) + summary.missing_shards
-        if gaps:
+        if summary.gaps:
             yield (
-                f"The {side}'s run is incomplete: {' and '.join(gaps)} missing. "
+                f"The {side}'s run is incomplete: {summary.gaps} missing. "
                 "Complete it with `difftest run --resume`, or run it again."
             )
         if any(run.cut_short for run in summary.drawing):

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from ...results.merge import worst_results
 from ...results.records import FAILING, ImplInfo, Result, Stored
-from ...results.summary import replay_command
+from ...results.summary import Summary, replay_command
 from ...text import plural
 from ...triage.conditions import separate
 from ...triage.groups import group_failures
-from ...triage.summary import GroupedSummary
 from ...triage.terms import CaseTable
 from ..bench import statistics
 from . import accuracy
@@ -24,7 +23,7 @@ _FAILURES = {"fail": "a wrong result", "error": "an error", "crash": "a crash", 
 
 def compare(base: Stored, head: Stored, policy: Policy | None = None) -> Comparison:
     """Each side is a run and its results, as `read_folder` gives them."""
-    refusals = list(dict.fromkeys(obstacles(GroupedSummary(*base), GroupedSummary(*head))))
+    refusals = list(dict.fromkeys(obstacles(Summary(*base), Summary(*head))))
     if refusals:
         return Comparison(base[0], head[0], refusals)
     return _Comparer(base, head, policy or Policy()).run()
@@ -153,7 +152,7 @@ class _Comparer:
                 _FAILURES[group.kind.status],
                 list(dict.fromkeys(result.case for result in (example, *group.results))),
                 detail=group.headline,
-                when=str(condition) if condition.text not in ("", "true") else "",
+                when=str(condition) if condition.narrows else "",
                 command=replay_command(self._head, example),
             )
 

@@ -36,7 +36,7 @@ def git(folder: Path, *words: str | Path, variables: Mapping[str, str] | None = 
     env = {**environment(), "LC_ALL": "C", **(variables or {})}
     try:
         done = subprocess.run(
-            [*GIT, *words], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False
+            [*GIT, *words], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
         )
     except FileNotFoundError:
         raise UsageError("git is not installed, and revisions need it.") from None

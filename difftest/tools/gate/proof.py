@@ -105,13 +105,9 @@ def _installed_builds(pin: Pin, modules: set[tuple[str, str]]) -> Iterator[str]:
 
 
 @cache
-def _providers() -> dict[str, set[str]]:
-    """Distribution -> its top-level modules."""
-    return {each.name: _top_level(each) for each in metadata.distributions()}
-
-
 def _siblings(name: str) -> set[str]:
-    return {each for names in _providers().values() if name in names for each in names}
+    """The top-level modules of the distributions that provide this one."""
+    return {each for names in map(_top_level, metadata.distributions()) if name in names for each in names}
 
 
 def _top_level(distribution: metadata.Distribution) -> set[str]:

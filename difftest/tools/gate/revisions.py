@@ -9,20 +9,21 @@ from typing import Any
 
 from ...adapter.pin import CODE
 from ...errors import UsageError
+from ...report.page import write_run
 from ...results.known_failures import read_ledger
 from ...results.records import Stored
-from ...results.store import REPORT, RESULTS, RUN
+from ...results.store import RUN_FILES
 from ...runner.process import Limits
 from ...spec.case import Case
 from ...spec.files import at
 from ...spec.suite import load_suite
-from ...text import plural, printable
+from ...text import first_few, plural, printable
+from ...triage.groups import GroupedSummary
 from .git import Repository
-from .side import Side, store
+from .side import Side
 from .timing import RevisionTimer
 
 SIDES = ("base", "head")
-RUN_FILES = (RUN, RESULTS, REPORT)
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class _Share:
 
 def uncommitted_note(repository: Repository) -> Iterator[str]:
     if files := repository.uncommitted((*CODE, ".toml")):
-        names = ", ".join(files[:5]) + (f" and {len(files) - 5:,} more" if files[5:] else "")
-        yield f"Your checkout has uncommitted changes, which are not tested: {names}."
+        yield f"Your checkout has uncommitted changes, which are not tested: {first_few(files, 5)}."
 
 
 def run_revisions(
@@ -87,7 +87,7 @@ def run_revisions(
             timer.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
             for side, (run, results) in sweeps.items():
                 side.attest(run)
-                store(run, results, out / side.name)
+                write_run(GroupedSummary(run, results), out / side.name)
         if added := set(shares[head].cases) - set(shares[base].cases):
             notes.append(f"The head's suites add {plural(len(added), 'case')}, which the base ran too.")
     return sweeps[base], sweeps[head]
@@ -105,11 +105,11 @@ def _sweep(shares: dict[Side, _Share], wanted: Sequence[str], order: Order, out:
             for path in (out / name / file for name in SIDES for file in RUN_FILES):
                 path.unlink(missing_ok=True)
         sweeps[side] = replace(run, suites=share.suites), results
-        store(*sweeps[side], out / side.name)
+        write_run(GroupedSummary(*sweeps[side]), out / side.name)
     for side in shares.keys() - sweeps.keys():
         ((run, _),) = sweeps.values()
         sweeps[side] = replace(run, impls=[], revision=side.tree.commit, doubts=[]), []
-        store(*sweeps[side], out / side.name)
+        write_run(GroupedSummary(*sweeps[side]), out / side.name)
     return sweeps
 
 

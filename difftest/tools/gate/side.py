@@ -5,22 +5,17 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
 from ...adapter import pin
 from ...adapter.registry import split_alias
 from ...errors import UsageError
-from ...report.page import write_page
-from ...results.records import Result, Run, Stored
-from ...results.store import RUN, Store, read_folder
+from ...results.records import Run, Stored
+from ...results.store import RUN, read_folder
 from ...spec.suite import shipped_suites
-from ...triage.summary import GroupedSummary
 from .git import Repository, Worktree, environment
 from .proof import attest, make_pin
-
-_PATIENCE_SECONDS = 10
 
 
 def python_path() -> dict[str, str]:
@@ -72,7 +67,8 @@ class Side:
         folder, log = self.home / "run", self.home / "output.txt"
         command = [sys.executable, "-P", "-m", "difftest", "run", f"--out={folder}", *words]
         with log.open("wb") as output:
-            child = subprocess.Popen(
+            # An interruption kills it, and its workers end with it.
+            child = subprocess.run(
                 command,
                 cwd=self.cwd,
                 env={**environment(), **python_path(), **self.variables},
@@ -80,11 +76,6 @@ class Side:
                 stdout=output,
                 stderr=output,
             )
-        try:
-            child.wait()
-        finally:
-            child.kill()  # Its workers end with it.
-            child.wait(_PATIENCE_SECONDS)
         if not (folder / RUN).is_file():
             said = log.read_text(errors="replace").strip()[-2000:].removeprefix("ERROR: ")
             raise UsageError(f"the {self.name} did not run: {said or f'it ended with {child.returncode}'}")
@@ -95,10 +86,3 @@ class Side:
     def attest(self, run: Run) -> None:
         run.revision = self.tree.commit
         attest(run, self._pin, self.name)
-
-
-def store(run: Run, results: Sequence[Result], folder: Path) -> None:
-    with closing(Store(folder)) as writer:
-        writer.begin(run, keep=False)
-        writer.extend(results)
-    write_page(GroupedSummary(run, results), folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import UsageError
-from ...results.records import FAILING, headline
+from ...results.records import FAILING
 from ...results.summary import FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ...spec.case import Case
 from ...text import plural, printable
@@ -57,12 +57,12 @@ class Job:
         if start.result.status not in FAILING:
             self._nothing_to_shrink(start, rate)
             return NOTHING_CHECKED
-        say(f"{start.result.status.upper()}: {headline(start.result)[:400]}")
+        say(f"{start.result.status.upper()}: {start.result.headline[:400]}")
         before = self.stored.result if self.stored else start.result
         if before.status in FAILING and not FailureSignature.of(before).resembles(
             FailureSignature.of(start.result)
         ):
-            say(f"That is not how it failed in the run: {headline(before)[:400]}")
+            say(f"That is not how it failed in the run: {before.headline[:400]}")
 
         search = Search(runner, start, rate, self.budget, lambda steps: say(f"  {label(steps)}"))
         search.run()

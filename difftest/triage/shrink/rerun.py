@@ -18,6 +18,7 @@ from ...errors import UsageError
 from ...results.failures import Code, Failure
 from ...results.records import Result
 from ...runner.process import exit_failure
+from ...text import last_line
 from .script import LAST_CALL, OUTCOME
 
 _SANITIZER = "compute-sanitizer"
@@ -74,7 +75,7 @@ def why_not_failing(
     for _ in range(tries):
         code, output = _run([*python, str(script.absolute())], seconds, {})
         if LAST_CALL not in output:
-            return "it stopped before the call: " + output.strip().rpartition("\n")[2]
+            return f"it stopped before the call: {last_line(output)}"
         found = _failures(code, output.partition(LAST_CALL)[2])
         if any(_kind(first) in map(_kind, found) for first in expected.failures[:1]):
             return None

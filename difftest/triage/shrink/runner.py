@@ -12,6 +12,7 @@ from ...runner.plan import Plan
 from ...runner.process import Limits, WorkerLost, Workers
 from ...runner.runner import Runner
 from ...spec.case import Case
+from ...text import last_line
 
 
 class Step(NamedTuple):
@@ -73,8 +74,7 @@ class StepRunner:
             with closing(Workers(self.limits, {}, self._runner.fork_server)[""]) as worker:
                 reply = worker.ask("recipe", spec=spec, case=case.id, device=self.device, folder=folder)
         except WorkerLost as lost:
-            last = lost.output.strip().rpartition("\n")[2]
-            raise UsageError(f"{impl} no longer loads: {lost}. {last}") from None
+            raise UsageError(f"{impl} no longer loads: {lost}. {last_line(lost.output)}") from None
         return reply["calls"]
 
     def close(self) -> None:
