@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -34,7 +35,7 @@ def load_function(spec: Spec) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         raise UsageError(f"{source} failed to import: {describe(error)}. {_remedy(error)}") from None
     try:
-        function = functools.reduce(getattr, attribute.split("."), module)
+        function = attrgetter(attribute)(module)
     except AttributeError:
         names = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
         advice = suggest(attribute, names) if names else "Define it there."

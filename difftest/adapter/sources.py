@@ -61,7 +61,7 @@ class LoadedSources:
         self._packages: tuple[str, ...] = ()
         self._seen: set[str] = set()
         self._new: dict[str, str] = {}
-        self._python: list[str] = []
+        self.python_files: list[str] = []
 
     def watch(self) -> None:
         if not self._watching:
@@ -76,9 +76,6 @@ class LoadedSources:
             self._packages += new
             for path in [path for path in self._seen if path.startswith(new)]:
                 self._record(path)
-
-    def python_files(self) -> list[str]:
-        return self._python
 
     def take(self) -> dict[str, str]:
         """The digest of each file that is new since the last call, by its path from the run's folder."""
@@ -106,7 +103,7 @@ class LoadedSources:
             file = Path(path)
             name = file.relative_to(self._start) if file.is_relative_to(self._start) else file
             self._new[str(name)] = fingerprint([path])
-            self._python += [path] * path.endswith(".py")
+            self.python_files += [path] * path.endswith(".py")
 
 
 def _is_cached(path: str) -> bool:

@@ -82,7 +82,7 @@ class IsolatedImplementation(Implementation):
 
     def mentions(self, text: str) -> bool:
         """Whether a user's own source files hold this text."""
-        files = map(Path, {*self.files, *loaded_sources.python_files()}) if self._is_users else ()
+        files = map(Path, {*self.files, *loaded_sources.python_files}) if self._is_users else ()
         return any(text.encode() in file.read_bytes() for file in files if file.is_file())
 
     @contextmanager

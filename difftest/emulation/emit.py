@@ -79,14 +79,12 @@ class Block:
                 register = self.compute(f"mov.{kind}", value, kind=kind)
                 parameters.append(self.temporary(kind, space="param"))
                 self.add(f"st.param.{kind} [{parameters[-1]}], {register}")
+        call = f"{function}, ({', '.join(parameters)})"
         if result is None:
-            self.add(f"call {function}, ({', '.join(parameters)})")
+            self.add(f"call {call}")
         else:
             returned = self.temporary("b64", space="param")
-            self.add(
-                f"call ({returned}), {function}, ({', '.join(parameters)})",
-                f"ld.param.b64 {result}, [{returned}]",
-            )
+            self.add(f"call ({returned}), {call}", f"ld.param.b64 {result}, [{returned}]")
 
     def skip_unless(self, predicate: str) -> None:
         """The rest of the block runs only where the predicate holds."""
@@ -97,9 +95,5 @@ class Block:
         return "{\n" + "\n".join(self._lines) + ("\ndt_skip:\n}" if skips else "\n}")
 
 
-def original(
-    instruction: Instruction, opcode: str | None = None, operands: tuple[str, ...] | None = None
-) -> str:
-    return (
-        f"{opcode or instruction.opcode} {', '.join(instruction.operands if operands is None else operands)}"
-    )
+def original(instruction: Instruction, opcode: str = "", operands: tuple[str, ...] = ()) -> str:
+    return f"{opcode or instruction.opcode} {', '.join(operands or instruction.operands)}"

@@ -60,7 +60,7 @@ class Controller:
         check_discovered(self.plan, self._folder, self._earlier)
         self._discovered = True
         # If nothing can run, one case says so as well as hours of them.
-        if self.timed_cases and all(info.unavailable for info in self.plan.run.impls):
+        if self.timed_cases and not self.plan.run.available:
             self.timed_cases.keep_only_one()
         if (self._request.out is not None or self._request.resume) and not self._config.option.collectonly:
             self._open()
@@ -127,7 +127,7 @@ class Controller:
             self._open().begin(run, keep=self._request.resume)
         self._summary = GroupedSummary(run, self._results)
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            names = ", ".join(info.label for info in run.impls if not info.unavailable) or "nothing"
+            names = ", ".join(info.label for info in run.available) or "nothing"
             where = run.environment.get("gpu", "the CPU")
             what = plural(len(run.suite_cases or run.cases), "case")
             if self.timed_cases:

@@ -29,7 +29,6 @@ def write_page(summary: GroupedSummary, folder: Path) -> None:
         summary=summary,
         run=summary.run,
         labels={info.name: info.label for info in summary.run.impls},
-        shown=[info for info in summary.run.impls if not info.unavailable],
         pass_ratios=figures.pass_ratios(summary),
         spreads=figures.error_by_tiles(summary),
         pairs=figures.pairs(summary),

@@ -14,7 +14,7 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 from ..results.merge import worst_results
-from ..results.records import STATUSES, Result
+from ..results.records import STATUSES, ImplInfo, Result
 from ..results.store import encode_result
 from ..results.summary import replay_options
 from ..text import clip
@@ -36,30 +36,29 @@ class Payload(NamedTuple):
 
 def pack(summary: GroupedSummary) -> Payload:
     results = worst_results(summary.results)
-    shown = [info for info in summary.run.impls if not info.unavailable]
+    shown = summary.run.available
+    groups = {(r.case, r.impl): n for n, group in enumerate(summary.groups, 1) for r in group.results}
+
+    def column(info: ImplInfo) -> dict[str, Any]:
+        found = {case: results.get((case, info.name)) for case in summary.table.rows}
+        states = (
+            result.status if result else "missing" if case in summary.absent[info.name] else "not planned"
+            for case, result in found.items()
+        )
+        return {
+            "name": info.name,
+            "label": info.label,
+            "tiles": [info.tile_m, info.tile_n],
+            "options": replay_options(summary.run, info.name, "fail"),
+            "timeoutOptions": replay_options(summary.run, info.name, "timeout"),
+            "states": "".join(map(_LETTERS.__getitem__, states)),
+            "ratios": " ".join(map(_ratio, found.values())),
+            "groups": [groups.get((case, info.name), 0) for case in found],
+        }
+
     index: dict[str, Any] = {"cases": list(summary.table.rows), "states": _STATES, "chunk": _CHUNK}
     index["groups"] = [f"{summary.run.impl(g.impl).label}: {clip(g.headline, 200)}" for g in summary.groups]
-    groups = {(r.case, r.impl): n for n, group in enumerate(summary.groups, 1) for r in group.results}
-    index["impls"] = []
-    for info in shown:
-        column = [results.get((case, info.name)) for case in summary.table.rows]
-        absent = summary.absent[info.name]
-        states = (
-            result.status if result else "missing" if case in absent else "not planned"
-            for case, result in zip(summary.table.rows, column, strict=True)
-        )
-        index["impls"].append(
-            {
-                "name": info.name,
-                "label": info.label,
-                "tiles": [info.tile_m, info.tile_n],
-                "options": replay_options(summary.run, info.name, "fail"),
-                "timeoutOptions": replay_options(summary.run, info.name, "timeout"),
-                "states": "".join(map(_LETTERS.__getitem__, states)),
-                "ratios": " ".join(map(_ratio, column)),
-                "groups": [groups.get((case, info.name), 0) for case in summary.table.rows],
-            }
-        )
+    index["impls"] = list(map(column, shown))
     cells = _deflate(json.dumps(index, separators=(",", ":")))
 
     columns = {info.name: number for number, info in enumerate(shown)}

@@ -50,11 +50,10 @@ def _reach(summary: GroupedSummary) -> Iterator[Line]:
 
 
 def _table(summary: GroupedSummary) -> Iterator[Line]:
-    statuses = [status for status in summary.statuses if status != "unavailable"]
+    statuses = summary.statuses
     rows = [
         [info.label, info.version or "", *(f"{summary.counts[info.name][status]:,}" for status in statuses)]
-        for info in summary.run.impls
-        if not info.unavailable
+        for info in summary.run.available
     ]
     if rows:
         yield from ((line, "") for line in columns([["", "version", *statuses], *rows]))

@@ -172,6 +172,10 @@ class Run(Record):
         """The compute capability of its GPUs, such as "9.0". Empty on a CPU."""
         return self.environment.get("compute capability", "")
 
+    @property
+    def available(self) -> list[ImplInfo]:
+        return [info for info in self.impls if not info.unavailable]
+
     def origin(self, impl: str) -> "Run":
         """The run whose device and options apply to this implementation."""
         return next((part for part in self.parts if any(info.name == impl for info in part.impls)), self)

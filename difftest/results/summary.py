@@ -66,8 +66,9 @@ class Summary:
 
     @cached_property
     def statuses(self) -> list[str]:
-        """Those that occur."""
-        return [status for status in STATUSES if any(count[status] for count in self.counts.values())]
+        """Those that occur among the available implementations."""
+        totals = sum(self.counts.values(), Counter[str]())
+        return [status for status in STATUSES if totals[status] and status != "unavailable"]
 
     @cached_property
     def failures(self) -> list[Result]:
@@ -97,9 +98,8 @@ class Summary:
         for part in self.run.parts or [self.run] * self.whole:
             if part.shard:
                 index, count = map(int, part.shard.split("/"))
-                for info in part.impls:
-                    if not info.unavailable:
-                        seen[_suites(part), part.shard_of, count, info.name].add(index)
+                for info in part.available:
+                    seen[_suites(part), part.shard_of, count, info.name].add(index)
         lacking: dict[str, list[str]] = defaultdict(list)
         for (suites, digest, count, name), indices in seen.items():
             if any(key[0] == suites and key[1] != digest for key in seen):
@@ -108,7 +108,7 @@ class Summary:
                 first = islice((f"{i}/{count}" for i in range(1, count + 1) if i not in indices), 4)
                 listed = ", ".join(first) + (f" and {total - 4:,} more" if total > 4 else "")
                 lacking[f"shard{'s' * (total > 1)} {listed}{f' of {suites}' if suites else ''}"].append(name)
-        everyone = sum(not info.unavailable for info in self.run.impls)
+        everyone = len(self.run.available)
         return [
             text if len(names) == everyone else f"{text} for {', '.join(names)}"
             for text, names in lacking.items()
@@ -197,9 +197,8 @@ class Summary:
             cases = {case for shard in shards for case in shard.cases}
             run = replace(shards[0], cases=list(cases))
             impls = {info.name for info in run.impls}
-            code, sentence = Summary(
-                run, [r for r in self.results if r.impl in impls and r.case in cases]
-            ).verdict
+            results = [r for r in self.results if r.impl in impls and r.case in cases]
+            code, sentence = Summary(run, results).verdict
             if code != PASSED:
                 return code, f"{sentence} in one of the merged runs"
         return None

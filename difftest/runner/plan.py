@@ -47,7 +47,7 @@ class Plan:
     @classmethod
     def of(cls, specs: list[Spec], device: str | None, limits: Limits, **run: Any) -> "Plan":
         """A plan with no cases or ledger, for a caller that chooses each case as it goes."""
-        return cls(Run("", device or "", {}, [], **run), specs, limits, [], lenient=False)
+        return cls(Run("", device or "", {}, [], timeout=limits.run, **run), specs, limits, [], lenient=False)
 
     def adopt(self, found: Discovery) -> None:
         self.subjects = found.subjects
@@ -58,10 +58,8 @@ class Plan:
 
     def known_failures(self) -> dict[str, list[Entry]]:
         """For each implementation, the entries of the user's ledgers and the shipped one that apply here."""
-        tables = self.ledger + [
-            table for each in self.subjects for table in known.shipped_tables(each, "known")
-        ]
-        entries, run = list(map(parse_entry, tables)), self.run
+        shipped = [table for each in self.subjects for table in known.shipped_tables(each, "known")]
+        entries, run = list(map(parse_entry, self.ledger + shipped)), self.run
         return {
             info.name: [e for e in entries if e.applies(info.name, info.version, run.device, run.capability)]
             for info in run.impls

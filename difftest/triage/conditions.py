@@ -100,9 +100,8 @@ def _text(clauses: Sequence[Clause]) -> str:
 
 def _bits_to_list(failures: int, passes: int) -> float:
     """Return the bits needed to say how many of these cases fail, and which."""
-    return (
-        math.lgamma(failures + passes + 2) - math.lgamma(failures + 1) - math.lgamma(passes + 1)
-    ) / math.log(2)
+    nats = math.lgamma(failures + passes + 2) - math.lgamma(failures + 1) - math.lgamma(passes + 1)
+    return nats / math.log(2)
 
 
 def _exact(terms: Sequence[Term], failing: int, passing: int) -> Clause:

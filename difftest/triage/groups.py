@@ -143,11 +143,9 @@ class _Outcomes:
         for kind, own in by_kind.items():
             if not own:
                 continue
-            results = own + adopted[kind]
-            changed = (
-                adopted[kind] or len(own) != found[kind][0].failing_inside + found[kind][0].failing_outside
-            )
-            condition, _ = self._separate(impl, results) if changed else found[kind]
+            condition = found[kind][0]
+            if adopted[kind] or len(own) != condition.failing_inside + condition.failing_outside:
+                condition, _ = self._separate(impl, own + adopted[kind])
             yield self._group(impl, kind, own, adopted[kind], condition)
 
     def _select(self, results: Iterable[Result]) -> int:

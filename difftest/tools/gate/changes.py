@@ -39,7 +39,8 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
         if before in (*_RAN, "compiled"):
             yield Change(LOST, "missing from the head's run")
     elif head.status in _UNCHECKED:
-        if before in (*_RAN, "compiled") and before != head.status and not _advanced(before, head.status):
+        advanced = (before, head.status) == ("compiled", "inconclusive")
+        if before in (*_RAN, "compiled") and before != head.status and not advanced:
             yield Change(LOST, _UNCHECKED[head.status], head.reason)
     elif head.status == "pass":
         if base and before in FAILED:
@@ -51,9 +52,8 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
         yield next(_further_off(Pair(base, head), 1 + allowed), old_failure)
     elif head.status != "known":
         old = base.failed_checks if base else []
-        yield Change(
-            NEW_FAILURE, head.status, ", ".join(x for x in head.failed_checks if old and x not in old)
-        )
+        more_checks = ", ".join(check for check in head.failed_checks if old and check not in old)
+        yield Change(NEW_FAILURE, head.status, more_checks)
     elif before == "known":
         yield Change(WORSE, "it is in the ledger, and now fails in another way", head.headline)
     elif before in _RAN:
@@ -75,10 +75,6 @@ def _has_lse(result: Result) -> bool:
 
 def _well_formed(result: Result) -> bool:
     return bool(result.ratios) and "form" not in result.failed_checks
-
-
-def _advanced(before: str, now: str) -> bool:
-    return (before, now) == ("compiled", "inconclusive")
 
 
 def _worse(base: Result, head: Result) -> bool:

@@ -21,12 +21,12 @@ from .findings import Comparison, Finding, Pair, Policy, Skip, Tally, Timing
 _FAILURES = {"fail": "a wrong result", "error": "an error", "crash": "a crash", "timeout": "a hang"}
 
 
-def compare(base: Stored, head: Stored, policy: Policy | None = None) -> Comparison:
+def compare(base: Stored, head: Stored, policy: Policy) -> Comparison:
     """Each side is a run and its results, as `read_folder` gives them."""
     refusals = list(dict.fromkeys(obstacles(Summary(*base), Summary(*head))))
     if refusals:
         return Comparison(base[0], head[0], refusals)
-    return _Comparer(base, head, policy or Policy()).run()
+    return _Comparer(base, head, policy).run()
 
 
 def _by_impl(results: Sequence[Result]) -> dict[str, dict[str, Result]]:
@@ -62,8 +62,8 @@ class _Comparer:
         for before, after in match_impls(self._base, self._head):
             if after:
                 self._implementation(before, after)
-            elif before:
-                self._gone(before)
+            elif before and (lost := [c for c, r in self._old[before.name].items() if any(changes(r, None))]):
+                self._add(kinds.LOST, before.name, "the implementation is gone", lost)
         found.groups = group_failures(self._triaged, self._head.impls, self._table)
         found.findings += self._new_failures()
         found.findings.sort(key=lambda finding: kinds.KINDS.index(finding.kind))
@@ -104,10 +104,6 @@ class _Comparer:
         if self._policy.same_bits:
             self._bits(after.name, pairs)
         self._speed(after.name, pairs)
-
-    def _gone(self, before: ImplInfo) -> None:
-        if cases := [case for case, result in self._old[before.name].items() if any(changes(result, None))]:
-            self._add(kinds.LOST, before.name, "the implementation is gone", cases)
 
     def _unavailable(self, before: ImplInfo | None, after: ImplInfo) -> None:
         if before and before.unavailable:
@@ -172,9 +168,8 @@ class _Comparer:
 
     def _bits(self, impl: str, pairs: Sequence[Pair]) -> None:
         if cases := [h.case for b, h in pairs if b.digest and h.digest and b.digest != h.digest]:
-            self._add(
-                kinds.OTHER_BITS, impl, "--same-bits, and the output, the LSE or a gradient differs", cases
-            )
+            text = "--same-bits, and the output, the LSE or a gradient differs"
+            self._add(kinds.OTHER_BITS, impl, text, cases)
         if any(b.status == h.status == "pass" and not (b.digest and h.digest) for b, h in pairs):
             self._gaps.append(
                 f"--same-bits: some results of {impl} have no digest of their bits. "

@@ -8,22 +8,21 @@ from ...results.records import Result, Run
 from ...results.summary import BAD_USAGE, FAILED, PASSED
 from ...text import plural
 from ...triage.groups import Group
-from ..bench.statistics import LEAST_SLOWDOWN, Estimate
+from ..bench.statistics import Estimate
 
 NEW_FAILURE, UNLOADABLE, LOST = "new failure", "does not load", "lost coverage"
 WORSE, LESS_ACCURATE, OTHER_BITS, SLOWER = "worse failure", "less accurate", "other bits", "slower"
 FIXED, GAINED, FASTER, OLD_FAILURE = "fixed", "new coverage", "faster", "failed before"
 BLOCKING = (UNLOADABLE, NEW_FAILURE, WORSE, LOST, LESS_ACCURATE, OTHER_BITS, SLOWER)
 KINDS = (*BLOCKING, FIXED, GAINED, FASTER, OLD_FAILURE)
-LEAST_ERROR_GROWTH = 0.10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    same_bits: bool = False
-    max_error_growth: float = LEAST_ERROR_GROWTH  # these two are fractions
-    max_slowdown: float = LEAST_SLOWDOWN
-    timed: bool = False  # timings were asked for, so it cannot pass without any
+    same_bits: bool
+    max_error_growth: float  # these two are fractions
+    max_slowdown: float
+    timed: bool  # timings were asked for, so it cannot pass without any
 
 
 class Pair(NamedTuple):

@@ -31,7 +31,7 @@ class RevisionTimer:
         plan.lenient = True
         self._runners[side] = self._stack.enter_context(closing(Runner(plan, environment=side.variables)))
         self._runners[side].restart()  # It holds no memory while the two sides are swept.
-        for info in (info for info in plan.run.impls if info.mode and not info.unavailable):
+        for info in filter(why_not_timed, plan.run.available):
             raise UsageError(
                 f"--bench: {info.name} cannot be timed, since {why_not_timed(info)}. Leave --bench out."
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ...results.records import Result, Run
 from ...results.summary import replay_command
 from ...spec.case import FIELDS, FOLLOWS
 from ...text import plural
@@ -60,7 +59,7 @@ def account(runner: StepRunner, search: Search) -> Iterator[str]:
         yield "  It fails only after these calls in the same process:"
         yield from _calls(steps[:-1])
     else:
-        yield f"  $ {_replay(runner, result)}"
+        yield f"  $ {replay_command(runner.plan.run, result)}"
     if search.culprits and search.culprits != steps[:-1]:
         yield "  In the sweep, the earlier calls that caused it were:"
         yield from _calls(search.culprits)
@@ -72,9 +71,3 @@ def _calls(steps: Steps) -> Iterator[str]:
     yield from (f"    {impl} {case.id}" for impl, case in steps[:_CALLS_SHOWN])
     if more := len(steps[_CALLS_SHOWN:]):
         yield f"    ... and {more:,} more"
-
-
-def _replay(runner: StepRunner, result: Result) -> str:
-    infos, timeout = [runner.subject.info], runner.limits.run
-    run = Run("", runner.device, runner.environment, infos, timeout=timeout, delay_seed=runner.delay_seed)
-    return replay_command(run, result)

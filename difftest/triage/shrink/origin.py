@@ -42,21 +42,17 @@ def choose(folder: Path, case: Case | None, impl: str | None) -> Stored | None:
             arguments = {name: impl}
         else:
             raise UsageError(f"--impl {impl}: {folder} has no results for it. {suggest(impl, arguments)}")
-    fitting = [
-        (index, result)
-        for index, result in enumerate(results)
-        if result.impl in arguments and (case is None or result.case == case.id)
-    ]
+    fitting = [r for r in results if r.impl in arguments and (case is None or r.case == case.id)]
     if case and not fitting:
         raise UsageError(f"{folder} has no result for {case.id}. To run it anyway, leave the folder out.")
     statuses = (*FAILING, "known") if case else FAILING
-    failures = [(index, result) for index, result in fitting if result.status in statuses]
-    if not failures:
+    if not (failures := [result for result in fitting if result.status in statuses]):
         return None
-    index, result = min(failures, key=lambda pair: (pair[1].status == "known", _work(pair[1].case)))
+    result = min(failures, key=lambda each: (each.status == "known", _work(each.case)))
+    before = results[: results.index(result)]
     # The kernel is rerun with no ledger, and must fail as it did before the ledger excused it.
     result = replace(result, status=result.known_as or ("fail" if result.failed_checks else result.status))
-    earlier = [other for other in results[:index] if result.process and other.process == result.process]
+    earlier = [other for other in before if result.process and other.process == result.process]
     with at("shrink needs the working directory that the run had"):
         spec = replace(resolve([arguments[result.impl]])[0], name=result.impl)
     return Stored(run, result, spec, earlier, len(failures) - 1)

@@ -27,11 +27,11 @@ class StepRunner:
     def __init__(
         self, spec: Spec, device: str | None, limits: Limits, delay_seed: int, compile_only: bool
     ) -> None:
-        self.limits, self.delay_seed, self._compile_only = limits, delay_seed, compile_only
+        self.limits, self.delay_seed = limits, delay_seed
         self.runs = 0
         self.longest_call = 0.0  # seconds in a kernel that returned
         self.longest_run = 0.0  # the same, with loading, compiling and judging
-        plan = Plan.of([spec], device, limits, compile_only=compile_only, delay_seed=delay_seed)
+        self.plan = plan = Plan.of([spec], device, limits, compile_only=compile_only, delay_seed=delay_seed)
         # A known failure can be shrunk too, so its own status is wanted.
         self._runner = Runner(plan, excuses_known_failures=False)
         if (count := len(plan.subjects)) > 1:
@@ -45,7 +45,7 @@ class StepRunner:
         """Add the other implementations of a history to `subjects`, if they can run here."""
         process = self.subject.spec.process
         wanted = [replace(spec, name=name, named=False, process=process) for name, spec in specs.items()]
-        plan = Plan.of(wanted, self.device, self.limits, compile_only=self._compile_only)
+        plan = Plan.of(wanted, self.device, self.limits, compile_only=self.plan.run.compile_only)
         Runner(plan, self._runner.fork_server).close()
         self.subjects |= {each.info.name: each for each in plan.subjects if not each.info.unavailable}
 
