@@ -16,7 +16,8 @@ from ..spec.files import file_mode
 from .controller import Controller
 from .executor import ControllerLink, Executor
 from .options import as_pytest_error
-from .timed_cases import TimedTerminal, request_case
+from .timed_cases import request_case
+from .timed_terminal import TimedTerminal
 from .xdist_workers import WORKER_INPUT
 
 

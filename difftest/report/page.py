@@ -1,25 +1,13 @@
-"""HTML pages. Each is one file, in which only our own script and style can run, and text stays text."""
+"""A run's report.html: one file, with nothing to fetch."""
 
-import base64
-import hashlib
-import math
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-import jinja2
-from markupsafe import Markup
 
 from ..results.store import REPORT, Contents, Store, write_atomically
-from ..results.summary import replay_command
-from ..text import clip, plural, printable
 from ..triage.groups import GroupedSummary
-from . import figures, text
+from . import caveats, figures
 from .payload import pack
-
-_HERE = Path(__file__).parent
-JINJA: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+from .render import render
 
 
 def write_page(summary: GroupedSummary, folder: Path) -> None:
@@ -33,8 +21,8 @@ def write_page(summary: GroupedSummary, folder: Path) -> None:
         spreads=figures.error_by_tiles(summary),
         pairs=figures.pairs(summary),
         skipped=figures.reasons(summary, "unsupported", "inconclusive", "compiled"),
-        not_checked=list(text.not_checked(summary)),
-        warnings=list(text.warnings(summary)),
+        not_checked=list(caveats.not_checked(summary)),
+        warnings=list(caveats.warnings(summary)),
         known=figures.reasons(summary, "known"),
         payload=pack(summary),
     )
@@ -47,31 +35,3 @@ def write_run(summary: GroupedSummary, folder: Path, expected: Contents | None =
         store.begin(summary.run, keep=False)
         store.extend(summary.results)
         write_page(summary, folder)
-
-
-def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, **context: Any) -> str:
-    """`template` is in `folder`, and extends base.html. It needs `scripts` besides cards.js."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, _HERE]), autoescape=True, finalize=_inert, **JINJA
-    )
-    environment.globals.update(
-        text=text, clip=clip, printable=printable, plural=plural, replay=replay_command
-    )
-    environment.filters.update(count="{:,}".format, log10=math.log10)
-    style = (_HERE / "page.css").read_text("utf-8")
-    script = "\n".join((_HERE / name).read_text("utf-8") for name in ("cards.js", *scripts))
-    policy = (
-        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
-        "base-uri 'none'; form-action 'none'"
-    )
-    return environment.get_template(template).render(
-        policy=Markup(policy), style=Markup(style), script=Markup(script), **context
-    )
-
-
-def _inert(value: object) -> object:
-    return printable(value, lines=True) if type(value) is str else value
-
-
-def _hash(source: str) -> str:
-    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

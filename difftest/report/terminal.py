@@ -10,7 +10,8 @@ from ..results.summary import PASSED, replay_command
 from ..text import clip, plural, printable
 from ..triage.groups import GroupedSummary
 from . import figures
-from .text import adopted, left_out, not_checked, peer_lines, suspicion, warnings
+from .caveats import not_checked, warnings
+from .text import adopted, left_out, peer_lines, suspicion
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
 

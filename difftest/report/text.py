@@ -1,12 +1,10 @@
-"""Wording that the terminal and the page share: of a group's failures, and of what limits the verdict."""
+"""The wording of a group's failures, which the terminal and the page share."""
 
-from collections import Counter
 from collections.abc import Iterator
 
-from ..results.failures import Code
-from ..results.records import FAILING, Run
-from ..text import clip, first_few, plural
-from ..triage.groups import Group, GroupedSummary
+from ..results.records import Run
+from ..text import first_few, plural
+from ..triage.groups import Group
 
 
 def peer_lines(run: Run, group: Group) -> Iterator[str]:
@@ -46,48 +44,3 @@ def adopted(group: Group) -> str:
         f"diagnosed on {len(group.results) - len(group.unexplained):,}; "
         f"unexplained on {len(group.unexplained):,} more, which may be another fault"
     )
-
-
-def not_checked(summary: GroupedSummary) -> Iterator[str]:
-    """Everything but the results that were skipped or are missing, which have tables of their own."""
-    run = summary.run
-    if summary.other_shards and not summary.missing_shards:
-        yield f"the other shards: this is shard {run.shard}, and `difftest report` merges them"
-    if count := summary.deselected:
-        yield f"{plural(count, 'case')} that -k, --lf or another option of pytest deselected"
-    no_lse, too_big, known_errors = Counter[str](), Counter[str](), Counter[str]()
-    unchecked = Counter[tuple[str, str]]()
-    for result in summary.results:
-        if result.status == "pass":
-            no_lse[result.impl] += "lse" not in result.ratios
-            for reason in result.unchecked:
-                unchecked[result.impl, reason] += 1
-        elif result.status == "unsupported":
-            too_big[result.impl] += result.code == Code.TOO_BIG
-        elif result.status == "known":
-            known_errors[result.impl] += not result.checked
-    for name, count in (+no_lse).items():
-        yield f"the LSE of {name}, in {plural(count, 'case')}: it returned no LSE"
-    for (name, reason), count in unchecked.items():
-        yield f"an invariance of {name}, in {plural(count, 'case')}: {clip(reason, 300)}"
-    for name, count in (+known_errors).items():
-        yield f"{plural(count, 'case')} of {name}, in which it raised, crashed or hung as the ledger says"
-    for name, count in (+too_big).items():
-        yield f"{plural(count, 'case')} of {name}, too big for this machine's memory"
-
-
-def warnings(summary: GroupedSummary) -> Iterator[str]:
-    changed = Counter((result.impl, name) for result in summary.results for name in result.changed)
-    for info in summary.run.impls:
-        if info.changed:
-            yield f"loading {info.name} changed {_clipped(info.changed)}, which applied to its calls alone"
-        if names := [name for impl, name in changed if impl == info.name]:
-            yield f"{info.name} left {_clipped(names)} changed after a call; difftest restored that"
-        if info.untested and any(summary.counts[info.name][status] for status in FAILING):
-            yield f"{info.name} {info.version} {info.untested}, so the ledger may lack these failures"
-    if names := summary.run.absent_from_run:
-        yield f"the ledger has entries for {_clipped(names)}, which this run does not have"
-
-
-def _clipped(names: list[str]) -> str:
-    return clip(", ".join(names), 300)

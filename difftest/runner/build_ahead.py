@@ -1,24 +1,19 @@
-"""Processes with no GPU that fill the cache with the kernels that a sweep will need."""
+"""Which kernels to build ahead of the GPU, in which order, and on how many cores."""
 
 import os
-import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import NamedTuple
 
 import psutil
 
-from .. import cache
 from ..errors import UsageError
 from ..spec.case import Case
 from ..toolchain import target
 from ..toolchain.modes import hooks_enabled
+from .builders import Builders, Job
 from .discovery import Subject
-from .fork_server import THREADS, ForkServer
+from .fork_server import ForkServer
 from .plan import Plan
 from .planning import likely_kernel
-from .process import Limits, WorkerLost, Workers
 from .sharing import GIB, WorkerSlot, usable_cores
 
 VARIABLE = "DIFFTEST_BUILDERS"
@@ -26,11 +21,6 @@ _MOST_BUILDERS = 16
 _BYTES_FOR_A_BUILDER = 2 * GIB
 _BYTES_LEFT_FOR_A_WORKER = 2 * GIB  # to grow into
 _CANDIDATES = 32
-
-
-class Job(NamedTuple):
-    subject: Subject
-    cases: list[str]  # They probably need one kernel, so the first supported one is enough.
 
 
 def builder_count(slot: WorkerSlot, on_gpu: bool) -> int:
@@ -48,7 +38,7 @@ def builder_count(slot: WorkerSlot, on_gpu: bool) -> int:
 
 def build_ahead(
     count: int, plan: Plan, cases: Sequence[str], workers: int, sms: int, fork_server: ForkServer
-) -> "Builders | None":
+) -> Builders | None:
     subjects = [subject for subject in plan.subjects if subject.buildable]
     if not (count and subjects):
         return None
@@ -74,53 +64,3 @@ def _starts(total: int, workers: int) -> list[int]:
         start, size = len(turns) // workers, max(2, left // workers // 4)
         turns += ([*range(start, start + size)] * workers)[:left]
     return turns
-
-
-class Builders:
-    """Starts `count` processes that compile jobs. It ignores errors: the sweep will meet and report them.
-
-    `gpu` is the sweep's, as DIFFTEST_COMPILE_FOR takes it, or is empty.
-    """
-
-    def __init__(
-        self, count: int, jobs: Iterator[Job], gpu: str, limits: Limits, fork_server: ForkServer
-    ) -> None:
-        self._gpu, self._stopped = gpu, False
-        self._jobs: deque[Job] = deque()
-        environment = dict.fromkeys(THREADS, "1") | {"CUDA_VISIBLE_DEVICES": "", target.VARIABLE: gpu}
-        self._pools = [Workers(limits, environment, fork_server) for _ in range(count)]
-        self._thread = threading.Thread(target=self._run_jobs, args=(jobs,), daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._stopped = True
-        while self._thread.is_alive():
-            for pool in self._pools:
-                for worker in list(pool.started.values()):
-                    worker.kill()
-            self._thread.join(0.02)
-
-    def _run_jobs(self, jobs: Iterator[Job]) -> None:
-        self._jobs.extend(job for job in jobs if not cache.is_marked(self._done_key(job)))
-        threads = [threading.Thread(target=self._work, args=(pool,), daemon=True) for pool in self._pools]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-
-    def _work(self, pool: Workers) -> None:
-        # No job is left, the machine has no room for a process, or the controller has died.
-        with suppress(IndexError, OSError, KeyboardInterrupt):
-            while not self._stopped:
-                with suppress(WorkerLost):
-                    subject, cases = job = self._jobs.popleft()
-                    worker = pool[subject.spec.process]
-                    if worker.ask("build", cases=cases, name=subject.info.name, **subject.source)["done"]:
-                        cache.mark(self._done_key(job))
-        pool.close()
-
-    def _done_key(self, job: Job) -> str:
-        """Return the key that lets a warm run skip this job. A stale one only leaves a build to the sweep."""
-        subject, info = job.subject, job.subject.info
-        kernel = info.argument, subject.spec.variant, info.version, info.fingerprint, info.mode
-        return cache.key(repr((*kernel, self._gpu)), *job.cases)

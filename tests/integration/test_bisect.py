@@ -4,7 +4,7 @@ import pytest
 from repository import TILED, Repo, kernel
 
 from difftest.cli import main
-from difftest.tools.gate.bisect import Job, Outcome
+from difftest.tools.gate.step import Job, Outcome
 
 CRASHES = kernel().replace("    from", "    __import__('os').abort()\n    from")
 

@@ -136,7 +136,7 @@ def test_a_kernel_built_ahead_has_the_key_that_the_gpu_asks_for(monkeypatch, nam
     source = {"spec": vars(spec), "files": ["absent"], "expected": ""}
     subject = SimpleNamespace(buildable=True)
     run = SimpleNamespace(environment={"compute capability": capability})
-    with patch.object(build_ahead, "Workers") as workers:
+    with patch("difftest.runner.builders.Workers") as workers:
         build_ahead.build_ahead(
             1, SimpleNamespace(subjects=[subject], run=run, limits=None), [], 1, 148, None
         ).close()

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import jinja2
 
-from ...report.page import JINJA, render
+from ...report.render import JINJA, render
 from ...results.store import write_atomically
 from ...text import clip, plural, printable
 from .findings import BLOCKING, NEW_FAILURE, OLD_FAILURE, Comparison, Finding

@@ -1,0 +1,46 @@
+"""Templates to HTML: one file, in which only our own script and style can run, and text stays text."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from ..results.summary import replay_command
+from ..text import clip, plural, printable
+from . import text
+
+_HERE = Path(__file__).parent
+JINJA: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+
+
+def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, **context: Any) -> str:
+    """`template` is in `folder`, and extends base.html. It needs `scripts` besides cards.js."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([folder, _HERE]), autoescape=True, finalize=_inert, **JINJA
+    )
+    environment.globals.update(
+        text=text, clip=clip, printable=printable, plural=plural, replay=replay_command
+    )
+    environment.filters.update(count="{:,}".format, log10=math.log10)
+    style = (_HERE / "page.css").read_text("utf-8")
+    script = "\n".join((_HERE / name).read_text("utf-8") for name in ("cards.js", *scripts))
+    policy = (
+        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return environment.get_template(template).render(
+        policy=Markup(policy), style=Markup(style), script=Markup(script), **context
+    )
+
+
+def _inert(value: object) -> object:
+    return printable(value, lines=True) if type(value) is str else value
+
+
+def _hash(source: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
