@@ -74,9 +74,9 @@ class ForkServer:
 
     _process: subprocess.Popen[bytes] | None = None
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
-        if environment is None:  # Each fork will get its own number of threads.
-            environment = {key: os.environ.get(key, "1") for key in THREADS}
+    def __init__(self) -> None:
+        # Each fork will get its own number of threads.
+        environment = {key: os.environ.get(key, "1") for key in THREADS}
         self.address = f"\0difftest-{secrets.token_hex(16)}"  # An abstract one leaves no file behind.
         self._requests, theirs = socket.socketpair()
         with theirs, socket.socket(socket.AF_UNIX) as listener:

@@ -56,10 +56,6 @@ def _ledger_changes(results: Sequence[Result], plan: Plan) -> Iterator[str]:
         return any(
             consult(own, case, replace(result, status=status)).status == "known" for status in statuses
         )
-        tries = (replace(result, status=status) for status in statuses)
-        return any(
-            consult(entries[each.impl], Case.parse(each.case), each).status == "known" for each in tries
-        )
 
     failures = (result for result in results if result.status in ("known", *FAILING))
     if count := sum(is_excused(result) != (result.status == "known") for result in failures):

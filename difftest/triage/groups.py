@@ -103,7 +103,7 @@ def _kind(result: Result) -> FailureKind:
     if result.failures:
         return FailureKind(result.status, "", result.failures[0].gist)
     # The first release stored no codes, so its messages are compared, without their numbers.
-    return FailureKind(result.status, "", _NUMBER.sub("#", result.diagnosis[:300].partition("\n")[0])[:100])
+    return FailureKind(result.status, "", _NUMBER.sub("#", result.headline[:300])[:100])
 
 
 def _family(argument: str) -> str:

@@ -28,7 +28,7 @@ def why_not_timed(info: ImplInfo) -> str:
     return info.unavailable or (info.mode and f"it is {info.mode.replace('compiled', 'only compiled')} here")
 
 
-def time_case(case: Case, impls: Sequence[TimedImpl], rounds: int = ROUNDS) -> list[Result]:
+def time_case(case: Case, impls: Sequence[TimedImpl]) -> list[Result]:
     """A result for each implementation. It has a `timing` if the kernel ran natively, and was not wrong."""
     results: list[Result] = []
     for impl in impls:
@@ -37,7 +37,7 @@ def time_case(case: Case, impls: Sequence[TimedImpl], rounds: int = ROUNDS) -> l
         i: [] for i, result in enumerate(results) if result.status == "pass" and not result.mode
     }
     order, gpus = random.Random(case.id), {}
-    for _ in range(_WARM_UP_ROUNDS + rounds):
+    for _ in range(_WARM_UP_ROUNDS + ROUNDS):
         for i in order.sample(list(times), len(times)):
             reply = impls[i].runner.time(case, impls[i].subject)
             if isinstance(reply, Result):

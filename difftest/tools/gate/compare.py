@@ -62,8 +62,8 @@ class _Comparer:
         for before, after in match_impls(self._base, self._head):
             if after:
                 self._implementation(before, after)
-            elif before and (lost := [c for c, r in self._old[before.name].items() if any(changes(r, None))]):
-                self._add(kinds.LOST, before.name, "the implementation is gone", lost)
+            elif before:
+                self._gone(before)
         found.groups = group_failures(self._triaged, self._head.impls, self._table)
         found.findings += self._new_failures()
         found.findings.sort(key=lambda finding: kinds.KINDS.index(finding.kind))
@@ -104,6 +104,10 @@ class _Comparer:
         if self._policy.same_bits:
             self._bits(after.name, pairs)
         self._speed(after.name, pairs)
+
+    def _gone(self, before: ImplInfo) -> None:
+        if cases := [case for case, result in self._old[before.name].items() if any(changes(result, None))]:
+            self._add(kinds.LOST, before.name, "the implementation is gone", cases)
 
     def _unavailable(self, before: ImplInfo | None, after: ImplInfo) -> None:
         if before and before.unavailable:
