@@ -7,22 +7,20 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from ..errors import Unavailable, UsageError, shown, suggest
 from ..results.failures import Code, Failure
 from ..results.known_failures import read_ledger
-from ..text import clip
 from . import pin, variants
 from .declaration import Declaration, declaration_of, with_declaration
 from .registry import Spec, import_root, registered, split_alias
 
-_FRAMEWORK = f"{Path(__file__).parents[1]}/"
+_FRAMEWORK = Path(__file__).resolve().parents[1]
 _read_once = functools.cache(read_ledger)
 
 
@@ -35,7 +33,7 @@ def load_function(spec: Spec) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         raise UsageError(f"{source} failed to import: {describe(error)}. {_remedy(error)}") from None
     try:
-        function = attrgetter(attribute)(module)
+        function = functools.reduce(getattr, attribute.split("."), module)
     except AttributeError:
         names = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
         advice = suggest(attribute, names) if names else "Define it there."
@@ -78,19 +76,16 @@ def known_failure_tables(spec: Spec, declared: Declaration) -> dict[str, list[di
     }
 
 
-def user_place(stack: Iterable[tuple[FrameType, int]]) -> str:
-    """Return the file and line of the first of these frames that is not ours or torch's."""
-    for frame, line in stack:
-        if not (file := frame.f_code.co_filename).startswith(("<", _FRAMEWORK)) and "/torch/" not in file:
-            return f"{Path(file).name}, line {line}"
-    return ""
-
-
 def describe(error: BaseException) -> Failure:
-    place = user_place(reversed(list(traceback.walk_tb(error.__traceback__))))
-    text = clip(
-        re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip(), 2000
-    )  # Some compilers colour their errors.
+    """Return an exception as a failure, with the innermost place that is not ours or torch's."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
+    ]
+    place = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # Some compilers colour their errors.
+    text = text if len(text) <= 2000 else text[:2000] + " ..."
     return Failure(Code.EXCEPTION, data={"type": type(error).__name__, "message": text, "place": place})
 
 

@@ -4,11 +4,12 @@ import json
 import sys
 import threading
 import time
-import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
 from typing import Any, BinaryIO
 
 from ..adapter import facts
-from ..adapter.load import user_place
 
 # A stack that passes through one of these is compiling, or importing.
 _COMPILERS = (
@@ -20,6 +21,7 @@ _COMPILERS = (
     "/torch/utils/cpp_extension.py",
     "<frozen importlib",
 )
+_FRAMEWORK = str(Path(__file__).parents[1]) + "/"
 _PULSE_SECONDS = 0.1
 
 
@@ -55,13 +57,25 @@ class Monitor:
         while True:
             time.sleep(_PULSE_SECONDS)
             with self._lock:
-                if self.stage != "kernel" and not self.interactive:
-                    continue
-                stack = list(traceback.walk_stack(sys._current_frames().get(thread)))
-                files = [frame.f_code.co_filename for frame, _ in stack]
-                if self.interactive and any(file.endswith("/bdb.py") for file in files):
-                    self._send({"debugging": True})
-                elif self.stage == "kernel":
-                    in_compiler = any(mark in file for file in files for mark in _COMPILERS)
-                    compiling = facts.current.compiling > 0 or in_compiler
-                    self._send({"compiling": compiling, "where": user_place(stack)})
+                if self.stage == "kernel" or self.interactive:
+                    stack = list(_stack(sys._current_frames().get(thread)))
+                    if self.interactive and any(file.endswith("/bdb.py") for file, _ in stack):
+                        self._send({"debugging": True})
+                    elif self.stage == "kernel":
+                        self._send(_observe(stack))
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def _observe(stack: list[tuple[str, int]]) -> dict[str, Any]:
+    compiling = facts.current.compiling > 0 or any(mark in file for file, _ in stack for mark in _COMPILERS)
+    theirs = (
+        f"{Path(file).name}, line {line}"
+        for file, line in stack
+        if not file.startswith(_FRAMEWORK) and "/torch/" not in file and file[0] != "<"
+    )
+    return {"compiling": compiling, "where": next(theirs, "")}
