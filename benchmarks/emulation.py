@@ -11,7 +11,7 @@ from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.adapter.load import load_function
 from difftest.adapter.registry import resolve
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 
 CASES = ("bf16-sq128-sk512-d64", "bf16-h8-sq1024-sk1024-d128")
 CALLS = 20

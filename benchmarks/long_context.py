@@ -13,7 +13,7 @@ from torch import Tensor
 from difftest import Case, implementation
 from difftest.adapter.function import Implementation
 from difftest.check.case_check import CaseCheck
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle.fused.oracle import Oracle
 from difftest.oracle.fused.passes import normal
 

@@ -10,11 +10,13 @@ from .adapter.facts import compiling, report_backend, timed
 from .api import check_case, compute_reference, make_inputs
 from .check.assertion import assert_attention_close
 from .errors import Unavailable
+from .inputs.formats import KVFormat
 from .spec.case import Case
 from .tools.capture.context import capture
 
 __all__ = [
     "Case",
+    "KVFormat",
     "Unavailable",
     "assert_attention_close",
     "capture",

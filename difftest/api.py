@@ -42,7 +42,7 @@ def make_inputs(case: Case | str, *, device: torch.device | str | None = None) -
     The device is by default the GPU, if there is one.
     """
     from .inputs.arguments import Arguments
-    from .inputs.problem import generate
+    from .inputs.generate import generate
 
     case = _case(case)
     given = Arguments(case, generate(case, _device(device)))

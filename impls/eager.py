@@ -1,5 +1,7 @@
 """Attention as the textbook has it, in float32: the reference that most kernel authors write."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,8 @@ _MOST_LOGITS = 2**28
 
 
 def fits(case: difftest.Case) -> str | None:
-    logits = case.batch * case.heads_q * case.seqlen_q * case.seqlen_k
-    copied = case.batch * case.heads_q * case.seqlen_k * max(case.head_dim, case.head_dim_v)
+    logits = case.batch * case.heads_q * case.seqlen_q * case.all_keys
+    copied = case.batch * case.heads_q * case.all_keys * max(case.head_dim, case.head_dim_v)
     return (
         "would hold more than 2^28 logits or copied keys at once"
         if max(logits, copied) > _MOST_LOGITS
@@ -21,12 +23,18 @@ def fits(case: difftest.Case) -> str | None:
 
 
 @difftest.implementation(
-    dtypes=("bf16", "fp16", "fp32", "fp8", "fp8e5m2"), backward=True, supports=fits, probe=needs.torch_version
+    dtypes=("bf16", "fp16", "fp32", "fp8", "fp8e5m2"),
+    kv_formats=(None, "fp8_head", "fp8_token", "v32", "v4", "mxfp8", "nvfp4"),
+    varlen_indices=True,
+    out_of_range_indices=True,
+    backward=True,
+    supports=fits,
+    probe=needs.torch_version,
 )
 def fp32(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Any,
+    v: Any,
     *,
     scale: float,
     causal: bool,
@@ -44,11 +52,39 @@ def fp32(
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_k: Any = None,
+    extra_v: Any = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    kv_format: str | None = None,
+    head_dim_v: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     if q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         raise NotImplementedError("TF32 is on in this process, so its matmuls would not be in float32")
     difftest.report_backend("torch.matmul in float32")
     dtype = q.dtype if q_scale is None else torch.bfloat16
+    if kv_format:
+        unpack = difftest.KVFormat.named(kv_format).unpack
+        k, v, extra_k, extra_v = (
+            x if x is None else unpack(x).transpose(1, 2) for x in (k, v, extra_k, extra_v)
+        )
+        k, v = (x if cu_seqlens_k is None else x[0, :, : cu_seqlens_k[-1]] for x in (k, v))
+        v = v[..., :head_dim_v]
+
+    def of_sequence(x: Tensor, entries: slice) -> Tensor:
+        """A tensor with a row for each query, as (B, Sq, ...)."""
+        return x[entries] if cu_seqlens_q is None else x.split(cu_seqlens_q.diff().tolist())[entries][0][None]
+
+    def used(slots: Tensor, lengths: Tensor | None, keys: int, entries: slice) -> Tensor:
+        """The indices, with -1 in every slot that does not count."""
+        slots, slot = of_sequence(slots, entries), torch.arange(slots.shape[-1], device=q.device)
+        slots = (
+            slots
+            if lengths is None
+            else slots.masked_fill(slot >= of_sequence(lengths, entries)[..., None], -1)
+        )
+        return slots.masked_fill(slots >= keys, -1)
 
     def attend(entries: slice, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = (
@@ -62,18 +98,28 @@ def fp32(
             slopes = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[entries]
             row, key = (torch.arange(-x.shape[2], 0, device=x.device) for x in (q, k))
             s = s - slopes[..., None, None] * (row[:, None] - key).abs()
-        listed = None if indices is None else indices[entries]
+        listed = None if indices is None else used(indices, topk_length, k.shape[2], entries)
         given = None if mask is None else mask[entries, ..., : k.shape[2]]
         if (bias := masks.merged(given, masks.visible(q, k, causal, window, top_left, listed))) is not None:
             s = s.masked_fill(~bias, -torch.inf) if bias.dtype == torch.bool else s + bias
         if page_table is not None:  # A page that lies before every window may hold anything.
             v = v.masked_fill(s.isneginf().flatten(1, 2).all(1)[:, None, :, None], 0)
+        if extra_indices is not None:
+            more_k, more_v = (x.transpose(0, 1).flatten(1, 2)[None].float() for x in (extra_k, extra_v))
+            more = q @ _per_head(more_k, q).mT * scale
+            more = torch.tanh(more / softcap) * softcap if softcap else more
+            listed = used(extra_indices, extra_topk_length, more_k.shape[2], entries)
+            seen = masks.visible(q, more_k, False, None, False, listed)
+            assert seen is not None
+            s = torch.cat([s, more.masked_fill(~seen, -torch.inf)], dim=-1)
+            v = torch.cat([v, more_v[..., : v.shape[3]].masked_fill(~seen.any(2)[..., None], 0)], dim=2)
         if sinks is not None:
             s = torch.cat([s, sinks[:, None, None].expand(*s.shape[:3], 1)], dim=-1)
-        # Filling in a row with no key before the softmax keeps NaN out of the gradients too.
+        # Filling in a row with no key, or with a sink of +inf, keeps NaN out of the gradients too.
         empty = s.isneginf().all(-1, keepdim=True)
+        empty = empty if sinks is None else empty | sinks.isposinf()[:, None, None]
         p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-        return (p[..., : k.shape[2]] @ _per_head(v, q)).to(dtype), s.logsumexp(-1)
+        return (p[..., : v.shape[2]] @ _per_head(v, q)).to(dtype), s.logsumexp(-1)
 
     q, k, v = q.float(), k.float(), v.float()
     if cu_seqlens_q is None and seqlens_k is None:

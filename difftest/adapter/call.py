@@ -11,7 +11,7 @@ from torch import Tensor
 from ..inputs.arguments import Arguments
 from ..inputs.outputs import Outputs as Outputs
 from ..inputs.problem import Problem
-from ..results.failures import Failure
+from ..results.failures import OF_EACH_ROW, Failure
 from ..spec.case import Case
 from . import facts
 from .function import Implementation
@@ -23,7 +23,9 @@ class Call:
         self.given = given = Arguments(case, problem, impl.declared.layout, impl.declared.contiguous)
         self.buffers, self.form, self.own_shape = given.buffers, given.outputs.form, given.outputs.own_shape
         self.arguments = (given.q, given.k, given.v)
-        self.options = impl.keywords(given.keywords | {"return_lse": return_lse})
+        self._offered = given.keywords | {"return_lse": return_lse}
+        self.options = impl.keywords(self._offered)
+        self._plans: list[Any] = []  # all are kept, since a graph may read an earlier one's memory
         self._leaves: dict[str, Tensor] = {}
         if problem.dout is not None and case.backward:
             inputs = dict(zip("qkv", self.arguments, strict=True))
@@ -34,17 +36,30 @@ class Call:
             for x in self._leaves.values():
                 x.requires_grad_()
 
+    def plan(self) -> None:
+        """Runs any planning step, which is given the previous plan. Later calls reuse the result."""
+        if planner := self._impl.planner:
+            keywords = planner.keywords(self._offered | {"plan": self._plans[-1] if self._plans else None})
+            self._plans.append(planner.function(*self.arguments, **keywords))
+
     def __call__(self) -> dict[str, Any]:
         """What the kernel returned, as views with the axes of `form`."""
         with self._impl.running():
+            if not self._plans:
+                self.plan()
+            planned = {"plan": self._plans[-1]} if self._plans else {}
             with _untimed(bool(self._leaves)):
-                returned = self._impl.function(*self.arguments, **self.options)
-            out, lse = (
-                returned if isinstance(returned, tuple | list) and len(returned) == 2 else (returned, None)
-            )
-            outputs = {"out": out} | ({} if lse is None else {"lse": lse}) | self._gradients(out)
+                outputs = self._named(self._impl.function(*self.arguments, **self.options | planned))
+            outputs |= self._gradients(outputs["out"])
         view = self.given.outputs.view
         return {name: view(name, x) if isinstance(x, Tensor) else x for name, x in outputs.items()}
+
+    def _named(self, returned: Any) -> dict[str, Any]:
+        """A result of the wrong length is kept whole as "out", for the check of its form to report."""
+        names = ("out", *OF_EACH_ROW[: 1 + self.declared.max_logits])
+        if not isinstance(returned, tuple | list) or len(returned) != len(names):
+            return {"out": (returned,) if self.declared.max_logits else returned}
+        return {name: x for name, x in zip(names, returned, strict=True) if x is not None or name == "out"}
 
     def _gradients(self, out: Any) -> dict[str, Any]:
         dout = self.given.dout
@@ -58,10 +73,10 @@ class Call:
         return dict(zip(self._leaves, gradients, strict=True))
 
     def natural(self, outputs: Outputs) -> Outputs:
-        """Returns the outputs with the problem's dense shapes, and the LSE as a natural logarithm."""
+        """Returns the outputs with the problem's dense shapes, and any logarithm in base e."""
         converted, base = dict(outputs), self.declared.lse_base
-        if "lse" in outputs and base != math.e:
-            converted["lse"] = (outputs["lse"].double() * math.log(base)).float()
+        for name in filter(outputs.__contains__, OF_EACH_ROW if base != math.e else ()):
+            converted[name] = (outputs[name].double() * math.log(base)).float()
         return self.given.outputs.dense(converted)
 
     def damage(self) -> Failure | None:

@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ..errors import UsageError, shown, suggest
+from ..inputs.conventions import NO_KEY, Conventions
+from ..inputs.formats import KVFormat
 from ..oracle.numerics import read_numerics
 from ..spec import values
 from ..spec.axes import READERS
 from ..spec.case import DTYPES, TILE, Case
+from ..spec.features import KV_FORMATS
 from ..toolchain.modes import ARCHS
 from .variants import options_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "_difftest_declaration"
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
+_NAMED_FORMATS = [name for name in KV_FORMATS if name != "own"]
 MAX_VALUES = 2**16
 MAX_TILE = 2**63 - 1  # what run.json holds
 
@@ -49,6 +53,26 @@ class Declaration:
     own_process: bool = False
     known_failures: Path | None = None
     skip_unless_named: Callable[[str], str | None] | None = None
+    kv_formats: tuple[str | None, ...] = (None,)  # as a case names them
+    own_format: KVFormat | None = None
+    q_format: KVFormat | str | None = None
+    lse_sink: bool = True
+    empty_lse: float = NO_KEY
+    max_logits: bool = False
+    varlen_indices: bool = False
+    out_of_range_indices: bool = False
+    cuda_graph: bool = False
+    plan: Callable[..., Any] | None = None
+
+    def conventions(self, case: Case) -> Conventions:
+        """Only those that matter in this case, so that kernels share its reference where they can."""
+        quantizes_q = (case.kv_format or self.kv_formats == (None,)) and not DTYPES[case.dtype].quantized
+        return Conventions(
+            own_format=self.own_format if case.kv_format == "own" else None,
+            q_format=self.q_format if quantizes_q else None,
+            lse_sink=self.lse_sink or not case.sinks,
+            empty_lse=self.empty_lse if self.empty_lse != NO_KEY and case.has_empty_rows else NO_KEY,
+        )
 
     def may_vary(self, output: str) -> bool:
         return not self.deterministic or output in self.nondeterministic
@@ -82,6 +106,15 @@ def implementation(
     own_process: bool = False,
     known_failures: str | Path | None = None,
     skip_unless_named: Callable[[str], str | None] | None = None,
+    kv_formats: Iterable[KVFormat | str | None] | KVFormat = (None,),
+    q_format: KVFormat | str | None = None,
+    lse_sink: bool = True,
+    empty_lse: float = NO_KEY,
+    max_logits: bool = False,
+    varlen_indices: bool = False,
+    out_of_range_indices: bool = False,
+    cuda_graph: bool = False,
+    plan: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
@@ -112,6 +145,16 @@ def implementation(
         own_process: It must not share a worker process with any other implementation.
         known_failures: A file of its known failures, relative to the file that calls this decorator.
         skip_unless_named: Given "cpu" or "cuda", returns None, or why to run it only if `--impl` names it.
+        kv_formats: The caches that it reads: names such as "v4", one `KVFormat` of your own, and None for
+            one that is not quantised. See docs/cache-formats.md.
+        q_format: How it quantises Q itself. If it has `kv_formats`, this holds only beside a quantised cache.
+        lse_sink: False if its LSE leaves the sink out.
+        empty_lse: Its LSE for a row with no key: -inf or +inf.
+        max_logits: It returns `(out, lse, max_logits)`, with each row's largest logit, or None.
+        varlen_indices: It takes `indices` of (total queries, top-k) beside `cu_seqlens_q`.
+        out_of_range_indices: It ignores an index past the last key, as it ignores -1.
+        cuda_graph: It can be captured in a CUDA graph.
+        plan: Its planning step, a function that is called like it. What that returns is passed as `plan`.
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
@@ -121,6 +164,7 @@ def implementation(
         "supports": supports,
         "probe": probe,
         "variants": variants,
+        "plan": plan,
         "skip_unless_named": skip_unless_named,
     }
     for key, hook in hooks.items():
@@ -135,6 +179,11 @@ def implementation(
             _chosen(key, [value], ARCHS)
     if arch and cute_arch and arch != cute_arch:
         raise UsageError(f"arch={arch!r} and cute_arch={cute_arch!r} are one option. Leave cute_arch out.")
+    formats = [_format("kv_formats", x) for x in _several("kv_formats", kv_formats)]
+    if not formats or len(own := [x for x in formats if isinstance(x, KVFormat)]) > 1:
+        raise values.invalid("kv_formats", formats, "one or more formats, of which at most one is your own")
+    if not isinstance(empty_lse, float) or not math.isinf(empty_lse):
+        raise values.invalid("empty_lse", empty_lse, "-math.inf or math.inf")
     declaration = Declaration(
         name=values.text("name", name) if name else None,
         dtypes=_chosen("dtypes", [_dtype(dtype) for dtype in _several("dtypes", dtypes)], DTYPES),
@@ -161,6 +210,16 @@ def implementation(
         own_process=values.truth("own_process", own_process),
         known_failures=folder / known_failures if known_failures else None,
         skip_unless_named=skip_unless_named,
+        kv_formats=tuple("own" if isinstance(x, KVFormat) else x for x in formats),
+        own_format=own[0] if own else None,
+        q_format=_format("q_format", q_format),
+        lse_sink=values.truth("lse_sink", lse_sink),
+        empty_lse=empty_lse,
+        max_logits=values.truth("max_logits", max_logits),
+        varlen_indices=values.truth("varlen_indices", varlen_indices),
+        out_of_range_indices=values.truth("out_of_range_indices", out_of_range_indices),
+        cuda_graph=values.truth("cuda_graph", cuda_graph),
+        plan=plan or None,
     )
     if max(declaration.tile_m, declaration.tile_n) > MAX_TILE:
         raise UsageError(f"a tile is too large. Use a tile_m and a tile_n of up to {MAX_TILE:,}.")
@@ -168,6 +227,8 @@ def implementation(
         raise UsageError("an invariance needs the same bits in every call. Leave deterministic=False out.")
     if backward and (not normalized or declaration.numerics & {"round_qk", "round_logits"}):
         raise UsageError("backward=True has no bounds for an unnormalised output, or for rounded logits.")
+    if q_format and (backward or declaration.numerics):
+        raise UsageError("q_format has no bounds beside backward=True or numerics. Leave one out.")
 
     def decorate(function: F) -> F:
         if not callable(function):
@@ -196,6 +257,16 @@ def with_declaration(function: F, declaration: Declaration) -> F:
 
 def checked_numerics(names: Any) -> frozenset[str]:
     return read_numerics([values.text("numerics", name) for name in _several("numerics", names)])
+
+
+def _format(key: str, value: Any) -> KVFormat | str | None:
+    if isinstance(value, str):
+        return _chosen(key, value, _NAMED_FORMATS)[0]
+    if isinstance(value, type) and issubclass(value, KVFormat):
+        raise UsageError(f"{key} needs an instance: write {value.__name__}().")
+    if not isinstance(value, KVFormat | None):
+        raise values.invalid(key, value, "the name of a format, a difftest.KVFormat, or None")
+    return value
 
 
 def _dtype(value: Any) -> str:

@@ -7,6 +7,12 @@ from typing import Any
 import torch
 
 from ..errors import Unavailable
+from ..inputs import noise
+from ..inputs.format_check import check_format
+from ..inputs.formats import KVFormat
+from ..inputs.generate import generate
+from ..inputs.problem import Problem
+from ..inputs.raw import Normal
 from ..spec.case import Case
 from ..toolchain.frontend import NAMES, installed_compilers
 from ..toolchain.modes import COMPILED, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
@@ -21,6 +27,7 @@ class Implementation(Support):
         self.mode = NATIVE
         self.target, self.arch = H100, self.declared.arch  # what it is built for, if it is only built
         self._session: Session | None = None
+        self._on_cpu = False
 
     def probe(self, device: str, delay_seed: int = 0) -> str | None:
         """The kernel's version. Raises Unavailable if it can neither run nor be built on this device."""
@@ -30,7 +37,17 @@ class Implementation(Support):
             raise Unavailable(NEEDS_A_GPU if device == "cpu" else "runs only on a CPU: use --device cpu")
         with self._on_target(), self._session.active() if self._session else nullcontext():
             version = self.declared.probe(device) if self.declared.probe else None
+        self._on_cpu = device == "cpu" and self.mode != COMPILED
+        if self.mode != COMPILED:
+            self._check_formats(torch.device(device))
         return None if version is None else str(version)
+
+    def _check_formats(self, device: torch.device) -> None:
+        declared = self.declared
+        dtype = torch.bfloat16 if "bf16" in declared.dtypes else torch.float16
+        for format, for_q in ((declared.own_format, False), (declared.q_format, True)):
+            if isinstance(format, KVFormat):
+                check_format(format, dtype, device, for_q)
 
     def _make_session(self, arch: str, device: str, delay_seed: int) -> None:
         """Choose the mode, and make the session unless the hooks are off."""
@@ -53,7 +70,7 @@ class Implementation(Support):
         return self.target.as_current_device() if self.mode == COMPILED else nullcontext()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, expects_a_kernel: bool = True) -> Iterator[None]:
         """Activate the session around a call or its backward pass, and raise any fault that it kept."""
         if (session := self._session) is None:
             yield
@@ -62,9 +79,18 @@ class Implementation(Support):
             yield
         if session.fault:
             raise session.fault
-        if self.mode != NATIVE and not session.reached_a_kernel:
+        if expects_a_kernel and self.mode != NATIVE and not session.reached_a_kernel:
             raise RuntimeError(f"it declares arch, but called no {NAMES} kernel that it had compiled")
 
     def declines(self, case: Case) -> str | None:
         with self._on_target():
-            return super().declines(case)
+            reason = super().declines(case)
+        if not reason and self._on_cpu and (case.side_stream or case.replay == "graph"):
+            return "streams and CUDA graphs need a GPU"
+        if not reason and case.replay == "graph" and self.mode not in (NATIVE, COMPILED):
+            return "an emulated kernel cannot be captured in a CUDA graph"
+        return reason
+
+    def problem(self, case: Case, device: torch.device, normal: Normal = noise.normal) -> Problem:
+        """The case's problem, under this kernel's conventions."""
+        return generate(case, device, normal, self.declared.conventions(case))

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from ..errors import UsageError
+from ..inputs.formats import KVFormat
 from ..spec.case import KEYWORDS, Case
 from .declaration import ATTRIBUTE, Declaration
 
 # Defaults that mean "off". A function that has one keeps it, since it may not expect None.
 _OFF = (0, (-1, -1), (None, None))
-_KEEP_ANY_DEFAULT = ("num_splits", "q_scale", "k_scale", "v_scale")
+_KEEP_ANY_DEFAULT = ("num_splits", "q_scale", "k_scale", "v_scale", "kv_format", "head_dim_v", "plan")
+# Physical indices say all that these do, unless something else depends on a key's position.
+_IN_PHYSICAL_INDICES = ("page_table", "seqlens_k", "causal", "top_left")
 
 
 class Support:
@@ -24,6 +27,12 @@ class Support:
         self._unknown = [name for name in list(_signature(function).parameters)[3:] if name not in KEYWORDS]
         if self.declared.lse_invariant and "return_lse" not in self.parameters:
             raise UsageError("it declares lse_invariant, so it needs a `return_lse` parameter. Add one.")
+        if self.declared.plan and "plan" not in self.parameters:
+            raise UsageError("it declares a plan, so it needs a `plan` parameter. Add one.")
+        try:
+            self.planner = Support(self.declared.plan) if self.declared.plan else None
+        except UsageError as error:
+            raise UsageError(f"its planning step: {error}") from None
 
     def keywords(self, offered: dict[str, Any]) -> dict[str, Any]:
         """Return the offered keywords that it takes. One that is off is None, or keeps its default."""
@@ -42,9 +51,27 @@ class Support:
         declared = self.declared
         if case.dtype not in declared.dtypes:
             return f"does not take {case.dtype}"
+        if case.kv_format not in declared.kv_formats:
+            return (
+                f"does not take kv_format {case.kv_format}"
+                if case.kv_format
+                else "takes only a quantised cache"
+            )
+        taken = set(self.parameters)
+        if case.topk and "physical_indices" in taken:
+            taken |= {"indices", *(() if case.window or case.mask or case.alibi else _IN_PHYSICAL_INDICES)}
         for feature, needed in KEYWORDS.items():
-            if needed(case) and feature not in self.parameters:
+            if needed(case) and feature not in taken:
                 return f"has no `{feature}` parameter{_near_miss(self._unknown, feature)}"
+        for name, needs in (
+            ("varlen_indices", case.topk and case.packed and "physical_indices" not in taken),
+            ("out_of_range_indices", case.out_of_range),
+            ("cuda_graph", case.replay == "graph"),
+        ):
+            if needs and not getattr(declared, name):
+                return f"does not declare {name}=True"
+        if misfit := _format_misfit(declared, case):
+            return misfit
         if case.backward and not declared.backward:
             return "does not declare backward=True"
         if (case.batch_invariant or case.lse_invariant) and not declared.deterministic:
@@ -58,6 +85,26 @@ class Support:
         if reason is not None and not isinstance(reason, str):
             raise TypeError(f"`supports` returned {reason!r}; return None to take a case, or a reason")
         return reason or None
+
+
+def _format_misfit(declared: Declaration, case: Case) -> str | None:
+    """Why the case's sizes don't fit the kernel's own cache format or its format for Q."""
+    conventions = declared.conventions(case)
+    of_q = KVFormat.named(x) if isinstance(x := conventions.q_format, str) else x
+    stored = {case.head_dim, case.head_dim if case.shares_kv else case.head_dim_v}
+    for format, dims in ((conventions.own_format, stored), (of_q, {case.head_dim})):
+        for dim in dims if format else ():
+            assert format
+            if (
+                format.head_dim not in (None, dim)
+                or dim <= format.rope
+                or (dim - format.rope) % (format.block or 1)
+            ):
+                return f"{type(format).__name__} does not take head dim {dim}"
+    own, pages = conventions.own_format, {case.page_size, case.extra_page_size or case.page_size}
+    if own and own.page_size and pages != {own.page_size}:
+        return f"{type(own).__name__} takes only pages of {own.page_size}"
+    return None
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -2,7 +2,7 @@
 
 from bdb import BdbQuit
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,7 +12,8 @@ from ..adapter import facts
 from ..adapter.call import Call, Outputs
 from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
-from ..inputs.problem import Problem, generate
+from ..inputs.generate import generate
+from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.fused.oracle import Oracle
 from ..oracle.fused.passes import digest, distances, normal
@@ -29,6 +30,7 @@ from .monitor import Monitor
 from .poison import poison
 from .refusal import check_refusal
 from .saved_tensors import save_tensors
+from .server_call import make_call
 
 
 def check_case(
@@ -65,21 +67,25 @@ class CaseCheck:
     def __init__(self, case: Case, device: torch.device, monitor: Monitor, details: bool = True) -> None:
         self.case, self.device, self.monitor, self._details = case, device, monitor, details
         self._oracles: dict[tuple[object, ...], Oracle] = {}
-        self._outputs: dict[str, Tensor] = {}
+        self._problems: dict[tuple[object, ...], Problem] = {}
+        # Each kernel's output, with the key of its inputs. Only kernels with the same inputs are compared.
+        self._outputs: dict[str, tuple[object, Tensor]] = {}
 
-    @cached_property
-    def problem(self) -> Problem:
-        return generate(self.case, self.device, normal)
+    def problem(self, declared: Declaration) -> Problem:
+        conventions = declared.conventions(self.case)
+        if conventions.key not in self._problems:
+            self._problems[conventions.key] = generate(self.case, self.device, normal, conventions)
+        return self._problems[conventions.key]
 
     def close(self) -> None:
-        for out in self._outputs.values():
+        for _, out in self._outputs.values():
             poison(out)
 
     def check(
         self, name: str, impl: Implementation, save_to: str | None = None, second_try: bool = False
     ) -> Result:
         case, declared = self.case, impl.declared
-        call = Call(impl, case, self.problem)
+        call = make_call(impl, case, self.problem(declared))
         self.call_predecessor(impl)
 
         def check_numbers(outputs: Outputs) -> Verdict:
@@ -92,35 +98,35 @@ class CaseCheck:
         verdict = Verdict({"form": called.form}) if called.form else check_numbers(called.outputs)
         if verdict.failures and called.outputs and self._details:
             # An earlier kernel's stray write may have hit the inputs or the reference.
-            if not self._renew() and not second_try:
+            if not self._renew(declared) and not second_try:
                 return self.check(name, impl, save_to, second_try=True)
             verdict = check_numbers(called.outputs)
 
-        outputs, oracle = call.natural(called.outputs), self.oracle(declared)
+        outputs, problem, oracle = call.natural(called.outputs), self.problem(declared), self.oracle(declared)
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
         if not (verdict.failures or called.violations):
             result.unchecked = self._check_invariances(impl, outputs, called)
-            called.violations += check_refusal(impl, case, self.problem, self.monitor)
+            called.violations += check_refusal(impl, case, problem, self.monitor)
 
         if outputs and declared.deterministic:
             result.digest = digest(x for key, x in called.outputs.items() if not declared.may_vary(key))
         if called.violations or verdict.failures:
             result.status = "fail"
             if self._details:
-                Explainer(impl, case, self.problem, oracle.exact, self.monitor).explain(
+                Explainer(impl, case, problem, oracle.exact, self.monitor).explain(
                     result, called, verdict, call
                 )
             if save_to:
                 # The kernel may have written to its inputs, so they are made again.
                 try:
-                    save_tensors(Path(save_to), Call(impl, case, self.problem), called.outputs, oracle.exact)
+                    save_tensors(Path(save_to), Call(impl, case, problem), called.outputs, oracle.exact)
                     result.tensors = save_to
                 except OSError as error:
                     result.diagnosis += f"\nits tensors could not be saved: {error}"
         kept = oracle.without_nan_spread(outputs)["out"] if outputs else None
         if kept is not None and self._details:
             self._measure(result, outputs | {"out": kept}, declared)
-        for x in {*called.outputs.values(), *outputs.values()} - {self._outputs.get(name)}:
+        for x in {*called.outputs.values(), *outputs.values()} - {out for _, out in self._outputs.values()}:
             poison(x)
         if result.status == "fail":
             return result
@@ -134,7 +140,9 @@ class CaseCheck:
     def _check_invariances(self, impl: Implementation, outputs: Outputs, called: CallResult) -> list[str]:
         """Add any violations to `called`. Returns the reason if a call that they need is unsupported."""
         try:
-            called.violations += invariances(impl, self.case, self.problem, outputs, self.monitor)
+            called.violations += invariances(
+                impl, self.case, self.problem(impl.declared), outputs, self.monitor
+            )
         except NotImplementedError as error:
             if not is_unsupported(error):
                 raise
@@ -142,24 +150,31 @@ class CaseCheck:
             return [f"it declines the call to compare with: {str(error).strip()[:300]}"]
         return []
 
-    def oracle(self, declared: Declaration) -> Oracle:
-        key = (declared.numerics, declared.normalized, declared.tile_n)
-        if key not in self._oracles:
-            self._oracles[key] = Oracle(self.problem, *key)
+    def oracle(self, declared: Declaration, plain_q: bool = False) -> Oracle:
+        """With `plain_q`, the reference takes Q as the kernel gets it, whatever its `q_format`."""
+        problem, options = self.problem(declared), (declared.numerics, declared.normalized, declared.tile_n)
+        if plain_q := plain_q and problem.quantized_q is not None:
+            problem = replace(problem, quantized_q=None)
+        if (key := (declared.conventions(self.case).key, plain_q, *options)) not in self._oracles:
+            self._oracles[key] = Oracle(problem, *options)
         return self._oracles[key]
 
-    def _renew(self) -> bool:
+    def _renew(self, declared: Declaration) -> bool:
         """Make the inputs again and forget the references. Returns whether the inputs were intact."""
-        old, self.problem = self.problem.tensors, generate(self.case, self.device, normal)
+        old = self.problem(declared).tensors
+        self._problems.clear()
         self._oracles.clear()
-        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in self.problem.tensors.items())
+        new = self.problem(declared).tensors
+        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in new.items())
 
     def call_predecessor(self, impl: Implementation) -> None:
         before = self.case._predecessor()
         if before is None or impl.declines(before):
             return
         try:
-            called = call_and_probe(Call(impl, before, generate(before, self.device, normal)), self.monitor)
+            called = call_and_probe(
+                Call(impl, before, impl.problem(before, self.device, normal)), self.monitor
+            )
         except NotImplementedError as error:
             if not is_unsupported(error):
                 raise
@@ -176,7 +191,8 @@ class CaseCheck:
         exact = exact_pairs(outputs, declared, self.oracle)
         counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
         pairs |= exact
-        peers = self._outputs if declared.normalized else {}
+        inputs = declared.conventions(self.case).inputs_key
+        peers = {name: x for name, (key, x) in self._outputs.items() if key == inputs and declared.normalized}
         # For most kernels the two references are one tensor, which is then read once.
         unique = {tuple(map(id, pair)): pair for pair in pairs.values()}
         found = distances([*unique.values(), *((out, theirs) for theirs in peers.values())])
@@ -187,6 +203,6 @@ class CaseCheck:
         result.metrics |= counts
         result.differences = {name: dict(x) for name, x in zip(peers, found[len(unique) :], strict=True)}
         if declared.normalized:
-            self._outputs[result.impl] = out
+            self._outputs[result.impl] = inputs, out
         else:
             poison(out)

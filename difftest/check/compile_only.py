@@ -6,7 +6,7 @@ from contextlib import suppress
 from .. import cache
 from ..adapter.call import Call
 from ..adapter.function import Implementation
-from ..inputs.problem import outline
+from ..inputs.generate import outline
 from ..results.records import Result
 from ..spec.case import Case
 from ..toolchain.absent_gpu import absent_gpu
@@ -19,7 +19,7 @@ def compile_case(case: Case, name: str, impl: Implementation, monitor: Monitor) 
             case.id, name, "unsupported", reason="autograd cannot build a backward pass without a GPU"
         )
     with absent_gpu(impl.target.sms):
-        call = Call(impl, case, outline(case, "cuda:0"))
+        call = Call(impl, case, outline(case, "cuda:0", impl.declared.conventions(case)))
         monitor.enter("kernel")
         call()
     return Result(case.id, name, "compiled", reason=f"built for {impl.arch}, and not run")

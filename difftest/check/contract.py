@@ -10,7 +10,7 @@ import torch
 from ..adapter.call import Call, Outputs
 from ..oracle.checks import any_set, as_bits, form_fault
 from ..oracle.locate import locate
-from ..results.failures import Code, Failure
+from ..results.failures import OF_EACH_ROW, Code, Failure
 from .monitor import Monitor
 from .poison import Allocations, poison, unwritten
 
@@ -108,12 +108,16 @@ def _repeat(
     called.violations += _writes(call, {}, Allocations(device))
     for name, flags in differing.items():
         if flags.any():
-            remedy = "deterministic=False" if name in ("out", "lse") else f"nondeterministic=[{name!r}]"
+            remedy = (
+                "deterministic=False" if name in ("out", *OF_EACH_ROW) else f"nondeterministic=[{name!r}]"
+            )
             data = {"calls": count + 1, "where": locate(flags), "gap": float(gaps[name][flags].max())}
             called.violations.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
 
 
 def _form(returned: dict[str, Any], call: Call) -> Failure | None:
+    if call.declared.max_logits and isinstance(returned["out"], tuple):
+        return Failure(Code.NO_MAX_LOGITS, "out")
     for name, x in returned.items():
         shape, dtype = call.form(name)
         if isinstance(x, torch.Tensor) and x.shape != shape:

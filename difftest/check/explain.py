@@ -25,6 +25,23 @@ _CAUSES: dict[str, str] = {
     Code.NONDETERMINISTIC: "race",
     Code.REPEAT_MALFORMED: "form",
 }
+_AS_A_SERVER = {
+    "buffers": (
+        "stale_plan",
+        "a stale plan: it keeps something from an earlier call with other values in the same buffers, "
+        "and is right in new ones",
+    ),
+    "graph": (
+        "stale_plan",
+        "a stale plan: the CUDA graph keeps something from the values that it was captured with, or "
+        "lacks work that went to another stream. A plain call is right",
+    ),
+    "stream": (
+        "wrong_stream",
+        "some of its work is not ordered with the current stream: it is wrong on a side stream, "
+        "and right on the default one",
+    ),
+}
 
 
 @dataclass
@@ -40,6 +57,7 @@ class Explainer:
         found = [
             (str(x.data.get("invariance") or _CAUSES.get(x.code, x.code)), str(x)) for x in called.violations
         ]
+        found = self._only_as_a_server() + found
         if verdict.failures and called.outputs:
             outputs = call.natural(called.outputs)
             if lost := self.oracle.lost_nan(outputs["out"]):
@@ -59,7 +77,7 @@ class Explainer:
 
     def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
         case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
-        dense = not (case.packed or case.page_size or self.problem.quantized)
+        dense = not (case.packed or case.page_size or case.kv_format or case.v_in_k or self.problem.quantized)
         strided = [buffers[name] for name in "qkv" if dense and name in buffers]
         context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
         clean = self.oracle.without_nan_spread(outputs)
@@ -69,6 +87,16 @@ class Explainer:
 
     def _outputs(self, call: Call) -> Outputs:
         return call.natural(call_and_probe(call, self.monitor).outputs)
+
+    def _only_as_a_server(self) -> list[tuple[str, str]]:
+        """The cause, if a plain call with the same inputs is right."""
+        if not (self.case.replay or self.case.side_stream):
+            return []
+        call = Call(self.impl, self.case, self.problem)
+        plain = call_and_probe(call, self.monitor, self.case.repeats)
+        if plain.form or plain.violations or self.oracle(call.natural(plain.outputs)).failures:
+            return []
+        return [_AS_A_SERVER[self.case.replay or "stream"]]
 
     def _leak(self, outputs: Outputs) -> list[tuple[str, str]]:
         """Call it again with zeros in the spare rows. If that changes anything, it reads them."""

@@ -9,7 +9,9 @@ from ..inputs.problem import Problem
 from ..oracle.checks import as_bits
 from ..oracle.locate import locate
 from ..results.failures import Code, Failure
-from ..spec.case import MAX_ELEMENTS, Case
+from ..spec.case import Case
+from ..spec.conflicts import MAX_ELEMENTS
+from ..spec.features import SCALED_ACROSS_SEQUENCES
 from .contract import call_and_probe
 from .monitor import Monitor
 
@@ -41,12 +43,14 @@ def invariances(
         words = "with return_lse=False" + " and no gradients" * bool(case.backward)
         call = Call(impl, case, problem, return_lse=False)
         yield from compare(Code.LSE_VARIANCE, words, call, slice(None), slice(None))
-    if not (case.batch_invariant or impl.declared.batch_invariant) or case.nan:
+    if not (case.batch_invariant or impl.declared.batch_invariant):
+        return
+    if case.nan or case.kv_format in SCALED_ACROSS_SEQUENCES:
         return
     size = max(x.numel() for x in problem.tensors.values())
     most = max(2, min(_COPIES, _ELEMENTS // size))
     batches = [n for n in (1, *range(most, 1, -1)) if n != case.batch]
-    others = [replace(case, batch=n, far=None, misshape=None) for n in batches]
+    others = [replace(case, batch=n, far=None, misshape=None, shared_prefix=False) for n in batches]
     other = next((each for each in others if not impl.declines(each)), None)
     if other is None:
         raise NotImplementedError(f"no other batch size up to {most} ({impl.declines(others[0])})")

@@ -76,8 +76,8 @@ class IsolatedImplementation(Implementation):
             return super().declines(case)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._calling(), super().running():
+    def running(self, expects_a_kernel: bool = True) -> Iterator[None]:
+        with self._calling(), super().running(expects_a_kernel):
             yield
 
     def mentions(self, text: str) -> bool:

@@ -13,7 +13,7 @@ from ..spec.dtypes import DTYPES
 
 
 def _bytes_needed(case: Case) -> float:
-    rows, keys = case.batch * case.heads_q * case.seqlen_q, case.batch * case.heads_kv * case.seqlen_k
+    rows, keys = case.batch * case.heads_q * case.seqlen_q, case.batch * case.heads_kv * case.all_keys
     widths = case.head_dim + case.head_dim_v
     # For each element of the inputs and their copies, of one KV head in float64, and of the output.
     need = (
@@ -25,9 +25,13 @@ def _bytes_needed(case: Case) -> float:
         need += 80 * (rows * case.head_dim + keys * widths)
     if case.page_size:
         need += 12 * (case.batch + 3) * case.heads_kv * case.page_size * widths
+    if case.kv_format:
+        need += 16 * keys * case.head_dim
+    if case.replay or case.side_stream:
+        need *= 2
     if case.mask:
         need += 24 * math.prod(mask_form(case)[0])
-    return need + 40 * case.batch * case.seqlen_q * (case.topk or 0)
+    return need + 40 * case.batch * case.seqlen_q * ((case.topk or 0) + (case.extra_topk or 0))
 
 
 def too_big(case: Case, device: torch.device) -> Failure | None:

@@ -14,24 +14,22 @@ from ..oracle.fused.structures import ROW
 Pairs = dict[str, tuple[Tensor, Tensor]]  # an output and its reference, by the prefix of their metrics
 
 
-def exact_pairs(
-    outputs: Outputs, declared: Declaration, checker_for: Callable[[Declaration], Oracle]
-) -> Pairs:
+def exact_pairs(outputs: Outputs, declared: Declaration, checker_for: Callable[..., Oracle]) -> Pairs:
     """Pairs each output with a reference that no declaration moves, so that two revisions can be compared."""
     plain = replace(declared, numerics=frozenset())
-    checker = checker_for(plain)
+    checker = checker_for(plain, plain_q=True)
     right, pairs = checker.right, {"exact_": (outputs["out"], checker.right)}
-    if declared.numerics:
+    if declared.numerics or checker is not checker_for(plain):
         pairs["numerics_"] = checker_for(declared).right, right
     if not declared.normalized:
         # The error is scaled by what normalises each row of the reference.
-        normal = checker_for(replace(plain, normalized=True)).right
+        normal = checker_for(replace(plain, normalized=True), plain_q=True).right
         scale = normal.abs().amax(-1, keepdim=True) / right.abs().amax(-1, keepdim=True)
         scale.nan_to_num_(nan=1.0, posinf=1.0)
         pairs = {prefix: (normal + (x - right) * scale, normal) for prefix, (x, _) in pairs.items()}
     if (lse := checker_for(declared).without_nan_spread(outputs).get("lse")) is not None:
         fused = checker.fused
-        exact = fused.bounds.rows[:, ROW.index("lse")] if fused else checker.exact.reference.lse
+        exact = fused.bounds.rows[:, ROW.index("lse")] if fused else checker.exact.expected("lse").exact
         exact = exact.reshape(lse.shape)
         # Relative beyond 1, since fp32 holds a large LSE less finely. A row with no key has -inf.
         error = torch.where(lse == exact, 0.0, (lse - exact) / exact.abs().clamp(1, 1e300))

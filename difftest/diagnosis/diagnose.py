@@ -12,7 +12,7 @@ from ..inputs.problem import Problem
 from ..oracle.checks import Verdict
 from ..oracle.exact import ExactOracle
 from ..oracle.locate import place
-from ..results.failures import OUTPUT_NAMES
+from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES
 from . import (
     fp8,
     gradients,
@@ -83,7 +83,8 @@ def diagnose(
     context, reference = context or Context(), oracle.reference
     forward = verdict.failures.keys() - set(GRADIENTS)
     wrong = [name for name in GRADIENTS if name in verdict.failures]
-    name = wrong[0] if not forward else "lse" if "lse" in outputs and forward == {"lse"} else "out"
+    of_rows = [name for name in OF_EACH_ROW if name in forward]
+    name = wrong[0] if not forward else of_rows[0] if forward == set(of_rows) else "out"
     of = "output" if name == "out" else name
     if forward and max(x.numel() for x in (outputs["out"], *problem.tensors.values())) <= _ON_THE_CPU:
         problem = problem.cpu()
@@ -100,7 +101,7 @@ def diagnose(
     where = place(evidence.wrong, declared.tile_m) if evidence.wrong.any() else ""
     where = f"where: {OUTPUT_NAMES[name]}, {where or 'throughout'}"
     picture = error_map(evidence.ratios.view(1, -1, 1, 1) if name == "dsinks" else evidence.ratios, of)
-    if not explain:
+    if not explain or name == "max_logits":
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
         others = map(evidence_of, wrong[1:])

@@ -145,7 +145,7 @@ def rows_of(
 ) -> Rows:
     at, group = modifiers_of(problem, batch, head, positions), problem.q.shape[1] // problem.k.shape[1]
     k, v = (x[batch, head // group].double() for x in (problem.k, problem.v))
-    inputs = (problem.q[batch, head, positions], k, v, problem.scale, problem.softcap, at.sink)
+    inputs = (problem.multiplied_q[batch, head, positions], k, v, problem.scale, problem.softcap, at.sink)
     return Rows(problem, batch, positions, at, head, numerics, normalized, *inputs, **_effects(at))
 
 

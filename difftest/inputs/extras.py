@@ -1,4 +1,4 @@
-"""The inputs besides q, k and v: sinks, masks, top-k indices and quantisation scales.
+"""The inputs besides q, k and v: sinks, masks and quantisation scales.
 
 Like the patterns, they use only exact operations, and stored case ids depend on their values.
 """
@@ -12,13 +12,13 @@ from ..spec.case import Case
 from ..spec.features import MASK_LAYOUTS
 from .raw import RawInputs, operand_dtype
 
-# Each is above every length, so stepping by one of them meets no key twice.
-_PRIMES = (16777259, 28657019, 39916801, 47326693, 53471161, 67867979, 79999987, 98764321)
-
 
 def sink_logits(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
     """float32, with values that survive a kernel's conversion to the input dtype."""
-    return t.sinks.to(operand_dtype(t.case, "out")).float()
+    sinks = t.sinks.to(operand_dtype(t.case, "out")).float()
+    if t.case.inf_sinks:
+        sinks[(1 - t.case.seed) % 3 :: 3], sinks[(2 - t.case.seed) % 3 :: 3] = math.inf, -math.inf
+    return sinks
 
 
 def mask_form(case: Case) -> tuple[tuple[int, ...], torch.dtype]:
@@ -57,27 +57,6 @@ def mask_values(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
         return ~hidden.expand(shape)
     fill = torch.finfo(dtype).min if kind == "lowest" else -math.inf
     return bias.clamp(min=torch.finfo(exact_in).min).to(exact_in).to(dtype).masked_fill(hidden, fill)
-
-
-def topk_indices(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
-    """(B, Sq, topk). No row lists a key twice, nor one that its window holds or its causal mask hides.
-
-    One slot in 8 is -1. Every fourth row also ends in -1s, and every 16th has nothing else.
-    """
-    case, device = t.case, t.keys.device
-    count, lengths = shape[2], [keys for _, keys in case.sequences]
-    keys, slot = torch.tensor(lengths, device=device).view(-1, 1, 1), torch.arange(count, device=device)
-    start, step, used = t.integers("topk", (1, len(lengths), len(t.rows), 3), 2**30)[0].split(1, -1)
-    indices = (start + slot * torch.tensor(_PRIMES, device=device)[step % 8]) % keys.clamp(min=1)
-    row = t.rows[:, None]
-    unused = (slot >= keys) | (t.integers("unused", (1, *indices.shape), 8)[0] == 0)
-    unused |= (row % 4 == 1) & (slot > used % count) | (row % 16 == 6)
-    ahead = indices - (row if case.top_left else row + keys - len(t.rows))
-    if case.causal:
-        unused |= ahead > 0
-    if case.window:
-        unused |= (ahead >= -case.window[0]) & (ahead <= case.window[1])
-    return indices.masked_fill(unused, -1).int()
 
 
 def quantized(t: RawInputs, name: str, x: Tensor, heads_kv: int) -> tuple[Tensor, Tensor]:

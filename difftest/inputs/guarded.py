@@ -13,18 +13,23 @@ from ..spec.layouts import Placement
 # over, in fp32. As an int32, it is far beyond any index.
 _GUARD_BITS = {1: 0x7F7F, 2: 0x7FEB, 4: 0x7FEB}
 _TRUE_BITS = 0x0101
+ALL_ONES = -1  # a NaN in every float dtype, for a buffer that holds several
 _WIDEST_ROW = 2048
 # A buffer that is mostly padding, and larger than this, is checked without a second copy.
 _COPIED_WORDS = 2**28
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Guarded:
     rows = 256  # of each guard band. A script that runs under a memory checker sets it to 0.
 
-    def __init__(self, name: str, values: Tensor, placement: Placement) -> None:
+    def __init__(
+        self, name: str, values: Tensor, placement: Placement, guard_bits: int | None = None
+    ) -> None:
         self.name, self._dtype = name, values.dtype
-        self._guard = _TRUE_BITS if values.dtype == torch.bool else _GUARD_BITS[values.element_size()]
+        self._guard = guard_bits or (
+            _TRUE_BITS if values.dtype == torch.bool else _GUARD_BITS[values.itemsize]
+        )
         # Two tiles of rows on each side, in a multiple of 256 elements, which keeps the alignment.
         guard = self.rows * min(values.shape[-1], _WIDEST_ROW)
         extent = 1 + sum((n - 1) * step for n, step in zip(values.shape, placement.strides, strict=True))
@@ -33,12 +38,19 @@ class Guarded:
         self._geometry = (values.shape, placement.strides, guard + placement.offset)
         self.tensor = self._bits.view(self._dtype).as_strided(*self._geometry)
         self._distinct = tuple(slice(1 if step == 0 else None) for step in placement.strides)
-        self.tensor[self._distinct] = values[self._distinct]
+        self._elements(self._bits).copy_(values.detach().view(_INTEGERS[values.itemsize])[self._distinct])
         self._sparse = words > max(_COPIED_WORDS, 8 * values.numel())
         self._before = (self._elements(self._bits) if self._sparse else self._bits).clone()
 
     def _elements(self, bits: Tensor) -> Tensor:
         return bits.view(_INTEGERS[self._dtype.itemsize]).as_strided(*self._geometry)[self._distinct]
+
+    def hold(self, other: "Guarded") -> None:
+        """Takes the contents of a buffer of the same form, until `restore`."""
+        self._bits.copy_(other._bits)
+
+    def restore(self) -> None:
+        (self._elements(self._bits) if self._sparse else self._bits).copy_(self._before)
 
     def suspect(self) -> Tensor:
         """Returns flags, without waiting for the device. If none is set, `damage` would return None."""

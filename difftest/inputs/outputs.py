@@ -1,16 +1,16 @@
 """The map from a kernel's results back to dense tensors."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .conventions import NO_KEY
 from .problem import Form, Problem
 from .storage import KernelAxes, Storage, Varlen
 
-# By name: "out", then "lse" if there is one, then "dq", "dk", "dv" and "dsinks" as the case asks.
+# By name: "out", then any "lse" and "max_logits", then "dq", "dk", "dv" and "dsinks" as the case asks.
 Outputs = dict[str, Tensor]
 
 
@@ -39,11 +39,11 @@ class OutputStorage:
     def form(self, name: str) -> Form:
         """The shape and dtype that a view must have. Varlen rows are one batch entry."""
         problem, rows = self.problem, self.problem.q.shape[:3]
-        forward = {"out": (*rows, problem.v.shape[3]), "lse": rows}
+        forward = {"out": (*rows, problem.v.shape[3]), "lse": rows, "max_logits": rows}
         shape = forward[name] if name in forward else getattr(problem, name.removeprefix("d")).shape
         if varlen := self._varlen(name):
             shape = (1, shape[1], sum(varlen.lengths), *shape[3:])
-        return tuple(shape), torch.float32 if name in ("lse", "dsinks") else problem.q.dtype
+        return tuple(shape), torch.float32 if name in ("lse", "max_logits", "dsinks") else problem.q.dtype
 
     def store(self, name: str, dense: Tensor) -> Tensor:
         """A dense tensor with the shape that the kernel's result has."""
@@ -52,8 +52,10 @@ class OutputStorage:
 
     def dense(self, views: Outputs) -> Outputs:
         """With the problem's shapes. The rows that varlen leaves out are filled in as rows with no key."""
-        no_key = -math.inf if self.problem.sinks is None else self.problem.sinks[:, None]
+        no_key: dict[str, Tensor | float] = {"max_logits": NO_KEY}
+        if self._varlen("lse"):
+            no_key["lse"] = self.problem.lse_of_no_key[:, None]
         return {
-            name: varlen.load(x, no_key if name == "lse" else 0) if (varlen := self._varlen(name)) else x
+            name: varlen.load(x, no_key.get(name, 0)) if (varlen := self._varlen(name)) else x
             for name, x in views.items()
         }

@@ -1,10 +1,11 @@
-"""What an attention call means, apart from how its tensors are stored, and the problem of each case."""
+"""What an attention call means, apart from how its tensors are stored."""
 
 # ruff: noqa: RUF009 (`_tensor` and `_scale` return a `dataclasses.field`)
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,12 @@ from ..errors import shown
 from ..spec import values
 from ..spec.case import MAX_WINDOW, Case
 from ..spec.dtypes import DTYPES
-from ..spec.patterns import PATTERNS
-from . import captured, extras, noise
-from .raw import Normal, RawInputs, operand_dtype
+from . import extras, topk
+from .conventions import NO_KEY
+from .formats import KVFormat
+from .raw import RawInputs
 
 Form = tuple[tuple[int, ...], torch.dtype]
-# Correct fp16 kernels may overflow from 2^15 on.
-_FP16_LARGEST = 2.0**15 - 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def _slopes(raw: RawInputs, shape: tuple[int, ...]) -> Tensor:
 class Problem:
     """What one attention call means: q is (B, Hq, Sq, D), k (B, Hkv, Sk, D), v (B, Hkv, Sk, Dv).
 
-    However a kernel gets them, the tensors here are dense and finite, and q has the dtype of the output.
+    However a kernel gets them, q, k and v are dense and finite here, and q has the dtype of the output.
+    The keys of a second pool come first in k and v, and `sequences` counts them.
     """
 
     q: Tensor
@@ -73,6 +74,7 @@ class Problem:
     window: tuple[int, int] | None = None
     top_left: bool = False
     sinks: Tensor | None = _tensor("heads_q", used=lambda case: case.sinks, values=extras.sink_logits)
+    infinite_sinks: bool = False  # whether any is +inf or -inf
     softcap: float | None = None
     alibi_slopes: Tensor | None = _tensor("heads_q", "batch heads_q", used=lambda c: c.alibi, values=_slopes)
     sequences: list[tuple[int, int]] | None = None  # the queries and keys that each batch entry really has
@@ -83,8 +85,30 @@ class Problem:
         custom_form=extras.mask_form,
     )
     indices: Tensor | None = _tensor(
-        "batch seqlen_q topk", used=lambda case: case.topk, values=extras.topk_indices, dtype=torch.int32
+        "batch seqlen_q topk", used=lambda case: case.topk, values=topk.indices, dtype=torch.int32
     )
+    topk_length: Tensor | None = _tensor(
+        "batch seqlen_q", used=lambda case: case.topk_length, values=topk.lengths, dtype=torch.int32
+    )
+    # Each pool's indices count from its own first key.
+    extra_keys: int = 0
+    extra_indices: Tensor | None = _tensor(
+        "batch seqlen_q extra_topk",
+        used=lambda case: case.extra_topk,
+        values=partial(topk.indices, pool="extra_"),
+        dtype=torch.int32,
+    )
+    extra_topk_length: Tensor | None = _tensor(
+        "batch seqlen_q",
+        used=lambda case: case.extra_topk and case.topk_length,
+        values=partial(topk.lengths, pool="extra_"),
+        dtype=torch.int32,
+    )
+    # A kernel gets k_source and v_source, packed in this format. k and v are exactly what that unpacks to.
+    kv_format: KVFormat | None = None
+    k_source: Tensor | None = None
+    v_source: Tensor | None = None
+    quantized_q: Tensor | None = None  # in float32: what a kernel that quantises q itself multiplies
     # A kernel gets each operand that `quantized` names in that dtype, and divided by its scale.
     quantized: dict[str, torch.dtype] | None = None
     q_scale: Tensor | None = _scale("q")
@@ -92,6 +116,9 @@ class Problem:
     v_scale: Tensor | None = _scale("v")
     dout: Tensor | None = None
     nan: tuple[str, tuple[int, ...]] | None = None  # the tensor, and the element, where a kernel gets a NaN
+    # As the kernel declares them
+    lse_sink: bool = True
+    empty_lse: float = NO_KEY
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -101,6 +128,27 @@ class Problem:
     def left_reach(self) -> int | None:
         """How far to the left of the bottom-right diagonal a query can see, if a window limits that."""
         return self.window[0] if self.window and not self.top_left and self.indices is None else None
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """`sequences`, also where all have the full lengths."""
+        return self.sequences or [(self.q.shape[2], self.k.shape[2])] * len(self.q)
+
+    @property
+    def multiplied_q(self) -> Tensor:
+        return self.q if self.quantized_q is None else self.quantized_q
+
+    @property
+    def lse_of_no_key(self) -> Tensor:
+        """(Hq,): the LSE that the kernel should return for a row with no key."""
+        if self.sinks is None or not self.lse_sink:
+            return torch.full(self.q.shape[1:2], self.empty_lse, device=self.q.device)
+        return self.sinks.detach().masked_fill(self.sinks == -math.inf, self.empty_lse)
+
+    def uses_only(self, known: Collection[str]) -> bool:
+        """Whether every other field is at its default. A shortcut asks, so that no new field escapes it."""
+        others = ((getattr(self, x.name), x.default) for x in fields(self) if x.name not in known)
+        return all(not isinstance(x, Tensor) and x == default for x, default in others)
 
     def dtype_of(self, operand: str) -> torch.dtype:
         """The dtype in which a kernel gets q, k, v or dout."""
@@ -138,55 +186,3 @@ OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "window": _read_window,
     "softcap": lambda key, value: None if value is False else values.real(key, value) or None,
 }
-
-
-def _assemble(case: Case, tensors: dict[str, Any]) -> Problem:
-    nan = None
-    if case.nan:
-        batch, heads, length, dim = tensors[case.nan].shape
-        nan = case.nan, (batch - 1, heads - 1, (length * 2 // 3 + case.seed) % length, dim // 3)
-    options: dict[str, Any] = {name: getattr(case, name) for name in OPTIONS} | {"scale": case.softmax_scale}
-    return Problem(
-        **tensors | options,
-        sequences=case.sequences if case.lengths else None,
-        quantized={name: operand_dtype(case, name) for name in DTYPES[case.dtype].quantized} or None,
-        nan=nan,
-    )
-
-
-def generate(case: Case, device: torch.device, normal: Normal = noise.normal) -> Problem:
-    """Returns the case's problem. `normal` may be a faster function with the same bits."""
-    raw, dtype = RawInputs(case, device, normal), operand_dtype(case, "out")
-    if case.capture:
-        captured.fill(raw, case.capture)
-    PATTERNS[case.pattern](raw)
-
-    tensors = {}
-    for name in "qk" if case.k_is_v else "qkv":
-        x = getattr(raw, name)
-        if dtype == torch.float16:
-            x = x.clamp(-_FP16_LARGEST, _FP16_LARGEST)
-        if name in DTYPES[case.dtype].quantized:
-            x, scale = extras.quantized(raw, name, x, min(case.heads_kv, x.shape[1]))
-            tensors[f"{name}_scale"] = scale.expand(-1, case.heads_kv)
-        tensors[name] = x.to(dtype).expand(-1, case.heads_q if name == "q" else case.heads_kv, -1, -1)
-    if case.k_is_v:
-        tensors |= {"v" + name[1:]: x for name, x in tensors.items() if name[0] == "k"}
-    for name, declared in TENSOR_FIELDS.items():
-        if declared.values and declared.used(case):
-            tensors[name] = declared.values(raw, declared.form(case)[0])
-    if case.backward:
-        tensors["dout"] = raw.normal("dout", (*raw.q.shape[:3], case.head_dim_v)).to(dtype)
-    return _assemble(case, tensors)
-
-
-def outline(case: Case, device: str) -> Problem:
-    """Returns a problem with the case's shapes and dtypes, and no memory behind them."""
-    rows, keys = (case.batch, case.heads_q, case.seqlen_q), (case.batch, case.heads_kv, case.seqlen_k)
-    shapes = {"q": (*rows, case.head_dim), "k": (*keys, case.head_dim), "v": (*keys, case.head_dim_v)}
-    if case.backward:
-        shapes["dout"] = (*rows, case.head_dim_v)
-    forms: dict[str, Form] = {name: (shape, operand_dtype(case, "out")) for name, shape in shapes.items()}
-    forms |= {name: declared.form(case) for name, declared in TENSOR_FIELDS.items() if declared.used(case)}
-    ones = {name: torch.ones((), dtype=dtype, device=device).expand(n) for name, (n, dtype) in forms.items()}
-    return _assemble(case, ones)

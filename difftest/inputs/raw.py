@@ -27,12 +27,12 @@ class RawInputs:
         self.case, self._device, self._normal = case, device, normal
         heads_kv = 1 if case.layout == "stride0" else case.heads_kv
         self.q = self.normal("q", (case.batch, case.heads_q, case.seqlen_q, case.head_dim))
-        self.k = self.normal("k", (case.batch, heads_kv, case.seqlen_k, case.head_dim))
-        self.v = self.normal("v", (case.batch, heads_kv, case.seqlen_k, case.head_dim_v))
+        self.k = self.normal("k", (case.batch, heads_kv, case.all_keys, case.head_dim))
+        self.v = self.normal("v", (case.batch, heads_kv, case.all_keys, case.head_dim_v))
         # Near the LSE of a few hundred plain keys, so that a sink takes a real share of the weight.
         self.sinks = self.normal("sinks", (1, case.heads_q, 1, 1)).flatten() * 2 + 4
         self.rows = torch.arange(case.seqlen_q, device=device)
-        self.keys = torch.arange(case.seqlen_k, device=device)
+        self.keys = torch.arange(case.all_keys, device=device)
 
     def normal(self, name: str, shape: Sequence[int]) -> Tensor:
         return self._normal(self.case.seed, name, shape, self._device)

@@ -32,6 +32,14 @@ class Storage:
         """The integer tensors that a kernel needs to find the rows."""
         return {}
 
+    def physical(self, indices: Tensor, rows: int) -> Tensor:
+        """Where the keys (B, ...) lie among all the stored rows. `rows` is the dense tensor's."""
+        return indices + torch.arange(len(indices), device=indices.device)[:, None, None] * rows
+
+    def slots(self, batch: int, rows: int) -> int:
+        """How many rows are stored."""
+        return batch * rows
+
 
 @dataclass
 class Quantized(Storage):
@@ -67,6 +75,12 @@ class Varlen(Storage):
 
     def keywords(self) -> dict[str, Tensor | list[int]]:
         return {self.keyword: [0, *itertools.accumulate(self.lengths)]}
+
+    def physical(self, indices: Tensor, rows: int) -> Tensor:
+        return indices + indices.new_tensor([0, *itertools.accumulate(self.lengths[:-1])])[:, None, None]
+
+    def slots(self, batch: int, rows: int) -> int:
+        return sum(self.lengths)
 
 
 @dataclass
@@ -114,6 +128,13 @@ class PagedCache(PaddedCache):
 
     def keywords(self) -> dict[str, Tensor | list[int]]:
         return super().keywords() | {"page_table": self.table}
+
+    def physical(self, indices: Tensor, rows: int) -> Tensor:
+        pages = self.table.gather(1, indices.flatten(1) // self.page_size).view(indices.shape)
+        return pages * self.page_size + indices % self.page_size
+
+    def slots(self, batch: int, rows: int) -> int:
+        return (self.table.numel() + _UNUSED_PAGES) * self.page_size
 
 
 @dataclass

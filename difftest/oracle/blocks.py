@@ -34,7 +34,7 @@ def blocks(problem: Problem, numerics: frozenset[str]) -> Iterator[Block]:
     heads_q, seqlen_q, head_dim = problem.q.shape[1:]
     heads_kv, seqlen_k, head_dim_v = problem.v.shape[1:]
     device, precision = problem.q.device, precision_of(problem)
-    q, k, v = (by_kv_head(problem, x) for x in (problem.q, problem.k, problem.v))
+    q, k, v = (by_kv_head(problem, x) for x in (problem.multiplied_q, problem.k, problem.v))
     heads, rows = q.shape[:2]
     owners, row = torch.arange(heads, device=device)[:, None], torch.arange(rows, device=device)
     entries, first_heads = owners // heads_kv, owners % heads_kv * (heads_q // heads_kv)

@@ -65,7 +65,8 @@ def record(verdict: Verdict, name: str, ratios: Tensor, got: Tensor, exact: Tens
     verdict.ratios[check] = worst = float(ratios.max())
     if worst > 1:
         index = tuple((ratios == worst).nonzero()[0].tolist())
-        noun = {"out": "output elements", "lse": "LSE values"}.get(name, f"elements of {OUTPUT_NAMES[name]}")
+        nouns = {"out": "output elements", "lse": "LSE values", "max_logits": "max logits"}
+        noun = nouns.get(name, f"elements of {OUTPUT_NAMES[name]}")
         data = {"elements": noun, "count": count(ratios > 1), "index": list(index), "got": float(got[index])}
         values = {"expected": float(exact[index]), "times": worst if math.isfinite(worst) else None}
         verdict.failures[check] = Failure(Code.BEYOND_BOUND, name, data | values)

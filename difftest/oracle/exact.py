@@ -1,12 +1,14 @@
 """The pass rule: an output passes when rounding alone explains its distance from the reference."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..inputs.conventions import NO_KEY
 from ..inputs.problem import Problem
-from ..results.failures import OUTPUT_NAMES, Code, Failure
+from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES, Code, Failure
 from .checks import Verdict, bias_bound, excess_error, form_fault, record
 from .gradients import Expected, compute_gradients
 from .locate import count, locate
@@ -26,17 +28,28 @@ class ExactOracle:
     def gradients(self) -> dict[str, Expected]:
         return compute_gradients(self._problem, self.reference, self._numerics)
 
+    @cached_property
+    def _returned_lse(self) -> Expected:
+        problem, ref = self._problem, self.reference
+        if problem.sinks is not None and not problem.lse_sink:
+            ref = compute_reference(replace(problem, sinks=None, v=problem.v[..., :1]), self._numerics)
+        return Expected(
+            ref.lse.masked_fill(ref.lse == NO_KEY, problem.empty_lse)[..., 0], ref.lse_bound[..., 0]
+        )
+
     def expected(self, name: str) -> Expected:
-        """The right values and the bound for "out", "lse" or a gradient, in its shape."""
+        """The right values and the bound for "out", "lse", "max_logits" or a gradient, in its shape."""
         ref = self.reference
         if name == "lse":
-            return Expected(ref.lse[..., 0], ref.lse_bound[..., 0])
+            return self._returned_lse
+        if name == "max_logits":
+            return Expected(ref.row_max[..., 0], ref.row_max_bound[..., 0])
         return Expected(ref.out, ref.bound) if name == "out" else self.gradients[name]
 
     def ratios(self, name: str, x: Tensor, excess: Tensor | None = None) -> Tensor:
         """Each element's error/bound. It is NaN or infinite where `x` is."""
         exact, bound = self.expected(name)
-        if name == "lse":
+        if name in OF_EACH_ROW:
             return torch.where(x == exact, 0.0, (x - exact).abs() / bound)
         excess = excess_error(x, exact) if excess is None else excess
         free = excess == 0
@@ -48,8 +61,8 @@ class ExactOracle:
         verdict, ref, clean = Verdict(), self.reference, self.without_nan_spread(outputs)
         out = clean["out"]
         fault = form_fault("out", out, ref.out.shape, self._problem.q.dtype, ref.out)
-        if "lse" in clean:
-            fault = fault or form_fault("lse", clean["lse"], ref.out.shape[:3], torch.float32, ref.out)
+        for name in filter(clean.__contains__, OF_EACH_ROW):
+            fault = fault or form_fault(name, clean[name], ref.out.shape[:3], torch.float32, ref.out)
         if fault:
             return Verdict({"form": fault}, malformed=True)
         if not (finite := out.isfinite()).all():
@@ -63,8 +76,8 @@ class ExactOracle:
             self._check_bias(verdict, out, excess)
         if fault:
             verdict.failures["form"] = fault
-        for name in sorted(clean, key=lambda name: name != "lse"):
-            if name == "lse" or (name != "out" and self._problem.dout is not None):
+        for name in sorted(clean, key=lambda name: name not in OF_EACH_ROW):
+            if name in OF_EACH_ROW or (name != "out" and self._problem.dout is not None):
                 record(verdict, name, self.ratios(name, clean[name]), clean[name], self.expected(name).exact)
         if lost := self.lost_nan(outputs["out"]):
             verdict.failures["form"] = lost
@@ -93,8 +106,8 @@ class ExactOracle:
             return outputs
         reference, allowed = self.reference, self._nan.allowed
         clean = {"out": torch.where(allowed, reference.out.to(outputs["out"].dtype), outputs["out"])}
-        if "lse" in outputs:
-            clean["lse"] = torch.where(allowed.any(-1), reference.lse[..., 0].float(), outputs["lse"])
+        for name in filter(outputs.__contains__, OF_EACH_ROW):
+            clean[name] = torch.where(allowed.any(-1), self.expected(name).exact.float(), outputs[name])
         return clean
 
     def lost_nan(self, out: Tensor) -> Failure | None:
@@ -107,7 +120,7 @@ class ExactOracle:
 
     def blind_spots(self, names: list[str]) -> list[str]:
         """The deliberately wrong outputs that would pass too. "zeros" means that the case proves nothing."""
-        gradients = {name: self.gradients[name] for name in names if name not in ("out", "lse")}
+        gradients = {name: self.gradients[name] for name in names if name not in ("out", *OF_EACH_ROW)}
         nonzero = {name: pair for name, pair in gradients.items() if (pair.exact.abs() > 2.0**-100).any()}
         blind = [name for name, (exact, bound) in nonzero.items() if (exact.abs() <= bound).all()]
         spots = [*self._forward_blind_spots, *(f"zeros in {OUTPUT_NAMES[name]}" for name in blind)]

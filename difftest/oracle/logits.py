@@ -85,7 +85,7 @@ class Modifiers:
     @cached_property
     def listed(self) -> Tensor:
         """How often the top-k indices of each row list each key."""
-        indices = self.given["indices"][self.batch, self.rows].long()
+        indices = listed_keys(self.given, self.batch, self.rows)
         column = torch.searchsorted(self.keys, indices)
         found = pad(self.keys, (0, 1), value=-2)[column] == indices
         counts = indices.new_zeros(*indices.shape[:-1], len(self.keys) + 1, dtype=torch.int16)
@@ -111,6 +111,19 @@ class Modifiers:
         """The capped logits `s` with the biases added, and -inf where a key is hidden."""
         s = sum((bias.to(s.dtype) for bias in self.biases.values()), s)
         return s if self.hidden is None else s.masked_fill(self.hidden, -math.inf)
+
+
+def listed_keys(given: Mapping[str, Any], batch: Index, rows: Tensor) -> Tensor:
+    """(..., slots): the keys that these rows list in both pools, with -1 in each slot that does not count."""
+    parts = []
+    for pool, first in (("extra_", 0), ("", given.get("extra_keys", 0))):
+        if (indices := given.get(f"{pool}indices")) is not None:
+            indices = indices[batch, rows].long()
+            used = indices >= 0
+            if (length := given.get(f"{pool}topk_length")) is not None:
+                used &= torch.arange(indices.shape[-1], device=rows.device) < length[batch, rows][..., None]
+            parts.append((indices + first).where(used, -1))
+    return torch.cat(parts, -1)
 
 
 def modifiers_of(

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..inputs.problem import Problem
 from ..spec.case import TILE
 from .blocks import BINS, blocks, by_kv_head
+from .gathered import gathered, worth_gathering
 from .logits import LOG2E, Logits, precision_of
 from .numerics import Precision
 
@@ -24,6 +25,7 @@ class Reference:
     lse: Tensor
     lse_bound: Tensor
     row_max: Tensor
+    row_max_bound: Tensor
     empty: Tensor  # rows that see no key
     truncated: Tensor  # deliberately wrong: the output without the last tile of keys
 
@@ -31,6 +33,10 @@ class Reference:
 def compute_reference(
     problem: Problem, numerics: frozenset[str] = frozenset(), normalized: bool = True, tile_n: int = TILE
 ) -> Reference:
+    if worth_gathering(problem):
+        return _joined(
+            problem, [compute_reference(x, numerics, normalized, tile_n) for x in gathered(problem)]
+        )
     precision, cut = precision_of(problem), (problem.k.shape[2] - 1) // tile_n * tile_n
     whole: dict[str, Tensor] = {}
     for block in blocks(problem, numerics):
@@ -41,6 +47,15 @@ def compute_reference(
                 whole[field.name] = part.new_empty(*problem.q.shape[:3], part.shape[-1])
             by_kv_head(problem, whole[field.name])[block.heads, block.rows] = part
     return Reference(**whole)
+
+
+def _joined(problem: Problem, parts: list[Reference]) -> Reference:
+    """The reference of a problem, from those of its gathered queries."""
+    whole = {
+        field.name: torch.cat([getattr(x, field.name)[:, :, 0] for x in parts]) for field in fields(Reference)
+    }
+    by_entry = {name: x.unflatten(0, (len(problem.q), -1)).transpose(1, 2) for name, x in whole.items()}
+    return Reference(**{name: x.contiguous() for name, x in by_entry.items()})
 
 
 def tie_masses(s: Tensor, p: Tensor) -> Tensor:
@@ -68,7 +83,11 @@ def reference_block(
         lse = torch.logaddexp(lse, sink)
         total = lse if normalized else total
     p = (s.values - total.masked_fill(empty, 0)).exp_()
-    p_sink = torch.zeros_like(lse) if sink is None else (sink - lse).exp().nan_to_num()
+    p_sink = (
+        torch.zeros_like(lse)
+        if sink is None
+        else (sink - lse).exp().nan_to_num().masked_fill(sink == math.inf, 1)
+    )
     e_sink = 0 if sink is None else 2.0**-21 * p_sink * sink.abs().nan_to_num(posinf=0.0)
 
     o, L1 = p @ v, p @ v_abs
@@ -87,16 +106,20 @@ def reference_block(
     # The last term lets a kernel flush fp32 subnormals.
     F = (e_a + 2.0**-21 * M) * L1 + t @ v_abs + 2.0**-126
     lse_bound = c + precision.exp + e_s + e_a + t_sum + 2.0**-22 * lse.abs().nan_to_num(posinf=0.0)
+    peak_bound = e_s + 2.0**-21 * peak.abs().nan_to_num(posinf=0.0) + 2.0**-126
     cut_off: Tensor | float = 0.0
     if s.noise is not None:
         cut_off = (s.visible / 4 + 8) * precision.narrow * (o.abs() + torch.minimum(L1, 4 * L2))
         F += cut_off
         lse_bound += s.noise
+        peak_bound += s.noise
     if s.flips is not None:
         moved = p * s.flips.clamp(max=20).expm1()
         share = moved.sum(-1, keepdim=True)
         F += moved @ v_abs + share * (o.abs() if normalized else L1)
-        lse_bound += (s.flips * s.values.isfinite()).amax(-1, keepdim=True).minimum(share)
+        most = (s.flips * s.values.isfinite()).amax(-1, keepdim=True)
+        lse_bound += most.minimum(share)
+        peak_bound += most
     rounding = u * torch.minimum(L1, 4 * L2)
     truncated = p[..., :cut] @ v[..., :cut, :]
 
@@ -105,7 +128,7 @@ def reference_block(
         bound = row_sum * (rounding + (2 * e_s).clamp(max=20).expm1() * L1 + F)
         averaged = torch.zeros_like(empty)
         return Reference(
-            row_sum * o, bound, bound, averaged, lse, lse_bound, peak, empty, row_sum * truncated
+            row_sum * o, bound, bound, averaged, lse, lse_bound, peak, peak_bound, empty, row_sum * truncated
         )
 
     spread = torch.minimum((p @ v_squared - o.square()).clamp_(min=0).sqrt(), L1 + o.abs())
@@ -119,6 +142,7 @@ def reference_block(
         lse=lse,
         lse_bound=lse_bound,
         row_max=peak,
+        row_max_bound=peak_bound,
         empty=empty,
         truncated=(truncated / (p[..., :cut].sum(-1, keepdim=True) + p_sink)).nan_to_num_(),
     )

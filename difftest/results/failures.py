@@ -8,11 +8,13 @@ from typing import Any
 OUTPUT_NAMES = {
     "out": "the output",
     "lse": "the LSE",
+    "max_logits": "max_logits",
     "dq": "dQ",
     "dk": "dK",
     "dv": "dV",
     "dsinks": "the sinks' gradient",
 }
+OF_EACH_ROW = ("lse", "max_logits")  # the float32 outputs with one value for each query and head
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?|\b(b?float|bf|fp)\d+(_e\dm\d\w*)?|half", re.I)
 
 
@@ -21,6 +23,7 @@ class Code(StrEnum):
 
     # The form of an output
     WRONG_RETURN = auto()
+    NO_MAX_LOGITS = auto()
     NOT_A_TENSOR = auto()
     WRONG_SHAPE = auto()
     WRONG_DTYPE = auto()
@@ -56,6 +59,7 @@ class Code(StrEnum):
 
 _SENTENCES = {
     Code.WRONG_RETURN: "it returned a {type} of {count} values, and should return `out` or `(out, lse)`",
+    Code.NO_MAX_LOGITS: "it declares max_logits=True, so it should return `(out, lse, max_logits)`",
     Code.NOT_A_TENSOR: "{name} is {got}, not a tensor",
     Code.WRONG_SHAPE: "{name} has shape {got}, and should have {expected}",
     Code.WRONG_DTYPE: "{name} has dtype {got}, and should have {expected}",

@@ -15,7 +15,7 @@ from ..spec.files import at, check_keys, listed, read_toml
 from ..spec.predicate import parse_predicate
 from .records import FAILING, Result
 
-CHECKS = ("form", "element", "bias", "lse", "contract", "dq", "dk", "dv", "dsinks")
+CHECKS = ("form", "element", "bias", "lse", "max_logits", "contract", "dq", "dk", "dv", "dsinks")
 _TEXT_KEYS = ("impl", "when", "reason", "versions", "device", "match", "link", "control")
 _SM = re.compile(r"sm_?([1-9][0-9]?)([0-9])[af]?")
 

@@ -11,8 +11,9 @@ from ..adapter.call import Call
 from ..adapter.function import Implementation
 from ..check.refusal import with_bad_shape
 from ..check.saved_tensors import describe_call, save_tensors
+from ..check.server_call import make_call
+from ..inputs.generate import outline
 from ..inputs.guarded import Guarded
-from ..inputs.problem import generate, outline
 from ..oracle.exact import ExactOracle
 from ..spec.case import Case
 
@@ -22,7 +23,11 @@ def recipe(impl: Implementation, case: Case, device: str, folder: str | None) ->
     declared = impl.declared
     calls: list[dict[str, Any]] = []
     for each, repeats in _calls(impl, case):
-        problem = generate(each, torch.device(device)) if folder else outline(each, "meta")
+        problem = (
+            impl.problem(each, torch.device(device))
+            if folder
+            else outline(each, "meta", declared.conventions(each))
+        )
         call, file = Call(impl, each, problem), folder and f"{folder}/{len(calls)}.safetensors"
         if file:
             oracle = ExactOracle(problem, declared.numerics, declared.normalized, declared.tile_n)
@@ -43,7 +48,7 @@ def call_bare(function: Callable[..., Any], case_id: str, device: str, delay_see
     rows, Guarded.rows = Guarded.rows, 0
     try:
         for each, repeats in _calls(impl, case):
-            call = Call(impl, each, problem := generate(each, place))
+            call = make_call(impl, each, problem := impl.problem(each, place))
             for _ in range(repeats):
                 call()
             if each.misshape:

@@ -25,7 +25,6 @@ from ..check.isolation import IsolatedImplementation, loaded_sources
 from ..check.monitor import Monitor
 from ..check.settings import NotRestored
 from ..errors import Unavailable, UsageError
-from ..inputs.problem import generate
 from ..results.records import ImplInfo
 from ..spec.case import Case
 from ..toolchain.modes import NATIVE, NEEDS_A_GPU
@@ -160,7 +159,8 @@ class Server:
         place, parsed = torch.device(device), Case.parse(case)
         try:
             if (case, name) not in self._stopwatches:
-                call = Call(self._impl(name, place, **source), parsed, generate(parsed, place))
+                impl = self._impl(name, place, **source)
+                call = Call(impl, parsed, impl.problem(parsed, place))
                 self._stopwatches[case, name] = Stopwatch(call, place, self._monitor)
             milliseconds = self._stopwatches[case, name].round()
         except BaseException as error:

@@ -8,34 +8,33 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from operator import is_not
 
 from ..errors import UsageError, shown
-from . import ids, values
+from . import conflicts, ids, values
 from .dtypes import DTYPES
-from .features import FAR_AXES, MASK_LAYOUTS, SPARES
+from .features import FAR_AXES, KV_FORMATS, MASK_LAYOUTS, SPARES
 from .field import Field, declare, flag, option, read_table
 from .layouts import LAYOUTS
 from .lengths import LENGTHS, draw
 from .patterns import PATTERNS, TILE
 
 AFTER = ("seed", "scale", "layout", "dtype", "causal", "mask")
-MAX_ELEMENTS = 2**33
-MAX_LOGITS = 2**42
 MAX_WINDOW = 2**30
 MAX_SEED = 2**32 - 1
 _MASKS = ("causal", "padding", "random", "blocks", "bias", "lowest", "captured")
 _GRADIENTS = ("q", "k", "v", "kv", "qk", "qv")
+_NOT_AS_A_SERVER = ("backward", "far", "misshape", "batch_invariant", "lse_invariant")
 _TILES = (128, 64, 256, 32, 16, 8)
 
 
-def is_8_bit(case: Case) -> bool:
-    """Whether K and V are 8-bit floats, which come with scales."""
-    return DTYPES[case.dtype].kv.startswith("float8")
+def _never(case: Case) -> bool:
+    """For a keyword that a kernel may take, and that no case needs."""
+    return False
 
 
 def _dtype_key(word: str) -> str:
@@ -59,7 +58,7 @@ class Case:
         regex="|".join([*DTYPES, "(bf|fp)[0-9]+"]),
         in_every_id=True,
         canonical=_dtype_key,
-        keywords=dict.fromkeys(("q_scale", "k_scale", "v_scale"), is_8_bit),
+        keywords=dict.fromkeys(("q_scale", "k_scale", "v_scale"), conflicts.is_8_bit),
         compiled=str,
         simpler=("bf16", "fp16"),
     )
@@ -137,6 +136,9 @@ class Case:
     )
     top_left: bool = flag("topleft", keywords="top_left")
     sinks: bool = flag("sinks", keywords="sinks", compiled=bool, covers="sinks")
+    inf_sinks: bool = flag(
+        "infsinks", only_with=("sinks", "sinks"), excludes=("backward",), covers="infinite sinks"
+    )
     softcap: float | None = option(
         "cap",
         valid=(lambda x: 1e-3 <= x <= 1e6, "is out of range. Use 1e-3 to 1e6."),
@@ -148,14 +150,23 @@ class Case:
     )
     alibi: bool = flag("alibi", keywords="alibi_slopes", compiled=bool, covers="ALiBi")
     k_is_v: bool = flag("kisv", covers="K is V")
+    v_in_k: bool = flag("vink", excludes=("backward", "nan", "misshape"), covers="V is K's first columns")
+    kv_format: str | None = option(
+        "kv_",
+        choices=KV_FORMATS,
+        excludes=("backward", "nan", "misshape"),
+        keywords=dict.fromkeys(("kv_format", "head_dim_v"), _never),
+        compiled=str,
+        covers="quantised cache",
+    )
     lengths: str | None = option("len_", choices=LENGTHS, covers="variable lengths", simpler=(None, "ragged"))
     packed: bool = flag(
         "packed",
-        excludes=("mask", "topk"),
+        excludes=("mask",),
         keywords={
             "cu_seqlens_q": lambda c: c.packed,
             "cu_seqlens_k": lambda c: c.packed and not c.page_size,
-            **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), lambda c: False),
+            **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), _never),
         },
         compiled=bool,
         covers="packed",
@@ -169,6 +180,7 @@ class Case:
         covers="paged KV",
         along=({"batch": 2}, {"far": None}),
     )
+    shared_prefix: bool = flag("prefix", only_with=("page_size", "page_size"), covers="shared prefix")
     spare: str = declare(
         "spare_",
         "junk",
@@ -199,7 +211,45 @@ class Case:
         simpler=("bool", "same"),
     )
     mask_layout: str = declare("mlayout_", "dense", choices=MASK_LAYOUTS, only_with=("mask", "a mask"))
-    topk: int | None = option("topk", within=(1, 2**16), keywords="indices", covers="top-k")
+    topk: int | None = option(
+        "topk",
+        within=(1, 2**16),
+        keywords={"indices": lambda c: c.topk is not None, "physical_indices": _never},
+        covers={"top-k": lambda c: c.topk is not None, "paged top-k": lambda c: bool(c.topk and c.page_size)},
+    )
+    topk_slots: str = declare(
+        "slots_",
+        "mixed",
+        choices=("mixed", "full", "gaps", "recent"),
+        only_with=("topk", "topk"),
+        simpler=("full", "mixed"),
+    )
+    topk_length: str | None = option(
+        "tlen",
+        choices=("row", "seq"),
+        bare="row",
+        only_with=("topk", "topk"),
+        keywords={
+            "topk_length": lambda c: c.topk_length is not None,
+            "extra_topk_length": lambda c: bool(c.topk_length and c.extra_topk),
+        },
+        covers="topk_length",
+    )
+    out_of_range: bool = flag("oor", only_with=("topk", "topk"), covers="indices out of range")
+    extra_topk: int | None = option(
+        "xtopk",
+        within=(1, 2**16),
+        excludes=("causal", "window", "mask", "alibi"),
+        keywords={
+            **dict.fromkeys(("extra_k", "extra_indices"), lambda c: c.extra_topk is not None),
+            "extra_v": lambda c: c.extra_topk is not None and not c.shares_kv,
+        },
+        compiled=bool,
+        covers="second pool",
+    )
+    # Without these two, the second pool has the sizes of the first.
+    extra_seqlen_k: int | None = option("xsk", within=(1, 2**24), only_with=("extra_topk", "extra_topk"))
+    extra_page_size: int | None = option("xpage", within=(1, 2**24), only_with=("extra_topk", "extra_topk"))
     backward: str | None = option(
         "bwd",
         choices=("qkv", *_GRADIENTS),
@@ -231,6 +281,15 @@ class Case:
         price=None,
     )
     after: str | None = option("after_", choices=AFTER, covers="after another call", on_term=False)
+    replay: str | None = option(
+        "replay_",
+        choices=("buffers", "graph"),
+        excludes=("side_stream", *_NOT_AS_A_SERVER),
+        keywords={"plan": _never},
+        covers="replay with other values",
+        simpler=(None, "buffers"),
+    )
+    side_stream: bool = flag("stream", excludes=_NOT_AS_A_SERVER, covers="side stream")
     batch_invariant: bool = flag("batchinv")
     lse_invariant: bool = flag("lseinv", keywords="return_lse")
     repeats: int = declare("rep", 2, within=(1, 10**5), covers={"many repeats": lambda c: c.repeats >= 100})
@@ -253,7 +312,14 @@ class Case:
         additive_only = self.mask_dtype == "bool" and self.mask in ("bias", "lowest")
         if additive_only or self.mask_dtype == self.dtype == "fp32":
             state["mask_dtype"] = "same"
-        for conflict in _conflicts(self):
+        if self.kv_format and self.cached and self.spare == "junk":
+            state["spare"] = "nan"
+        for field in _EXCLUDING:
+            if state[field.name] and any(getattr(self, name) for name in field.excludes):
+                raise UsageError(
+                    f"a {field.name} case takes no {' or '.join(field.excludes)}. Leave one out."
+                )
+        for conflict in conflicts.of(self):
             raise UsageError(conflict)
 
     @classmethod
@@ -293,6 +359,20 @@ class Case:
     def cached(self) -> bool:
         """Whether K and V lie in a cache, which comes with `seqlens_k` and may have unused slots."""
         return bool(self.page_size or (self.lengths and not self.packed))
+
+    @property
+    def shares_kv(self) -> bool:
+        """Whether V lies in K's memory."""
+        return self.k_is_v or self.v_in_k
+
+    @property
+    def extra_keys(self) -> int:
+        """The keys that each sequence has in the second pool."""
+        return (self.extra_seqlen_k or self.seqlen_k) if self.extra_topk else 0
+
+    @property
+    def all_keys(self) -> int:
+        return self.extra_keys + self.seqlen_k
 
     @cached_property
     def sequences(self) -> list[tuple[int, int]]:
@@ -336,75 +416,6 @@ class Case:
         return other
 
 
-def _conflicts(case: Case) -> Iterator[str]:
-    """Yield each reason why a case's fields do not go together. A rule on their values belongs here."""
-    if case.heads_q % case.heads_kv:
-        yield (
-            f"heads_q = {case.heads_q} is not a multiple of heads_kv = {case.heads_kv}. "
-            "Change one, or pair them: linked.heads = [{heads_q = 8, heads_kv = 2}, ...]."
-        )
-    if case.k_is_v and case.head_dim != case.head_dim_v:
-        yield (
-            f"k_is_v needs head_dim_v = head_dim, but they are {case.head_dim_v} and {case.head_dim}. "
-            "Leave head_dim_v out."
-        )
-    for field in _EXCLUDING:
-        if getattr(case, field.name) and any(getattr(case, x) for x in field.excludes):
-            yield f"a {field.name} case takes no {' or '.join(field.excludes)}. Leave one out."
-    if case.backward and (case.cached or is_8_bit(case)):
-        yield "backward needs bf16, fp16 or fp32, no page_size, and packed if it has lengths."
-    if case.backward and case.k_is_v and ("k" in case.backward) != ("v" in case.backward):
-        yield "with k_is_v, K and V have one gradient. Name both in backward, or neither."
-    if (case.head_dim % 16 or case.head_dim_v % 16) and is_8_bit(case):
-        yield "fp8 needs head dims that are multiples of 16, which keeps rows aligned."
-    if case.k_is_v and case.spare in ("nan_k", "nan_v"):
-        yield 'with k_is_v, K and V have the same spare rows. Use spare = "nan".'
-    if case.mask == "lowest" and (case.masked or case.lengths or case.topk):
-        yield (
-            'mask = "lowest" takes no causal, window, lengths or topk, '
-            "since a row that sees only such keys has no right answer."
-        )
-    if case.mask == "captured" and not case.capture:
-        yield 'mask = "captured" needs a capture.'
-    dense = not (case.packed or case.cached)
-    if case.nan and (not dense or case.backward or case.k_is_v or case.layout == "stride0"):
-        yield "nan needs a dense forward case, in which K and V have their own memory for each head."
-    if case.misshape and (not dense or case.mask or case.k_is_v or case.nan or is_8_bit(case)):
-        yield "misshape needs a dense case, with no mask, k_is_v, nan or fp8."
-    if (case.misshape, 1) in (("more_heads", case.heads_q), ("larger_batch", case.batch)):
-        yield f"misshape = {case.misshape!r} needs 2 or more there, since a size of 1 may be broadcast."
-    if case.far:
-        yield from _far_conflicts(case, *case.far.split("_"))
-    if case.after == "mask" and not case.mask:
-        yield 'after = "mask" needs a mask. Set one.'
-    rows = case.batch * case.heads_q * case.seqlen_q
-    keys = case.batch * case.heads_kv * case.seqlen_k
-    for what, size, limit in (
-        ("elements in one tensor", max(rows, keys) * max(case.head_dim, case.head_dim_v), MAX_ELEMENTS),
-        ("logits", rows * case.seqlen_k, MAX_LOGITS),
-    ):
-        if size > limit:
-            yield (
-                f"the case has {size:,} {what}, and the limit is {limit:,}. "
-                "Reduce batch, heads_q, seqlen_q or seqlen_k."
-            )
-
-
-def _far_conflicts(case: Case, name: str, axis: str) -> Iterator[str]:
-    of_queries = name in ("q", "mask")
-    sizes = [case.batch, *((case.heads_q, case.seqlen_q) if of_queries else (case.heads_kv, case.seqlen_k))]
-    if case.page_size and not of_queries:
-        sizes = [2, case.heads_kv, case.page_size]
-    elif case.packed:
-        sizes[0] = 1
-    if name == "mask":
-        sizes = [1 if not case.mask or i in MASK_LAYOUTS[case.mask_layout] else sizes[i] for i in range(3)]
-    elif name != "q" and case.layout == "stride0":
-        sizes[1] = 1
-    if sizes[FAR_AXES.index(axis)] < 2 or (name == "v" and case.k_is_v):
-        yield f"far = {case.far!r} needs a {name} of its own, with 2 or more entries along that axis."
-
-
 FIELDS = read_table(Case)
 FOLLOWS = {name: field.follows for name, field in FIELDS.items() if field.follows}
 _DEFAULTS = [field.default for field in FIELDS.values()]
@@ -437,7 +448,8 @@ def _ordered(table: dict[str, Field], first: str) -> list[Field]:
 # Shrinking starts with the fields that make later runs cheaper.
 SHRINK_ORDER = _ordered(
     FIELDS,
-    "far after backward nan misshape batch_invariant lse_invariant splits topk mask mask_layout mask_dtype "
+    "far after replay side_stream backward nan misshape batch_invariant lse_invariant splits extra_topk topk "
+    "kv_format mask mask_layout mask_dtype "
     "page_size lengths packed spare layout sinks softcap window causal top_left k_is_v scale pattern capture",
 )
 # Of two switches that hold for the same cases, a report names the earlier.

@@ -1,4 +1,4 @@
-"""What the values of `spare`, `mask_layout` and `far` mean for the tensors."""
+"""What the values of `spare`, `mask_layout`, `far` and `kv_format` mean for the tensors."""
 
 # What the unused cache slots of K and of V hold.
 SPARES = {
@@ -19,3 +19,6 @@ MASK_LAYOUTS: dict[str, tuple[int, ...]] = {
     "transposed": (),
 }
 FAR_AXES = ("batch", "heads", "rows")
+# Each quantised cache format, and what its head dims are multiples of. "own" is the kernel's.
+KV_FORMATS = {"fp8_token": 16, "fp8_head": 16, "mxfp8": 32, "nvfp4": 16, "v32": 64, "v4": 64, "own": 1}
+SCALED_ACROSS_SEQUENCES = ("fp8_head", "nvfp4", "own")

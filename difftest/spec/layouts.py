@@ -10,7 +10,7 @@ ALIGN = 8
 
 
 class Placement(NamedTuple):
-    strides: Shape
+    strides: tuple[int, ...]
     offset: int = 0
 
 
@@ -52,6 +52,11 @@ def stride0(name: str, shape: Shape) -> Placement:
     return Placement((length * dim, 0, dim, 1)) if name in ("k", "v") else bhsd(name, shape)
 
 
+def far_stride(size: int) -> int:
+    """The least stride that puts the last eighth of an axis past 2^32 elements."""
+    return 2**32 * 8 // 7 // max(1, size - 1)
+
+
 def far(shape: Shape, axis: int) -> Placement:
     """Dense but for one axis, whose last eighth lies past 2^32 elements."""
     inner = list(shape)
@@ -59,7 +64,7 @@ def far(shape: Shape, axis: int) -> Placement:
     _, heads, length, dim = inner
     dim = -(-dim // 16) * 16
     strides = [heads * length * dim, length * dim, dim, 1]
-    needed = max(2**32 * 8 // 7 // max(1, shape[axis] - 1), inner[0] * strides[0])
+    needed = max(far_stride(shape[axis]), inner[0] * strides[0])
     strides[axis] = -(-needed // 128) * 128
     return Placement((strides[0], strides[1], strides[2], 1))
 

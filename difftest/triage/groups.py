@@ -16,7 +16,7 @@ from .terms import CaseTable
 
 _WORST_FIRST = ("crash", "timeout", "fail", "error")
 # An earlier one tends to cause the later ones.
-_CHECKS = ("contract", "form", "element", "bias", "lse", "dv", "dq", "dk", "dsinks")
+_CHECKS = ("contract", "form", "element", "bias", "lse", "max_logits", "dv", "dq", "dk", "dsinks")
 _MOST_GROUPS = 12  # for one implementation, so that messages that all differ don't give a group each
 _ASSORTED = "assorted"
 _NUMBER = re.compile(r"0x[0-9a-f]+|[0-9][0-9.,]*")

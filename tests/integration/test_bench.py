@@ -11,7 +11,7 @@ from support import LUCKY, UNLUCKY, difftest, impl, results, silent_monitor
 
 from difftest import Case, timed
 from difftest.cli import main
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle.logits import modifiers_of
 from difftest.results.records import ImplInfo, Result
 from difftest.runner import stopwatch

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from difftest import Case, assert_attention_close, capture
 from difftest.errors import UsageError
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.spec.suite import load_suite
 
 CPU = torch.device("cpu")

@@ -27,7 +27,7 @@ from difftest.adapter.registry import resolve
 from difftest.cli import main
 from difftest.emulation.faults import KernelFault
 from difftest.errors import UsageError
-from difftest.inputs.problem import outline
+from difftest.inputs.generate import outline
 from difftest.runner import build_ahead
 from difftest.runner.server import Server
 from difftest.runner.sharing import WorkerSlot

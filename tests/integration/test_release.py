@@ -15,7 +15,7 @@ from support import ROOT, run, statuses, suite
 from difftest import Case
 from difftest.cli import main
 from difftest.inputs.arguments import Arguments
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle.fused.reference import covers
 
 STORED = ROOT / "tests/aed614e"

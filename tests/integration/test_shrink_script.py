@@ -26,7 +26,7 @@ from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.adapter.registry import BUILT_IN, resolve
 from difftest.check.saved_tensors import save_tensors
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle.exact import ExactOracle
 from difftest.results.records import ImplInfo, Result
 from difftest.runner.discovery import Subject

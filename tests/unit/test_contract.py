@@ -7,6 +7,7 @@ from tiled import kernel
 from torch import empty_like
 
 import difftest
+from difftest.adapter.declaration import Declaration
 from difftest.adapter.function import Implementation
 
 CASE = "bf16-h2-sq20-sk50-d16"
@@ -66,7 +67,7 @@ def test_a_stray_write_into_our_memory_blames_no_later_kernel(victim):
     shared = bench(CASE)
     shared.check("first", Implementation(good))
     (exact,) = (oracle.exact for oracle in shared._oracles.values())
-    (exact.reference.out if victim == "reference" else shared.problem.v).add_(1)
+    (exact.reference.out if victim == "reference" else shared.problem(Declaration()).v).add_(1)
     assert shared.check("second", Implementation(good)).status == "pass"
 
 

@@ -15,7 +15,7 @@ from difftest.adapter.function import Implementation
 from difftest.check.memory import too_big
 from difftest.errors import UsageError
 from difftest.inputs import guarded
-from difftest.inputs.problem import generate, outline
+from difftest.inputs.generate import generate, outline
 from difftest.oracle.exact import ExactOracle
 from difftest.oracle.fused.passes import normal
 from difftest.spec import layouts

@@ -8,7 +8,7 @@ from difftest import Case, assert_attention_close, capture
 from difftest.adapter.support import Support
 from difftest.inputs.arguments import Arguments
 from difftest.inputs.from_call import KEYWORDS, read_call
-from difftest.inputs.problem import generate, outline
+from difftest.inputs.generate import generate, outline
 from difftest.tools.audit.planted import faulty
 
 CPU = torch.device("cpu")

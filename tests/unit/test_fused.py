@@ -13,7 +13,7 @@ from tiled import kernel
 
 from difftest import Case
 from difftest.inputs import noise
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle import checks
 from difftest.oracle.exact import ExactOracle
 from difftest.oracle.fused import launch, oracle, passes, reference

@@ -10,7 +10,7 @@ from difftest import Case
 from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.inputs import noise
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.spec.layouts import LAYOUTS
 from difftest.spec.patterns import PATTERNS
 

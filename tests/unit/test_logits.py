@@ -6,7 +6,7 @@ import torch
 from difftest import Case
 from difftest.adapter.declaration import Declaration
 from difftest.diagnosis.diagnose import diagnose
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle import logits
 from difftest.oracle.exact import ExactOracle
 

@@ -7,7 +7,7 @@ from tiled import kernel
 
 import difftest
 from difftest import Case, assert_attention_close
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle import blocks, reference
 from difftest.oracle.checks import excess_error
 
@@ -58,7 +58,7 @@ def test_memory_does_not_grow_with_the_number_of_logits():
     script = """
 import resource, torch
 from difftest import Case
-from difftest.inputs.problem import generate
+from difftest.inputs.generate import generate
 from difftest.oracle.reference import compute_reference
 for n in (512, 6000):
     compute_reference(generate(Case(seqlen_q=n, seqlen_k=n, head_dim=8), torch.device("cpu")))

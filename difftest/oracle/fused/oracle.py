@@ -87,6 +87,8 @@ class Oracle:
         return self.fused.bounds.out if self.fused else self.exact.reference.out
 
     def clear_pass(self, outputs: dict[str, Tensor]) -> Verdict | None:
+        if "max_logits" in outputs:
+            return None
         ratios = self._fused.ratios(outputs["out"], outputs.get("lse")) if self._fused else {}
         return Verdict(ratios=ratios) if self.fused and all(x <= CLEAR for x in ratios.values()) else None
 

@@ -1,7 +1,7 @@
 """The reference and its bounds. The logits and the output are float64 products, and the bounds bf16 ones."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,10 +36,9 @@ class Bounds:
 
 
 def covers(problem: Problem, numerics: frozenset[str]) -> bool:
-    """Whether the kernels model all of the problem. A field that they don't know must be at its default."""
-    unknown = (field for field in fields(problem) if field.name not in _MODELLED)
-    plain = all(getattr(problem, field.name) is field.default for field in unknown)
-    return plain and problem.q.element_size() == 2 and not numerics
+    """Whether the kernels model all of the problem."""
+    narrow = problem.q.element_size() == 2 and problem.q.dtype == problem.k.dtype == problem.v.dtype
+    return narrow and not numerics and problem.uses_only((*_MODELLED, "kv_format", "k_source", "v_source"))
 
 
 def _blank(problem: Problem, block: Block) -> Bounds:

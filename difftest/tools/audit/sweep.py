@@ -24,14 +24,14 @@ Failed = dict[str, set[str]]  # for each kernel, the rules that have failed it
 def outputs_of(check: CaseCheck, impl: Implementation) -> Outputs:
     """From one call with no check of the contract, as the usual rules would make it."""
     check.call_predecessor(impl)
-    call = Call(impl, check.case, check.problem)
+    call = Call(impl, check.case, check.problem(impl.declared))
     return call.natural(call())
 
 
 def audit_case(case: Case, failed: Failed) -> Failed:
     torch.set_num_threads(1)
     check = CaseCheck(case, torch.device("cpu"), Monitor(), details=False)
-    rules, found = usual_rules(check.problem, check.oracle(Declaration()).exact), {}
+    rules, found = usual_rules(check.problem(Declaration()), check.oracle(Declaration()).exact), {}
     # Where a rule fails a correct kernel too, failing a fault is no catch.
     plain = outputs_of(check, Implementation(CORRECT["serving" if has_a_feature(case) else "plain"]))
     sound = {rule for rule, passes in rules.items() if passes(plain)}

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import UsageError
-from ...spec.case import FIELDS, SHRINK_ORDER, Case, is_8_bit
+from ...spec.case import FIELDS, SHRINK_ORDER, Case
+from ...spec.conflicts import is_8_bit
 from ...spec.layouts import ALIGN
 
 Changes = dict[str, Any]
