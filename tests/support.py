@@ -1,6 +1,5 @@
 """Ways to drive difftest: as a command, or in this process with no supervisor."""
 
-import atexit
 import functools
 import json
 import os
@@ -9,42 +8,34 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
+
+from difftest.runner.fork_server import SHARED
+
 ROOT = Path(__file__).parents[1]
 KERNELS = ROOT / "tests" / "kernels"
 LUCKY, UNLUCKY, LATER = (f"bf16-sq8-sk{keys}-d16" for keys in (12, 13, 14))
 THREE_CASES = [word for case in (LUCKY, UNLUCKY, LATER) for word in ("--case", case)]
+_TIMEOUT = 550
 
 
-def environment():
-    return {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
-
-
-_AT_START = environment()
-
-
-@functools.cache
-def shared_fork_server():
-    """The variable that lets commands skip importing torch, which is most of the time of a short run."""
-    script = (
-        "import sys; from difftest.runner.fork_server import ForkServer; "
-        "server = ForkServer(); print(server.address[1:], flush=True); sys.stdin.read()"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    owner = subprocess.Popen(
-        [sys.executable, "-P", "-c", script], cwd=ROOT, env=_AT_START, text=True, **pipes
-    )
-    atexit.register(owner.communicate)
-    return {"DIFFTEST_FORK_SERVER": f"@{owner.stdout.readline().strip()}"}
+def environment(share_fork_server=True):
+    """Return the variables for a command. Without the tests' fork server, it starts one as a user's does."""
+    dropped = ("PYTEST_",) if share_fork_server else ("PYTEST_", SHARED)
+    return {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
 
 
 def python(*words, executable=sys.executable, **variables):
     command = [executable, *map(str, words)]
-    env = environment() | (shared_fork_server() if executable == sys.executable else {}) | variables
-    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=550, check=False)
+    # Another environment's workers must run its own copy of difftest.
+    env = environment(share_fork_server=executable == sys.executable) | variables
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=_TIMEOUT, check=False)
 
 
 def difftest(*words, **variables):
-    return python("-m", "difftest", *words, **variables)
+    if variables:
+        return python("-m", "difftest", *words, **variables)
+    return forked.run(list(map(str, words)), environment(), _TIMEOUT)
 
 
 def run(*words, device="cpu", out="out"):

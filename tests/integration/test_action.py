@@ -86,7 +86,7 @@ class Runner:
         env |= {"PIP_NO_BUILD_ISOLATION": "0"}
         done = subprocess.run(
             ["bash", "-eo", "pipefail", "-c", STEP["run"]],
-            env=environment() | env,
+            env=environment(share_fork_server=False) | env,
             capture_output=True,
             text=True,
             timeout=550,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import LATER, LUCKY, ROOT, UNLUCKY, python, run
+from support import LATER, LUCKY, ROOT, UNLUCKY, python
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from difftest import capture
@@ -87,8 +87,9 @@ def test_a_capture_stops_and_keeps_its_earlier_calls(project, monkeypatch):
 @pytest.mark.parametrize(("workers", "size"), [("-n0", 20_000), ("-n2", 6_000)])
 def test_a_sweep_stops_with_one_message_and_keeps_what_fitted(workers, size):
     """At the larger size the results fit, and the page does not."""
+    words = ["smoke", "--impl=fp32", "--device=cpu", "--out=out", workers, *["-ksk128"] * (workers == "-n0")]
     with files_up_to(size):
-        done = run("smoke", "--impl=fp32", workers, *["-ksk128"] * (workers == "-n0"))
+        done = python("-m", "difftest", "run", *words)  # A child of this process inherits the limit.
     said = done.stdout + done.stderr
     assert (done.returncode, said.count("File too large")) == (4, 1), said
     assert "Traceback" not in said

@@ -14,6 +14,7 @@ from repository import TILED, Repo, kernel, write
 from support import difftest, environment, results
 
 from difftest.cli import main
+from difftest.runner.fork_server import SHARED
 
 SUITE = """
 [[sweep]]
@@ -111,6 +112,7 @@ def test_each_side_runs_its_own_files_whatever_points_at_the_checkout(repo, gate
         write(repo.root, {f".git/hooks/{hook}": f"#!/bin/sh\ntouch '{tmp_path}/hooked'\n"})
         (repo.root / ".git/hooks" / hook).chmod(0o755)
     monkeypatch.chdir("ci")
+    monkeypatch.delenv(SHARED)  # So that each side's fork server starts under these variables too.
     monkeypatch.setenv("PYTHONPATH", f"../src:{repo.root}/vendor")
     monkeypatch.setenv("GIT_INDEX_FILE", str(repo.root / ".git/index"))
     before = repo.state()

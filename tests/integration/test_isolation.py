@@ -81,8 +81,8 @@ def test_compiling_has_a_limit_of_its_own(project):
     (project / "k.py").write_text(
         "import difftest, time\ndef f(q, k, v):\n    with difftest.compiling():\n        time.sleep(100)"
     )
-    run("--case", LUCKY, "--impl", "k.py:f", "--compile-timeout", 20, "--timeout", 1)
-    assert "still compiling after 20 s" in results()[LUCKY, "f"]["diagnosis"]
+    run("--case", LUCKY, "--impl", "k.py:f", "--compile-timeout", 5, "--timeout", 1)
+    assert "still compiling after 5 s" in results()[LUCKY, "f"]["diagnosis"]
 
 
 def load(argument):
@@ -101,7 +101,7 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
     with lock.hold(alone=False):
         thread.start()
         wait_until(Path("hung").exists)
-        thread.join(10)
+        thread.join(5)
         assert emitted == []
     thread.join()
     supervisor.workers.close()
@@ -139,7 +139,8 @@ def alive(pid):
 def test_an_interrupted_run_leaves_no_child_and_resumes(project, stop, workers):
     Path("stall").touch()
     words = ["run", "--device=cpu", "--out=out", "-n", workers, *THREE_CASES, impl("good"), impl("stalls")]
-    process = subprocess.Popen([sys.executable, "-m", "difftest", *words], env=environment())
+    command = [sys.executable, "-m", "difftest", *words]
+    process = subprocess.Popen(command, env=environment(share_fork_server=False))
     wait_until(lambda: Path("pids").exists() and Path("out/results.jsonl").read_text().count(UNLUCKY))
     family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     assert int(Path("pids").read_text().split()[2]) in family

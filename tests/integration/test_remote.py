@@ -62,7 +62,7 @@ def machine(tmp_path, monkeypatch):
         for folder in folders.values():
             folder.mkdir(parents=True)
         variables = (
-            environment()
+            environment(share_fork_server=False)
             | folders
             | {"CUDA_VISIBLE_DEVICES": ""}
             | ({"DOOMED": home / "pid"} if doomed else {})

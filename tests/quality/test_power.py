@@ -18,6 +18,7 @@ from difftest.tools.audit.planted import FAULTS, NEEDS, SERVING, has_a_feature
 from difftest.tools.audit.sweep import outputs_of
 
 
+@pytest.mark.usefixtures("no_hypotheses")
 @pytest.mark.parametrize("name", faults.FAULTS)
 def test_pr_catches_the_fault(name):
     case, failing_check = faults.FAULTS[name]

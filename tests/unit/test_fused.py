@@ -124,7 +124,9 @@ def test_long_rows(options):
     compare(Case.parse(f"bf16-{options}"), torch.device("cuda"))
 
 
-def test_every_planted_fault_still_fails(device):
+def test_every_planted_fault_still_fails(device, request):
+    if device.type == "cpu":
+        request.getfixturevalue("no_hypotheses")
     for name, (case, failing_check) in faults.FAULTS.items():
         if Case.parse(case).repeats == 2:
             assert failing_check in check(getattr(faults, name), case, device.type).failed_checks, name
