@@ -1,14 +1,17 @@
 """Fills in a failed result's diagnosis, cause and error map."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from ..adapter.call import Call, Outputs
 from ..adapter.function import Implementation
 from ..diagnosis.context import Context
 from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
+from ..inputs.formats import parts_of
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.exact import ExactOracle
@@ -17,6 +20,7 @@ from ..results.records import ErrorMap, Result
 from ..spec.case import Case
 from ..spec.features import SPARES
 from .contract import CallResult, call_and_probe
+from .exceptions import is_unsupported
 from .monitor import Monitor
 
 # The cause that is stored for a breach of the contract, where that is not its code.
@@ -44,6 +48,14 @@ _AS_A_SERVER = {
 }
 
 
+def _packed(call: Call, case: Case) -> dict[str, Any]:
+    """What a cache format's `pack` returned, by keyword."""
+    given = {"k": call.given.k, "v": call.given.v} | call.given.keywords
+    return {
+        name: given[name] for name in ("k", "v", "extra_k", "extra_v") if case.kv_format and name in given
+    }
+
+
 @dataclass
 class Explainer:
     impl: Implementation
@@ -68,6 +80,8 @@ class Explainer:
             # The verdict already says where a NaN is lost.
             found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
             result.error_map = cast(ErrorMap, diagnosis.error_map)
+        if called.form and called.form.code == Code.WRONG_RETURN and called.form.data["count"] == 3:
+            found.append(("form", "if the third value is each row's largest logit, declare max_logits=True"))
         result.status, result.cause = "fail", found[0][0] if found else "form"
         result.diagnosis = "\n".join(
             [*(text for _, text in found if text), *map(str, verdict.failures.values())]
@@ -77,9 +91,11 @@ class Explainer:
 
     def _diagnose(self, call: Call, verdict: Verdict, outputs: Outputs, explain: bool = True) -> Diagnosis:
         case, buffers = self.case, {name: x.tensor.detach() for name, x in call.buffers.items()}
-        dense = not (case.packed or case.page_size or case.kv_format or case.v_in_k or self.problem.quantized)
+        dense = not (case.packed or case.page_size or case.kv_format or self.problem.quantized)
+        if dense and case.v_in_k:
+            buffers.setdefault("v", buffers["k"][..., : case.head_dim_v])
         strided = [buffers[name] for name in "qkv" if dense and name in buffers]
-        context = Context(case, buffers, lambda problem: self._outputs(Call(self.impl, case, problem)))
+        context = Context(case, buffers, self._rerun, _packed(call, case), self.impl.parameters)
         clean = self.oracle.without_nan_spread(outputs)
         return diagnose(
             self.problem, self.oracle, verdict, clean, self.impl.declared, strided, explain, context
@@ -87,6 +103,25 @@ class Explainer:
 
     def _outputs(self, call: Call) -> Outputs:
         return call.natural(call_and_probe(call, self.monitor).outputs)
+
+    def _rerun(
+        self, problem: Problem, edit: Callable[[Tensor], None] | None = None, **changes: Any
+    ) -> Outputs:
+        """As `diagnosis.context.Rerun`. The problem may have been moved to the CPU."""
+        if self.impl.declines(case := replace(self.case, **changes)):
+            return {}
+        moved: dict[str, Any] = {name: x.to(self.problem.q.device) for name, x in problem.tensors.items()}
+        call = Call(self.impl, case, replace(problem, **moved))
+        for part in {id(x): x for packed in _packed(call, case).values() for x in parts_of(packed)}.values():
+            if edit:
+                edit(part)
+        try:
+            return self._outputs(call)
+        except NotImplementedError as error:
+            if not is_unsupported(error):
+                raise
+            self.monitor.enter("judge")
+            return {}
 
     def _only_as_a_server(self) -> list[tuple[str, str]]:
         """The cause, if a plain call with the same inputs is right."""

@@ -4,6 +4,7 @@ import argparse
 import sys
 import textwrap
 from dataclasses import replace
+from typing import Any
 
 from ..errors import UsageError
 from ..flags import add_suites, check_workers
@@ -21,9 +22,14 @@ def execute(arguments: argparse.Namespace) -> int:
     check_workers(arguments.n)
     listed = [case for name in arguments.suites or ["pr"] for case in load_suite(name).cases]
     # torch's CPU matmul is not batch invariant, and no planted fault is about that, or about far offsets.
-    cases = list(
-        dict.fromkeys(replace(case, batch_invariant=False, lse_invariant=False, far=None) for case in listed)
-    )
+    # A CPU has no streams or graphs.
+    off: dict[str, Any] = {
+        "batch_invariant": False,
+        "lse_invariant": False,
+        "far": None,
+        "side_stream": False,
+    }
+    cases = list(dict.fromkeys(replace(case, **off, replay=case.replay and "buffers") for case in listed))
 
     import psutil
     import torch

@@ -1,7 +1,8 @@
 """What a diagnosis may know of a call, besides the problem."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,13 +11,33 @@ from ..inputs.problem import Problem
 from ..spec.case import Case
 
 
+class Rerun(Protocol):
+    def __call__(
+        self, problem: Problem, edit: Callable[[Tensor], None] | None = None, **changes: Any
+    ) -> Mapping[str, Tensor]:
+        """The kernel's outputs, or none if it does not support the call.
+
+        `edit` changes each tensor of the quantised caches in place, and `changes` are fields of the case.
+        """
+
+
 @dataclass(frozen=True)
 class Context:
     case: Case | None = None
-    # The inputs as the kernel got them, each with four axes.
+    # The inputs as the kernel got them, each with four axes, but for those of a cache format.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
-    # Calls the kernel on other values of the same shapes.
-    rerun: Callable[[Problem], Mapping[str, Tensor]] | None = None
+    rerun: Rerun | None = None
+    # With a cache format: what `pack` returned for k, v, extra_k and extra_v.
+    packed: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Collection[str] | None = None  # the kernel's keywords, if it takes only some of the buffers
+
+    def gets(self, keyword: str) -> bool:
+        """Whether the kernel got this buffer, and so may have misused it."""
+        return keyword in self.buffers and (self.parameters is None or keyword in self.parameters)
+
+    @property
+    def only_physical_indices(self) -> bool:
+        return self.gets("physical_indices") and not self.gets("indices")
 
 
 def dense_strides(x: Tensor, order: tuple[int, ...]) -> tuple[int, ...]:

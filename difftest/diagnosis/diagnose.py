@@ -1,7 +1,8 @@
 """Finds the cause of a wrong output, says where it is wrong, and maps its errors."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from ..oracle.exact import ExactOracle
 from ..oracle.locate import place
 from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES
 from . import (
+    cache_format,
     fp8,
+    gather,
     gradients,
     keys,
     mask_tensor,
     misplaced,
     precision,
+    reruns,
     sink_gradient,
     softmax,
     sources,
@@ -28,25 +32,43 @@ from . import (
     storage,
     topk,
 )
+from .cache import Caches
 from .context import Context
 from .evidence import Evidence, Finding, Hypothesis
 from .gradient_model import GradientEvidence
 from .maps import error_map
+from .slots import SlotEvidence, has_slots
 
-Family = Callable[[Evidence], Iterator[Hypothesis]]
+Family = Callable[[Any], Iterator[Hypothesis]]
 Finder = Callable[[Evidence], Iterator[Finding]]
 UNEXPLAINED = "unexplained"
+_OF_FORMATS = (cache_format.scales, cache_format.rope, cache_format.quantized_q)
 _HYPOTHESES = (
     *(storage.lengths, storage.addresses, splits.splits, mask_tensor.mask_tensor, mask_tensor.biases),
     *(topk.topk, fp8.scales, softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch),
     *(softmax.sinks_and_softcap, keys.ranges, keys.edges, softmax.scale, softmax.division),
-    *(sources.contents, sources.strides, precision.inputs),
+    *(sources.contents, sources.strides, precision.inputs, topk.lengths, *_OF_FORMATS),
+)
+_IN_SLOTS = (
+    *(
+        gather.addresses,
+        topk.topk,
+        topk.lengths,
+        gather.second_pool,
+        fp8.scales,
+        softmax.lse,
+        softmax.rescale,
+    ),
+    *(sources.heads_and_batch, softmax.sinks_and_softcap, softmax.scale, softmax.division, sources.contents),
+    *(sources.strides, precision.inputs, *_OF_FORMATS),
 )
 _BY_TILE = (splits.splits, softmax.rescale, keys.ranges, keys.edges)
+_SUBJECTS = {"output": "output", "lse": "LSE", "max_logits": "max logit"}
 _GROSS = 32
 _FINDERS = (precision.roundings, misplaced.columns, misplaced.rows, special.special_values)
 _DESCRIPTIONS = ("rows_permuted", "heads_permuted", "lse_same_in_every_row")
-# Where both fit, the first is true either way.
+_OF_SCALES = ("fp8_scale", "cache_scale")
+# Where both fit, the first is named, and its words allow for the second.
 _IMPLIED = (
     ("o_not_rescaled", "nothing_rescaled", "and perhaps the row sum is not either"),
     ("sum_not_rescaled", "nothing_rescaled", "and perhaps O is not either"),
@@ -56,9 +78,20 @@ _IMPLIED = (
     ("wrong_tile", "wrong_page", "or the wrong page"),
     ("wrong_length", "tile_dropped", "so its last keys are dropped"),
     ("split_combine", "tile_dropped", "so the other keys do not count"),
+    *((cause, "gain", "or the output has that factor for another reason") for cause in _OF_SCALES),
+    *((cause, "wrong_scale", "or the logits have that factor for another reason") for cause in _OF_SCALES),
+    ("rope", "channels_dropped", "so Q K' uses only the other channels"),
 )
 # Hypotheses are many small steps, which a shared GPU makes slow.
 _ON_THE_CPU = 2**22
+# Of one head's K and V. Each hypothesis about keys by position takes a pass over a float64 copy of them.
+_MOST_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
+# With more keys than this, a top-k problem is tested only by its slots.
+_MOST_TOPK_KEYS = 8192
+_TOO_LONG = (
+    "unexplained: hypotheses were skipped, since a head has too many keys. Shrink the case to test them"
+)
+_TOO_LARGE = "hypotheses about the cache's scales and addresses were skipped, since it is too large to unpack"
 _NO_MEMORY = "unexplained: there was no memory to test hypotheses"
 
 
@@ -95,13 +128,15 @@ def diagnose(
             return GradientEvidence(problem, name, *tensors, reference.out, reference.lse, declared, context)
         got, right, bound, ratios = (x.reshape(*x.shape[:3], -1).to(problem.q.device) for x in tensors)
         options = (declared.numerics, declared.normalized, declared.tile_m, declared.tile_n)
-        return Evidence(problem, of, got, right, bound, ratios, *options, strided, context)
+        return Evidence(
+            problem, of, Caches(problem, context), got, right, bound, ratios, *options, strided, context
+        )
 
     evidence = evidence_of(name)
     where = place(evidence.wrong, declared.tile_m) if evidence.wrong.any() else ""
     where = f"where: {OUTPUT_NAMES[name]}, {where or 'throughout'}"
     picture = error_map(evidence.ratios.view(1, -1, 1, 1) if name == "dsinks" else evidence.ratios, of)
-    if not explain or name == "max_logits":
+    if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
         others = map(evidence_of, wrong[1:])
@@ -112,10 +147,26 @@ def diagnose(
 
 
 def _explain(evidence: Evidence) -> tuple[str, list[str]]:
-    if not (findings := _findings(evidence, _HYPOTHESES, _FINDERS)):
+    """Takes the first search that finds anything: by key, by top-k slot, by other tiles, and by more calls."""
+    problem, findings = evidence.problem, list[Finding]()
+    limit = _MOST_ELEMENTS.get(problem.q.device.type, _MOST_ELEMENTS["cpu"])
+    by_slot, by_key = has_slots(problem), evidence.keys * (problem.k.shape[3] + problem.v.shape[3]) <= limit
+    if by_slot and (problem.extra_keys or evidence.context.only_physical_indices):
+        by_key = False  # A kernel that is given slots knows no positions.
+    by_key &= not by_slot or evidence.keys <= _MOST_TOPK_KEYS
+    if by_key:
+        findings = _findings(evidence, _HYPOTHESES, _FINDERS)
+    if by_slot and not findings:
+        in_slots = SlotEvidence(**{x.name: getattr(evidence, x.name) for x in fields(evidence)})
+        findings = _findings(in_slots, _IN_SLOTS, _FINDERS)
+    if by_key and not findings:
         evidence.odd_tiles = True
         findings = _findings(evidence, _BY_TILE, (precision.roundings, special.special_values))
-    return _conclusion(findings, evidence.of.replace("lse", "LSE"), "the output")
+    findings = findings or list(islice(reruns.misread_bytes(evidence), 1))
+    if not (findings or by_key or by_slot):
+        return UNEXPLAINED, [_TOO_LONG]
+    cause, lines = _conclusion(findings, _SUBJECTS[evidence.of], "the output")
+    return cause, lines + [_TOO_LARGE] * (evidence.caches.too_large and not findings)
 
 
 def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidence]) -> tuple[str, list[str]]:
@@ -157,6 +208,8 @@ def _fitting(
 
 def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[Finder]) -> list[Finding]:
     """A finding for each cause that fits."""
+    if evidence.of == "max_logits":
+        families, finders = [softmax.max_logits], [special.special_values]
     hypotheses = (hypothesis for family in families if evidence.probe for hypothesis in family(evidence))
     found = _fitting(hypotheses, evidence.test)
     # An extra rounding is the costliest to test, and cannot pass for a gross error that has a cause.

@@ -11,13 +11,14 @@ from torch import Tensor
 from ..inputs.problem import Problem
 from ..oracle.checks import excess_error
 from ..spec.case import TILE
+from .cache import Caches
 from .context import Context
 from .model import Model, Rows, rows_of
 
 _PROBE_ROWS, _MOST_HEADS, _MOST_LOGITS = 8, 16, 2**21
 # A guess that lands within rounding of a value n roundings away has a chance of 1/n. In nats, the wrong
 # values must together be this unlikely to fit by luck, and one of them can give this much.
-NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0}, 9.0
+NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0, "max_logits": 8.0}, 9.0
 M = TypeVar("M", bound=Model)
 
 
@@ -39,10 +40,11 @@ class Finding(NamedTuple):
 
 @dataclass
 class Evidence:
-    """A wrong output or LSE, with its reference and bound. Each is (B, Hq, Sq, columns or 1)."""
+    """A wrong output, LSE or max logits, with its reference and bound. Each is (B, Hq, Sq, columns or 1)."""
 
     problem: Problem
-    of: str  # "output" or "lse"
+    of: str  # "output", "lse" or "max_logits"
+    caches: Caches
     got: Tensor
     right: Tensor
     bound: Tensor
@@ -69,10 +71,15 @@ class Evidence:
         return (self.wrong & self.got.isfinite()).flatten(0, 2).any(0)
 
     @property
+    def keys(self) -> int:
+        """How many keys each `Rows` has."""
+        return self.problem.k.shape[2]
+
+    @property
     def tiles(self) -> list[int]:
         """The sizes of KV tile to try, the declared one first."""
         usual = list(dict.fromkeys((self.tile_n, 128, 64)))
-        if self.problem.k.shape[2] > 8192:
+        if self.keys > 8192:
             return [] if self.odd_tiles else usual[:1]
         if self.odd_tiles and self.problem.quantized:
             return []  # FP8's bounds are so wide that one of many sizes would fit by luck.
@@ -81,16 +88,23 @@ class Evidence:
     def rows(self, batch: int, head: int, positions: Tensor) -> Rows:
         return rows_of(self.problem, batch, head, positions, self.numerics, self.normalized)
 
+    def slots(self, rows: Rows) -> dict[str, Tensor]:
+        """By the prefix of each pool's keywords: the slots of the rows' keys there, in the rows' order."""
+        return {"": self.caches.slots_at(self.caches.right_address, rows.batch, rows.keys)}
+
     def at(self, rows: Rows, x: Tensor) -> Tensor:
         return x[rows.batch, rows.head, rows.positions]
 
     @cached_property
+    def severity(self) -> Tensor:
+        """The share of each finite row that is wrong, and a little for how wrong."""
+        worst = self.ratios.nan_to_num(0.0, 1e30).amax(-1).log1p().clamp(max=50)
+        return (self.wrong.double().mean(-1) + worst / 100) * self.got.isfinite().all(-1)
+
+    @cached_property
     def probe(self) -> Rows | None:
         """The worst finite rows of the worst head, on which hypotheses are fitted and first tried."""
-        worst = self.ratios.nan_to_num(0.0, 1e30).amax(-1).log1p().clamp(max=50)
-        # The share of each row that is wrong, and a little for how wrong.
-        severity = (self.wrong.double().mean(-1) + worst / 100) * self.got.isfinite().all(-1)
-        return self.rows(*worst_rows(severity, 0.5)) if severity.any() else None
+        return self.rows(*worst_rows(self.severity, 0.5)) if self.severity.any() else None
 
     @cached_property
     def sample(self) -> list[Rows]:

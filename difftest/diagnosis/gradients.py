@@ -13,6 +13,7 @@ from ..oracle.logits import LOG2E
 from .context import dense_strides, restrided
 from .evidence import Finding, Hypothesis
 from .gradient_model import GradientBlock, GradientEvidence
+from .keys import masks_ignored
 from .mask_tensor import biases_ignored
 
 _FIT_ABOVE, _OVERFLOW, _MOST_TILES = 8.0, 88.7, 8
@@ -105,7 +106,8 @@ def masks(evidence: GradientEvidence) -> Iterator[Hypothesis]:
         if given:
             text = f"the backward pass ignores {words}"
             yield Hypothesis("mask_ignored", text, GradientBlock.as_if, **changes)
-    yield from biases_ignored(evidence.probe[0], "the backward pass ignores {}")
+    for ignored in (masks_ignored, biases_ignored):
+        yield from ignored(evidence.probe[0], "the backward pass ignores {}")
     if not (problem.causal or problem.window):
         return
     text = f"the backward pass aligns the mask {'bottom-right' if problem.top_left else 'top-left'}"

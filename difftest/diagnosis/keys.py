@@ -10,9 +10,16 @@ from torch.nn.functional import pad
 
 from ..oracle.logits import OPEN
 from .evidence import Evidence, Hypothesis
-from .model import Rows
+from .model import Model, Rows
 
 _DIRECTIONS = 8
+_WITH_OWN_HYPOTHESES = ("causal", "window", "indices", "sequences", "mask")
+
+
+def masks_ignored(probe: Model, text: str) -> Iterator[Hypothesis]:
+    """One for each mask of oracle/logits.py that has no hypotheses of its own."""
+    for name in (name for name in probe.modifiers.masks if name not in _WITH_OWN_HYPOTHESES):
+        yield Hypothesis("mask_ignored", text.format(name), Model.as_if, **{name: None})
 
 
 def _shift_negated(rows: Rows) -> Rows:
@@ -21,6 +28,7 @@ def _shift_negated(rows: Rows) -> Rows:
 
 def masks(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
+    yield from masks_ignored(evidence.probe, "{} is ignored") if evidence.probe else ()
     for top_left in () if problem.causal else (True, False):
         text = "a causal mask is applied, though none was asked for"
         yield Hypothesis("mask_unasked", text, Rows.as_if, causal=True, top_left=top_left)
@@ -187,7 +195,7 @@ def ranges(evidence: Evidence) -> Iterator[Hypothesis]:
     """Ranges of keys that count 0 or 2 times. The residual is linear in that, so prefix sums find them."""
     if (probe := evidence.probe) is None or (keys := len(probe.k)) < 2:
         return
-    s, lse = probe.logits.values, probe.predict("lse")
+    s, lse = probe.logits.values, probe.predict("lse") if evidence.of == "lse" else probe.total
     p = (s - (lse if evidence.normalized or evidence.of == "lse" else s.amax(-1, True))).exp().nan_to_num(0.0)
     if evidence.of == "lse":
         residual = (evidence.at(probe, evidence.got) - lse).expm1().nan_to_num(0.0)

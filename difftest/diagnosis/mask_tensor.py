@@ -53,6 +53,11 @@ def _before_softcap(rows: Rows, hides: bool) -> Rows:
     return rows.but(reweigh=lambda _: (s, s))
 
 
+def _signed_alibi(rows: Rows, sign: int) -> Rows:
+    ahead = rows.keys - (rows.positions + rows.band.seqlen_k - rows.band.seqlen_q)[:, None]
+    return rows.but(biases=rows.biases | {"alibi_slopes": -sign * ahead.sign() * rows.biases["alibi_slopes"]})
+
+
 def biases_ignored(probe: Model, text: str) -> Iterator[Hypothesis]:
     """One for each bias of oracle/logits.py but the mask tensor, which has causes of its own."""
     for name in (name for name in probe.modifiers.biases if name != "mask"):
@@ -63,6 +68,9 @@ def biases(evidence: Evidence) -> Iterator[Hypothesis]:
     if (probe := evidence.probe) is None:
         return
     yield from biases_ignored(probe, "{} is ignored")
+    for sign, order in ((1, "key - query"), (-1, "query - key")) if "alibi_slopes" in probe.biases else ():
+        text = f"ALiBi lacks its abs(): it adds slope * ({order}), and should add -slope * abs({order})"
+        yield Hypothesis("bias_formula", text, _signed_alibi, sign=sign)
     for name in probe.biases:
         cause, noun = ("mask_formula", "the additive mask") if name == "mask" else ("bias_formula", name)
         for words, factor in (

@@ -71,6 +71,11 @@ class Rows(Model):
     # The logarithm of what O is divided by, and the LSE that is stored.
     divisor: Callable[[Softmax], Tensor] | None = None
     lse: Callable[[Softmax], Tensor] = lambda softmax: softmax.lse
+    max_logits: Callable[[Softmax], Tensor] = lambda softmax: softmax.peak
+    # Where they are not None, these replace the problem's.
+    lse_sink: bool | None = None
+    empty_lse: float | None = None
+    zero_keys: Tensor | None = None  # how many more keys there are, whose logits and values are 0
 
     @property
     def kv_head(self) -> int:
@@ -90,9 +95,14 @@ class Rows(Model):
         options = (self.scale, self.softcap, self.numerics, precision_of(self.problem))
         return compute_logits(self.q, self.k, *options, self.hidden, self.biases)
 
-    def with_zero_keys(self, count: Tensor) -> "Rows":
-        """With this many more keys whose logits and values are 0. They act as a sink does."""
-        return self.but(sink=count.log() if self.sink is None else torch.logaddexp(self.sink, count.log()))
+    @property
+    def total(self) -> Tensor:
+        """The logarithm of the row sum with the sink, whatever LSE the kernel stores."""
+        return self._weights()[1].lse
+
+    def select(self, x: Tensor) -> Tensor:
+        """From one head of the problem's k or v to what these rows hold."""
+        return x.double()
 
     def but(self, **changes: Any) -> Self:
         if "modifiers" in changes:
@@ -107,20 +117,28 @@ class Rows(Model):
         s = self.logits.values
         for_o, for_sum = self.reweigh(s)
         of_keys = for_sum.logsumexp(-1, keepdim=True)
+        if self.zero_keys is not None:
+            of_keys = torch.logaddexp(of_keys, self.zero_keys.log())
         lse = of_keys if self.sink is None else torch.logaddexp(of_keys, self.sink)
         softmax = Softmax(s, s.amax(-1, keepdim=True), of_keys, lse)
         divisor = self.divisor(softmax) if self.divisor else lse if self.normalized else softmax.peak
         return for_o, softmax, divisor.nan_to_num(neginf=0.0)
 
     def predict(self, of: str) -> Tensor:
-        """The "output" or the "lse", with a column axis."""
-        for_o, softmax, divisor = self._weights()
-        found = self.lse(softmax) if of == "lse" else (for_o - divisor).exp() @ self.v
-        if self.problem.sequences is None:
+        """The "output", the "lse" or the "max_logits", with a column axis."""
+        (for_o, softmax, divisor), problem = self._weights(), self.problem
+        if of == "lse":
+            with_sink = problem.lse_sink if self.lse_sink is None else self.lse_sink
+            found = self.lse(softmax if with_sink else softmax._replace(lse=softmax.of_keys))
+            found = found.masked_fill(found == -math.inf, self.empty_lse or problem.empty_lse)
+        else:
+            found = (for_o - divisor).exp() @ self.v if of == "output" else self.max_logits(softmax)
+        if problem.sequences is None:
             return found
         # No kernel computes the rows beyond a sequence's length.
-        sinks = self.problem.sinks
-        filler = 0.0 if of != "lse" else -math.inf if sinks is None else float(sinks[self.head])
+        filler = (
+            float(problem.lse_of_no_key[self.head]) if of == "lse" else 0 if of == "output" else -math.inf
+        )
         return found.masked_fill(self.positions[:, None] >= self.band.seqlen_q, filler)
 
     def bound(self, of: str) -> Tensor:
@@ -129,8 +147,11 @@ class Rows(Model):
         logits = self.logits._replace(values=for_o, visible=for_o.isfinite().sum(-1, keepdim=True))
         moments, precision = (self.v, self.v.abs(), self.v.square()), precision_of(self.problem)
         plain = reference_block(logits, moments, None, precision, True, 0)
-        if of == "lse":
-            return 1.5 * plain.lse_bound + 2.0**-22 * self.predict(of).abs().nan_to_num(posinf=0.0)
+        if of != "output":
+            # A maximum in other units has its error in those units.
+            units = (self.predict(of) / plain.row_max).abs().nan_to_num(1.0).clamp(1, 1024)
+            usual = plain.lse_bound if of == "lse" else plain.row_max_bound * units
+            return 1.5 * usual + 2.0**-22 * self.predict(of).abs().nan_to_num(posinf=0.0)
         gain = (plain.lse - divisor).exp()
         return gain * (plain.bound + (2 * logits.error).clamp(max=20).expm1() * plain.out.abs()) + 2.0**-120
 

@@ -47,14 +47,16 @@ def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
 
 def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
     """Roundings of inputs or logits. They change the reference in a known way, so need no replay."""
-    for names in () if evidence.numerics else _DECLARABLE:
+    problem = evidence.problem
+    for names in () if evidence.numerics or problem.quantized_q is not None else _DECLARABLE:
         text = (
             f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; "
             f"if that is intended, declare numerics={list(names)} in @difftest.implementation"
         )
         yield Hypothesis("precision", text, numerics=frozenset(names))
     for (words, dtype), which in itertools.product(_NARROW.items(), ("qkv", "qk", "kv", "v", "k", "q")):
-        if torch.finfo(dtype).eps > torch.finfo(evidence.problem.q.dtype).eps:
+        # What a cache format unpacks to may be wider than Q.
+        if torch.finfo(dtype).eps > max(torch.finfo(getattr(problem, name).dtype).eps for name in which):
             text = f"precision is lost: it rounds {', '.join(which.upper())} to {words}"
             yield Hypothesis("precision", text, _narrowed, names=which, rounding=partial(_round, dtype=dtype))
 
@@ -81,7 +83,7 @@ def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[st
     total = total if rows.sink is None else total + (rows.sink - top).exp()
     if rows.normalized:
         acc = site("undivided", acc) * site("reciprocal", 1 / site("divisor", total.where(total > 0, 1)))
-    return site("output", acc).float().to(rows.q.dtype)
+    return site("output", acc).float().to(rows.problem.q.dtype)
 
 
 def _extra_roundings(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:

@@ -19,7 +19,7 @@ _FIT_ABOVE = 8.0
 
 def walks(evidence: Evidence) -> Iterator[tuple[int, bool, float, str]]:
     """The ways to go through the keys: tile, backward, threshold, and words for them."""
-    tiles = [tile for tile in evidence.tiles if tile < evidence.problem.k.shape[2]]
+    tiles = [tile for tile in evidence.tiles if tile < evidence.keys]
     for tile, threshold, backward in itertools.product(tiles, (0.0, LAZY), (False, True)):
         if threshold and tile & (tile - 1) and tile != evidence.tile_n:
             continue
@@ -106,7 +106,7 @@ def division(evidence: Evidence) -> Iterator[Hypothesis]:
     for gain in dict.fromkeys(float(f"{best:.{digits}g}") for digits in (2, 3, 4) if abs(best) > 1e-3):
         text = f"the output is {gain:.4g} times the right one"
         yield Hypothesis("gain", text, lambda rows, by: rows.but(v=rows.v * by), by=gain)
-    sums = (probe.predict("lse") - probe.logits.values.amax(-1, keepdim=True)).exp()[:, 0]
+    sums = (probe.total - probe.logits.values.amax(-1, keepdim=True)).exp()[:, 0]
     extra = float(((1 / gains - 1) * sums).median())
     if evidence.normalized and len(gains) > 2 and 0 < extra <= 1.1:
         text = f"about {extra:.2g} is added to the row sum"
@@ -159,12 +159,29 @@ def scale(evidence: Evidence) -> Iterator[Hypothesis]:
                 yield Hypothesis("wrong_scale", text, scale=short)
 
 
+def _sink_conventions(evidence: Evidence) -> Iterator[Hypothesis]:
+    declared, empty = evidence.problem.lse_sink, -evidence.problem.empty_lse
+    text = (
+        "the sink is left out of the LSE; if that is intended, declare lse_sink=False"
+        if declared
+        else "the LSE includes the sink; if that is intended, leave lse_sink=False out"
+    )
+    yield Hypothesis("sink", text, lse_sink=not declared)
+    text += f". A row that sees no key has an LSE of {empty:g}: {empty_lse_hint(empty)}"
+    yield Hypothesis("sink", text, lse_sink=not declared, empty_lse=empty)
+
+
+def empty_lse_hint(value: float) -> str:
+    return f"if that is intended, {'declare empty_lse=math.inf' if value > 0 else 'leave empty_lse out'}"
+
+
 def sinks_and_softcap(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
     if (sinks := problem.sinks) is not None:
-        sinks, tiles = sinks.double(), -(-problem.k.shape[2] // evidence.tile_n)
+        sinks, tiles = sinks.double(), -(-evidence.keys // evidence.tile_n)
+        yield from _sink_conventions(evidence) if evidence.of == "lse" else ()
         mistakes: dict[str, Callable[[Rows], Tensor | None]] = {
-            "is left out of the LSE" if evidence.of == "lse" else "is ignored": lambda rows: None,
+            "is ignored": lambda rows: None,
             "of the first head is used": lambda rows: sinks[0],
             "is indexed by the KV head": lambda rows: sinks[rows.kv_head],
             "is multiplied by the scale": lambda rows: sinks[rows.head] * problem.scale,
@@ -213,3 +230,25 @@ def lse(evidence: Evidence) -> Iterator[Hypothesis]:
 
 def _unsettled(softmax: Softmax, tile: int, backward: bool) -> Tensor:
     return softmax.lse + (softmax.peak - _stale(softmax, tile, backward)).nan_to_num(0.0)
+
+
+def max_logits(evidence: Evidence) -> Iterator[Hypothesis]:
+    scale, sinks = evidence.problem.scale or 1.0, evidence.problem.sinks
+    formulas: dict[str, Callable[[Softmax], Tensor]] = {
+        "are not scaled": lambda x: x.peak / scale,
+        "are in base 2, and should be in the LSE's base": lambda x: x.peak * LOG2E,
+        "are multiplied by ln(2) once too often: they should be in the LSE's base": lambda x: x.peak / LOG2E,
+        "start at 0, and not at -inf": lambda x: x.peak.clamp(min=0),
+        "are the LSE": lambda x: x.of_keys,
+    }
+    for tile, backward, threshold, words in walks(evidence):
+        if threshold:
+            formulas[f"are those of a lazy rescale ({words})"] = partial(_stale, tile=tile, backward=backward)
+    for words, formula in formulas.items():
+        yield Hypothesis("max_logits", f"the max logits {words}", max_logits=formula)
+    if sinks is not None:
+        yield Hypothesis("max_logits", "the max logits include the sink", _sink_in_the_maximum)
+
+
+def _sink_in_the_maximum(rows: Rows) -> Rows:
+    return rows.but(max_logits=lambda x: x.peak.clamp(min=rows.sink))

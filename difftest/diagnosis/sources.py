@@ -15,13 +15,15 @@ Choice = Callable[[Rows], tuple[int, int]]
 
 def _read(rows: Rows, names: str, choose: Choice) -> Rows:
     batch, head = choose(rows)
-    tensors = {name: getattr(rows.problem, name) for name in names}
+    tensors = {name: getattr(rows.problem, "multiplied_q" if name == "q" else name) for name in names}
     heads = {name: (rows.head if name == "q" else head) % x.shape[1] for name, x in tensors.items()}
     return _with(rows, {name: x[batch % len(x), heads[name]] for name, x in tensors.items()})
 
 
 def _with(rows: Rows, read: dict[str, Tensor]) -> Rows:
-    return rows.but(**{name: x[rows.positions] if name == "q" else x.double() for name, x in read.items()})
+    return rows.but(
+        **{name: x[rows.positions] if name == "q" else rows.select(x) for name, x in read.items()}
+    )
 
 
 def heads_and_batch(evidence: Evidence) -> Iterator[Hypothesis]:
@@ -83,8 +85,12 @@ def _reordered(rows: Rows, name: str, order: Callable[[Tensor], Tensor]) -> Rows
     return rows.but(**{name: getattr(rows, name)[keys.where((keys >= 0) & (keys < len(keys)), rows.keys)]})
 
 
+def _v_from_k(rows: Rows, start: int) -> Rows:
+    return rows.but(v=rows.k[:, start : start + rows.v.shape[1]])
+
+
 def contents(evidence: Evidence) -> Iterator[Hypothesis]:
-    keys, head_dim = evidence.problem.k.shape[2:]
+    keys, head_dim, head_dim_v = evidence.keys, evidence.problem.k.shape[3], evidence.problem.v.shape[3]
     counts = {*(2**n for n in range(4, 10)), *((head_dim - 1) // step * step for step in (1, 8, 16, 32, 64))}
     for count in sorted(count for count in counts if 0 < count < head_dim):
         text = f"Q K' uses only the first {count} of the {head_dim} channels"
@@ -104,5 +110,8 @@ def contents(evidence: Evidence) -> Iterator[Hypothesis]:
         yield Hypothesis(
             "keys_permuted", text, _reordered, name="v", order=partial(torch.bitwise_xor, other=bit)
         )
-    if evidence.problem.k.shape == evidence.problem.v.shape:
-        yield Hypothesis("wrong_tensor", "K is read in place of V", lambda rows: rows.but(v=rows.k))
+    if head_dim >= head_dim_v:
+        yield Hypothesis("wrong_tensor", "K is read in place of V", _v_from_k, start=0)
+    if head_dim > head_dim_v:
+        text = f"V is taken from the last {head_dim_v} columns of K"
+        yield Hypothesis("wrong_tensor", text, _v_from_k, start=head_dim - head_dim_v)

@@ -1,5 +1,6 @@
 """Zeros, NaNs and infinities. Such values say little, so a cause must predict exactly where they are."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from .evidence import Evidence, Finding
 from .model import Rows
+from .slots import SlotEvidence
+from .softmax import empty_lse_hint
 from .splits import split_size
 
 # Below the first, fp32's exp loses precision or gives 0. Above the second, it overflows.
@@ -33,20 +36,36 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
         return torch.equal(flags, wrong_rows) and not wrong_rows.all()
 
     empty, peak = over(lambda rows: rows.hidden.all(-1)), over(_peak)
-    if evidence.of == "lse" and torch.equal(empty, wrong_rows) and len(got[wrong].nan_to_num().unique()) == 1:
-        right = "-inf" if evidence.problem.sinks is None else "the sink's logit"
-        text = f"a row that sees no key has an LSE of {float(got[wrong][0]):g}, and not {right}"
-        yield Finding("empty_rows", text)
+    if evidence.of != "output" and len(got[wrong].nan_to_num().unique()) == 1:
+        value = float(got[wrong][0])
+        # The value may be right for some heads, by their sinks.
+        if torch.equal(
+            empty & over(lambda rows: evidence.at(rows, evidence.right)[:, 0] != value), wrong_rows
+        ):
+            yield _of_empty_rows(evidence, value)
+            return
+    if evidence.of == "max_logits":
+        return
+    if only_special and (finding := _infinite_sinks(evidence, empty, wrong_rows)):
+        yield finding
         return
     if only_special and exactly(empty):
         yield Finding("empty_rows", "a row that sees no key gives NaN, and should give 0")
         return
-    count = evidence.context.case and evidence.context.case.splits
+    count, in_slots = (
+        evidence.context.case and evidence.context.case.splits,
+        isinstance(evidence, SlotEvidence),
+    )
     for tile in evidence.tiles if only_special else ():
-        if count and exactly(over(partial(_has_hidden_split, count=count, tile=tile))):
+        if count and not in_slots and exactly(over(partial(_has_hidden_split, count=count, tile=tile))):
             text = f"a row gives NaN if it sees no key in a split (tiles of {tile} keys)"
             yield Finding("empty_rows", text)
             return
+    for tile in evidence.tiles if only_special and in_slots else ():
+        for words, tiles in (("its first tile", slice(1)), ("any tile", slice(None))):
+            if exactly(over(partial(_has_unused_tile, tile=tile, tiles=tiles))):
+                yield Finding("empty_rows", f"a row gives NaN if {words} of {tile} top-k slots is unused")
+                return
     hides_the_start = evidence.problem.window or evidence.problem.mask is not None
     for tile in evidence.tiles if only_special and hides_the_start else ():
         # The walk may start at key 0, or at the first tile that the row's M tile needs.
@@ -73,6 +92,45 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("underflow", "exp underflows in rows with very low logits: the row maximum starts at 0")
     if zeros and wrong.sum() > 1:
         yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")
+
+
+def _of_empty_rows(evidence: Evidence, value: float) -> Finding:
+    problem = evidence.problem
+    if evidence.of == "max_logits":
+        return Finding("max_logits", f"a row that sees no key has a max logit of {value:g}, and not -inf")
+    has_sink = problem.sinks is not None and problem.lse_sink
+    right = "the sink's logit" if has_sink else f"{problem.empty_lse:g}"
+    hint = f"; {empty_lse_hint(value)}" * (value == -problem.empty_lse and not has_sink)
+    return Finding("empty_rows", f"a row that sees no key has an LSE of {value:g}, and not {right}{hint}")
+
+
+def _infinite_sinks(evidence: Evidence, empty: Tensor, wrong_rows: Tensor) -> Finding | None:
+    """A finding if the wrong rows, which are flags for the sample, are just those with such a sink."""
+    if (sinks := evidence.problem.sinks) is None or wrong_rows.all():
+        return None
+    sink = torch.cat(
+        [
+            sinks[rows.head].expand(int((rows.positions < rows.band.seqlen_q).sum()))
+            for rows in evidence.sample
+        ]
+    )
+    high, low = sink == math.inf, sink == -math.inf
+    for text, flags in (
+        ("a sink of +inf gives NaN, and should give an output of 0", high),
+        ("a sink of +inf gives NaN, and should give an output of 0", high & ~empty),
+        ("a sink of -inf gives NaN in a row that sees no key, and should have no effect", low & empty),
+        ("a sink of -inf gives NaN, and should have no effect", low),
+        ("a sink of -inf gives NaN, and should have no effect", low & ~empty),
+        ("an infinite sink gives NaN: +inf should give an output of 0, and -inf have no effect", high | low),
+        ("a sink of +inf gives NaN, as does one of -inf in a row that sees no key", high | low & empty),
+    ):
+        if torch.equal(flags, wrong_rows):
+            return Finding("sink", text)
+    return None
+
+
+def _has_unused_tile(rows: Rows, tile: int, tiles: slice) -> Tensor:
+    return torch.stack([part.all(-1) for part in rows.hidden.split(tile, -1)[tiles]]).any(0)
 
 
 def _has_hidden_split(rows: Rows, count: int, tile: int) -> Tensor:

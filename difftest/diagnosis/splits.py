@@ -54,7 +54,7 @@ def _overlapping(rows: Rows, count: int, tile: int) -> Rows:
 
 def _empty_splits_count(rows: Rows, count: int, tile: int) -> Rows:
     empty = count + -rows.band.seqlen_k // split_size(rows, count, tile)
-    return rows.with_zero_keys(rows.k.new_tensor(empty))
+    return rows.but(zero_keys=rows.k.new_tensor(empty))
 
 
 def splits(evidence: Evidence) -> Iterator[Hypothesis]:

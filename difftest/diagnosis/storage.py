@@ -7,51 +7,29 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .cache import Address
 from .evidence import Evidence, Hypothesis
 from .model import Rows
-
-# From a batch entry and its keys to the first and the third axis of the buffer that the kernel got.
-Address = Callable[[int, Tensor], tuple[Tensor, Tensor]]
 
 
 def _read(rows: Rows, evidence: Evidence, names: str, address: Address, count: int = 0) -> Rows:
     """Returns the rows with K, V or both read from that address, and zeros from outside the buffer."""
-    buffers, found = evidence.context.buffers, {}
-    for name in names:
-        x = buffers.get(name, buffers["k"])
-        outer, row = address(rows.batch, torch.arange(max(count, len(rows.k)), device=x.device))
-        inside = (outer >= 0) & (outer < len(x)) & (row >= 0) & (row < x.shape[2])
-        # Bytes can be indexed whatever the dtype.
-        read = x[:, rows.kv_head, ..., None].view(torch.uint8)[outer * inside, row * inside]
-        read = read.view(x.dtype)[..., 0].double()
-        read = read.masked_fill(~inside[:, None], 0).to(rows.k.device)
-        read[count or rows.band.seqlen_k :] = 0
-        scale = getattr(rows.problem, f"{name}_scale")
-        found[name] = read if scale is None else read * scale[rows.batch, rows.kv_head]
-    return rows.but(**found)
-
-
-def _right_address(evidence: Evidence) -> Address:
-    buffers = evidence.context.buffers
-    if "page_table" in buffers:
-        table, size = buffers["page_table"][0, 0].long(), buffers["k"].shape[2]
-        return lambda batch, key: (table[batch, (key // size).clamp(max=table.shape[1] - 1)], key % size)
-    if "cu_seqlens_k" in buffers:
-        return lambda batch, key: (0 * key, buffers["cu_seqlens_k"].flatten()[batch] + key)
-    return lambda batch, key: (0 * key + batch, key)
+    caches, keys = evidence.caches, torch.arange(max(count, len(rows.k)), device=rows.k.device)
+    slots = caches.slots_at(address, rows.batch, keys).where(keys < (count or rows.band.seqlen_k), -1)
+    return rows.but(**{name: caches.read(name, rows.batch, rows.kv_head, slots) for name in names})
 
 
 def _with_length(rows: Rows, evidence: Evidence, mistake: Callable[[int, int], int], moves: bool) -> Rows:
     step = max(0, mistake(rows.band.seqlen_k, rows.batch)) - rows.band.seqlen_k
     if step > 0:
-        rows = _read(rows, evidence, "kv", _right_address(evidence), rows.band.seqlen_k + step)
+        rows = _read(rows, evidence, "kv", evidence.caches.right_address, rows.band.seqlen_k + step)
         rows = rows.but(modifiers=replace(rows.modifiers, keys=rows.keys))
     return rows.band_moved(seqlen_k=step, shift=moves * step)
 
 
 def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
     problem, buffers = evidence.problem, evidence.context.buffers
-    if not (problem.sequences and "k" in buffers and buffers["k"].numel()):
+    if not (problem.sequences and evidence.caches.readable):
         return
     cached, seqlen_q, seqlen_k = "seqlens_k" in buffers, problem.q.shape[2], problem.k.shape[2]
     queries, keys = zip(*problem.sequences, strict=True)
@@ -69,7 +47,7 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
     if cached:
         mistakes["is ignored: the whole cache counts"] = lambda n, batch: seqlen_k
     if "page_table" in buffers:
-        page = buffers["k"].shape[2]
+        page = evidence.caches["k"].page_size
         mistakes["is rounded up to whole pages"] = lambda n, batch: n + -n % page
         mistakes["is rounded down to whole pages"] = lambda n, batch: n - n % page * (n > page)
     for tile in () if cached else evidence.tiles:
@@ -83,7 +61,8 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
 
 def _wrong_offsets(evidence: Evidence) -> dict[str, Address]:
     buffers = evidence.context.buffers
-    of_q, of_k = (buffers.get(f"cu_seqlens_{side}", buffers["cu_seqlens_k"]).flatten() for side in "qk")
+    offsets = (buffers.get(f"cu_seqlens_{side}", buffers["cu_seqlens_k"]) for side in "qk")
+    of_q, of_k = (x.flatten().to(evidence.problem.q.device) for x in offsets)
     starts = {
         "its offset in Q": of_q,
         "the entry's number times the longest length": torch.arange(len(of_k)).to(of_k) * of_k.diff().max(),
@@ -99,8 +78,8 @@ def _wrong_offsets(evidence: Evidence) -> dict[str, Address]:
 
 
 def _wrong_pages(evidence: Evidence) -> dict[str, Address]:
-    right, buffers = _right_address(evidence), evidence.context.buffers
-    size, width = buffers["k"].shape[2], buffers["page_table"].shape[-1]
+    right, size = evidence.caches.right_address, evidence.caches["k"].page_size
+    width = evidence.context.buffers["page_table"].shape[-1]
 
     def one_lookup(batch: int, key: Tensor, tile: int) -> tuple[Tensor, Tensor]:
         first = key // tile * tile
@@ -129,12 +108,12 @@ def _wrong_pages(evidence: Evidence) -> dict[str, Address]:
 
 
 def addresses(evidence: Evidence) -> Iterator[Hypothesis]:
-    buffers = evidence.context.buffers
+    gets = evidence.context.gets
     for table, cause, mistakes in (
         ("cu_seqlens_k", "wrong_offset", _wrong_offsets),
         ("page_table", "wrong_page", _wrong_pages),
     ):
-        for words, address in mistakes(evidence).items() if table in buffers and buffers["k"].numel() else ():
+        for words, address in mistakes(evidence).items() if gets(table) and evidence.caches.readable else ():
             for names in ("kv", "k", "v"):
                 apply = partial(_read, evidence=evidence, names=names, address=address)
                 yield Hypothesis(cause, f"{words}, for {' and '.join(names.upper())}", apply)

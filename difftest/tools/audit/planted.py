@@ -1,5 +1,6 @@
 """The planted faults, and the correct kernels that round in other ways. `a__b` has the switches a and b."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ...adapter.declaration import implementation
 from ...adapter.function import Implementation
 from ...spec.case import DTYPES, TILE, Case
 from ...spec.coverage import FEATURES
-from . import serving
+from . import serving, sparse
 from .tiled import kernel
 
 Kernel = Callable[..., Any]
@@ -67,7 +68,10 @@ _KINDS |= {
     "additive masks": (
         "mask_scaled mask_without_log2e mask_before_softcap fp32_mask_read_as_bf16 mask_added_in_bf16"
     ),
-    "ALiBi": "alibi_ignored alibi_scaled alibi_without_log2e slopes_of_first_head slopes_of_first_entry",
+    "ALiBi": (
+        "alibi_ignored alibi_scaled alibi_without_log2e alibi_without_abs slopes_of_first_head "
+        "slopes_of_first_entry"
+    ),
     "ALiBi's backward pass": "backward_ignores_alibi",
     "top-k": (
         "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused "
@@ -91,6 +95,29 @@ _KINDS |= {
     "a lost NaN": "nan_logits_masked nan_sum_gives_zeros",
     "a missing refusal": "shapes_unchecked",
 }
+# These are switches of sparse.py.
+_SPARSE_KINDS = {
+    "quantised caches": (
+        "cache_scales_ignored scale_of_next_block scale_of_first_block scales_of_neighbour_token "
+        "scales_of_first_token rope_dropped rope_read_as_fp8 q_quantised"
+    ),
+    "V4's pages": "scales_read_inline page_stride_unpadded pad_byte_read_as_scale",
+    "V in K": "v_from_last_columns",
+    "topk_length": "topk_length_ignored topk_length_inclusive topk_length_rounded_up topk_length_of_first_row",
+    "physical indices": "logical_used_as_physical physical_translated_again gathered_o_not_rescaled",
+    "indices out of range": "index_clamped index_wrapped",
+    "tiles of unused slots": "stops_at_unused_tile unused_tile_gives_nan",
+    "a second pool": (
+        "second_pool_missed second_pool_has_own_softmax second_pool_takes_first_page_size extra_length_ignored"
+    ),
+    "infinite sinks": "plus_inf_sink_gives_nan minus_inf_sink_gives_nan",
+    "a sparse kernel's LSE and max logits": (
+        "lse_has_the_sink empty_lse_is_minus_inf max_logits_unscaled max_logits_in_base_2 max_logits_with_sink "
+        "empty_max_logit_is_zero"
+    ),
+    "a replay": "plan_kept",
+}
+_KINDS |= _SPARSE_KINDS
 # The cases on which each of those kinds can show.
 NEEDS: dict[str, Callable[[Case], bool]] = {
     "packed lengths": FEATURES["packed"],
@@ -105,13 +132,25 @@ NEEDS: dict[str, Callable[[Case], bool]] = {
     "the backward pass": FEATURES["backward"],
     "a lost NaN": FEATURES["NaN in an input"],
     "a missing refusal": FEATURES["shapes to refuse"],
+    "quantised caches": FEATURES["quantised cache"],
+    "V4's pages": lambda case: case.kv_format == "v4" and bool(case.page_size),
+    "V in K": FEATURES["V is K's first columns"],
+    "topk_length": FEATURES["topk_length"],
+    "physical indices": FEATURES["paged top-k"],
+    "indices out of range": FEATURES["indices out of range"],
+    "tiles of unused slots": lambda case: case.topk_slots == "gaps",
+    "a second pool": FEATURES["second pool"],
+    "infinite sinks": FEATURES["infinite sinks"],
+    "a sparse kernel's LSE and max logits": lambda case: bool(case.topk and case.sinks),
+    "a replay": FEATURES["replay with other values"],
 }
 FAULTS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 
 
 def has_a_feature(case: Case) -> bool:
     """Whether the case needs more than a dense forward kernel that trusts its inputs."""
-    return case.cached or any(needs(case) for needs in NEEDS.values())
+    needed = (needs for kind, needs in NEEDS.items() if kind != "V in K")  # which only makes V a view
+    return case.cached or any(needs(case) for needs in needed)
 
 
 def _dense(function: Kernel, dtypes: tuple[str, ...] = ("bf16", "fp16", "fp32")) -> Kernel:
@@ -130,8 +169,31 @@ def _serving(needs: Callable[[Case], bool], *switches: str, tile_n: int = TILE) 
     )(serving.kernel(*switches, tile_n=tile_n))
 
 
+def _sparse(needs: Callable[[Case], bool], *switches: str, logical: bool = False) -> Kernel:
+    def supports(case: Case) -> str | None:
+        if not (case.topk and case.shares_kv and case.heads_kv == 1) or (logical and not case.page_size):
+            return "takes only sparse MLA"
+        if case.side_stream or case.nan or case.misshape or case.layout == "stride0":
+            return "runs on a CPU, and trusts its inputs"
+        return None if needs(case) else "the case lacks the feature that it is about"
+
+    return implementation(
+        dtypes="bf16",
+        layout="bshd",
+        supports=supports,
+        tile_n=sparse.TILE,
+        kv_formats=(None, "v32", "v4"),
+        lse_sink=False,
+        empty_lse=math.inf,
+        max_logits=True,
+        out_of_range_indices=True,
+    )((sparse.logical_kernel if logical else sparse.kernel)(*switches))
+
+
 def faulty(name: str) -> Kernel:
     needs, switches = NEEDS.get(FAULTS[name]), name.split("__")
+    if needs and FAULTS[name] in _SPARSE_KINDS:
+        return _sparse(needs, *switches, logical=name == "logical_used_as_physical")
     return _serving(needs, *switches) if needs else _dense(kernel(*switches))
 
 
@@ -163,6 +225,8 @@ SERVING = {
     "fp8_p_times_256": _serving(_fp8, "p_times_256"),
     "each_head_rounded": _serving(_backward, "each_head_rounded", "ds_scaled_first", "ds_from_rounded_p"),
     "dq_atomics": _serving(_backward, "dq_atomics", "exp2", tile_n=64),
+    "sparse": _sparse(has_a_feature),
+    "sparse_logical": _sparse(has_a_feature, logical=True),
 }
 CORRECT = DENSE | SERVING
 

@@ -42,6 +42,10 @@ def masked(options: Options, seq: Sequence, s: Tensor) -> Tensor:
     """The logits `s` with the biases and the masks."""
     on, given = options.on, options.given
     at = _modifiers(options, seq, mask=None if on("mask_before_softcap") else given["mask"])
+    if on("alibi_without_abs") and "alibi_slopes" in at.biases:
+        s = s - 2 * at.biases["alibi_slopes"].float() * (
+            at.keys > at.rows[:, None] + seq.length - len(at.rows)
+        )
     s = s + at.apply(torch.zeros_like(s)) if on("k_tail_not_cleared") else at.apply(s)
     if on("mask_added_in_bf16") and given["mask"] is not None:
         s = s.bfloat16().float()

@@ -13,7 +13,7 @@ from ...adapter.function import Implementation
 from ...check.case_check import CaseCheck
 from ...check.monitor import Monitor
 from ...spec.case import Case
-from .planted import CORRECT, FAULTS, faulty, has_a_feature
+from .planted import CORRECT, FAULTS, faulty
 from .rules import ALLCLOSE, COSINE, FLASH, usual_rules
 
 OURS = "difftest"
@@ -31,10 +31,13 @@ def outputs_of(check: CaseCheck, impl: Implementation) -> Outputs:
 def audit_case(case: Case, failed: Failed) -> Failed:
     torch.set_num_threads(1)
     check = CaseCheck(case, torch.device("cpu"), Monitor(), details=False)
+    correct = map(Implementation, map(CORRECT.__getitem__, ("serving", "sparse", "plain")))
+    if (plain := next((impl for impl in correct if not impl.declines(case)), None)) is None:
+        return {}
     rules, found = usual_rules(check.problem(Declaration()), check.oracle(Declaration()).exact), {}
     # Where a rule fails a correct kernel too, failing a fault is no catch.
-    plain = outputs_of(check, Implementation(CORRECT["serving" if has_a_feature(case) else "plain"]))
-    sound = {rule for rule, passes in rules.items() if passes(plain)}
+    right = outputs_of(check, plain)
+    sound = {rule for rule, passes in rules.items() if passes(right)}
     for name, done in failed.items():
         impl = Implementation(CORRECT.get(name) or faulty(name))
         if impl.declines(case):
