@@ -44,7 +44,9 @@ class Arguments:
         if case.kv_format:
             self.keywords.update(kv_format=case.kv_format, head_dim_v=case.head_dim_v)
         for name, x in problem.tensors.items():
-            if name in TENSOR_FIELDS and name not in ("mask", "indices", "extra_indices"):
+            if name == "indices":
+                self._add_indices(name, x, x.new_tensor(first.lengths)[:, None, None])
+            elif name in TENSOR_FIELDS and name not in ("mask", "extra_indices"):
                 self._add_field(name, x, per_query=TENSOR_FIELDS[name].axes(x)[1:2] == ["seqlen_q"])
         found = of_q.keywords() | first.rows.keywords()
         for name in filter(found.__contains__, storage.SEQUENCE_KEYWORDS):
@@ -53,9 +55,6 @@ class Arguments:
             placement = self._far("mask", _shape(mask)) or layouts.of_mask(case.mask_layout, _shape(mask))
             self.keywords["mask"] = self._guard("mask", mask, placement).expand(*problem.q.shape[:3], -1)
         if problem.indices is not None:
-            self._add_indices(
-                "indices", problem.indices, problem.indices.new_tensor(first.lengths)[:, None, None]
-            )
             self._add_physical_indices("physical_indices", problem.indices, first)
         for pool in others:
             assert problem.extra_indices is not None

@@ -404,12 +404,12 @@ class Case:
             case "layout":
                 return replace(other, layout="bshd" if self.layout == "bhsd" else "bhsd")
             case "dtype":
-                return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16")
+                format = None if self.kv_format in ("v32", "v4") else self.kv_format  # They hold bf16.
+                return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16", kv_format=format)
             case "causal":
                 # "lowest" takes no causal mask, and "bias" is a tensor of the same form.
-                return replace(
-                    other, causal=not self.causal, mask="bias" if self.mask == "lowest" else self.mask
-                )
+                mask = "bias" if self.mask == "lowest" else self.mask
+                return replace(other, causal=not self.causal, mask=mask, extra_topk=None)
             case "mask":
                 layout = "shared" if self.mask_layout == "dense" else "dense"
                 return replace(other, mask_layout=layout)

@@ -34,6 +34,8 @@ def given(case, device=CPU, function=eager.fp32):
 def digest(case, device=CPU):
     state = hashlib.sha256()
     for name, buffer in given(case, device).buffers.items():
+        if name == "physical_indices":  # It follows from the others.
+            continue
         x = buffer.tensor.detach()
         state.update(f"{name} {list(x.shape)} {x.stride()} {x.dtype}".encode())
         state.update(x.float().nan_to_num(1234.5).cpu().contiguous().numpy().tobytes())
@@ -162,7 +164,7 @@ def test_a_buffer_that_is_mostly_padding_is_watched_without_a_copy(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("packed-topk4", "no mask or topk"),
+        ("packed-mask_random", "takes no mask"),
         ("page16-bwd", "no page_size"),
         ("causal-mask_lowest", "takes no causal"),
         ("far_q_batch", "2 or more entries"),

@@ -25,12 +25,13 @@ def _logits(case: Case, queries: int, keys: int) -> int:
     start, stop = (_clamped_sum(edge, queries, keys) for edge in _band(case, queries, keys))
     if not case.topk:
         return stop - start
-    return min(queries * keys, queries * case.topk + (stop - start) * bool(case.window))
+    second_pool = queries * min(case.extra_keys, case.extra_topk or 0)
+    return min(queries * keys, queries * case.topk + (stop - start) * bool(case.window)) + second_pool
 
 
 def _keys_read(case: Case, queries: int, keys: int) -> int:
     if case.topk:
-        return min(keys, _logits(case, queries, keys))
+        return min(keys + case.extra_keys, _logits(case, queries, keys))
     start, stop = _band(case, queries, keys)
     return max(0, min(keys, stop + queries - 1) - max(0, start)) if queries else 0
 
@@ -46,6 +47,13 @@ def bytes_moved(case: Case) -> int:
     heads_kv = 1 if case.layout == "stride0" else case.heads_kv
     keys = heads_kv * sum(_keys_read(case, *lengths) for lengths in case.sequences)
     rows = case.heads_q * sum(queries for queries, _ in case.sequences)
-    inputs = rows * case.head_dim + keys * (case.head_dim + (0 if case.k_is_v else case.head_dim_v))
     size = DTYPES[case.dtype].itemsize("kv")
-    return (inputs * size + rows * case.head_dim_v * max(size, 2)) * (2 if case.backward else 1)
+    dims = (case.head_dim,) if case.shares_kv else (case.head_dim, case.head_dim_v)
+    inputs = rows * case.head_dim * size + keys * sum(_token_bytes(case, dim, size) for dim in dims)
+    return (inputs + rows * case.head_dim_v * max(size, 2)) * (2 if case.backward else 1)
+
+
+def _token_bytes(case: Case, dim: int, itemsize: int) -> int:
+    """Of one head's K or V. A kernel's own format counts as a byte for each value."""
+    formats = {"v32": 656, "v4": 584, "fp8_token": dim + 4, "mxfp8": dim + dim // 32, "nvfp4": dim // 16 * 9}
+    return formats.get(case.kv_format, dim) if case.kv_format else dim * itemsize
