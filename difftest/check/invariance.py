@@ -50,7 +50,7 @@ def invariances(
     size = max(x.numel() for x in problem.tensors.values())
     most = max(2, min(_COPIES, _ELEMENTS // size))
     batches = [n for n in (1, *range(most, 1, -1)) if n != case.batch]
-    others = [replace(case, batch=n, far=None, misshape=None, shared_prefix=False) for n in batches]
+    others = [replace(case, batch=n, far=None, misshape=None) for n in batches]
     other = next((each for each in others if not impl.declines(each)), None)
     if other is None:
         raise NotImplementedError(f"no other batch size up to {most} ({impl.declines(others[0])})")

@@ -180,7 +180,11 @@ class Case:
         covers="paged KV",
         along=({"batch": 2}, {"far": None}),
     )
-    shared_prefix: bool = flag("prefix", only_with=("page_size", "page_size"), covers="shared prefix")
+    shared_prefix: bool = flag(
+        "prefix",
+        only_with=("can_share_pages", "2 or more sequences of several pages"),
+        covers="shared prefix",
+    )
     spare: str = declare(
         "spare_",
         "junk",
@@ -364,6 +368,10 @@ class Case:
     def shares_kv(self) -> bool:
         """Whether V lies in K's memory."""
         return self.k_is_v or self.v_in_k
+
+    @property
+    def can_share_pages(self) -> bool:
+        return self.batch > 1 and self.seqlen_k > (self.page_size or self.seqlen_k)
 
     @property
     def extra_keys(self) -> int:

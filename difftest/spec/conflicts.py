@@ -62,8 +62,8 @@ def of(case: Case) -> Iterator[str]:
         yield "v_in_k needs head_dim_v below head_dim, such as 512 and 576. If they are equal, use k_is_v."
     if case.extra_topk and (not (case.topk and case.page_size) or is_8_bit(case)):
         yield "extra_topk needs topk and page_size, which describe the first pool, and no 8-bit dtype."
-    if case.shared_prefix and (case.batch < 2 or case.seqlen_k <= (case.page_size or 0) or is_8_bit(case)):
-        yield "shared_prefix needs 2 or more sequences, of more than one page, and no 8-bit dtype."
+    if case.shared_prefix and is_8_bit(case):
+        yield "shared_prefix takes no 8-bit dtype, whose scales differ between sequences. Use a kv_format."
     if case.kv_format:
         yield from _format_conflicts(case, case.kv_format)
     rows = case.batch * case.heads_q * case.seqlen_q

@@ -16,7 +16,7 @@ from difftest.triage.shrink.moves import Moves, changed
 from difftest.triage.terms import CaseTable
 
 PLAIN = Case.parse("bf16-b2-h6-hkv1-sq8-sk8-d16")
-SPARSE = Case.parse("bf16-b2-h6-hkv1-sq8-sk8-d16-dv8-sinks-page2-topk4-xtopk4")
+SPARSE = Case.parse("bf16-b2-h6-hkv1-sq8-sk8-d16-dv8-sinks-page2-topk4")
 SAMPLES = {bool: [True], int: [32, 3], float: [0.5], tuple: [(1, 2)], str: ["0123456789abcdef"]}
 
 every_field = pytest.mark.parametrize("field", FIELDS.values(), ids=FIELDS)
@@ -24,7 +24,12 @@ every_field = pytest.mark.parametrize("field", FIELDS.values(), ids=FIELDS)
 
 def pair(field):
     """Two cases that differ only in this field."""
-    for base in (PLAIN, replace(PLAIN, causal=True, mask="random", page_size=16), SPARSE):
+    for base in (
+        PLAIN,
+        replace(PLAIN, causal=True, mask="random", page_size=16),
+        SPARSE,
+        replace(SPARSE, extra_topk=4),
+    ):
         for value in field.choices or SAMPLES[field.type]:
             if (other := changed(base, {field.name: value})) not in (None, base):
                 return base, other

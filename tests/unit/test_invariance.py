@@ -86,7 +86,7 @@ def test_every_further_call_that_a_case_asks_for_is_a_valid_case():
         for after in AFTER:
             if after != "mask" or case.mask:
                 assert replace(case, after=after)._predecessor().after is None
-        assert replace(case, batch=1, far=None, misshape=None, shared_prefix=False).batch == 1
+        assert replace(case, batch=1, far=None, misshape=None).batch == 1
 
 
 @pytest.mark.parametrize("after", AFTER)

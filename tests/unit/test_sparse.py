@@ -173,7 +173,7 @@ def test_a_kernel_gets_no_new_meaning_that_it_did_not_ask_for(words, reason):
         ("d48-kv_mxfp8", "multiples of 32"),
         ("d64-topk4-xtopk4", "extra_topk needs topk and page_size"),
         ("d64-tlen", "topk_length has no effect without topk"),
-        ("d64-page16-prefix", "shared_prefix needs 2 or more sequences"),
+        ("d64-page16-prefix", "shared_prefix has no effect without 2 or more sequences"),
         ("d64-replay_graph-bwd", "a replay case takes no"),
     ],
 )
