@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .raw import RawInputs
 
-# Each is above every length, so stepping by one of them meets no key twice.
-_PRIMES = (16777259, 28657019, 39916801, 47326693, 53471161, 67867979, 79999987, 98764321)
+# A row steps through its keys by one of these. All are above every length, and all but the second are prime.
+_STEPS = (16777259, 28657019, 39916801, 47326693, 53471161, 67867979, 79999987, 98764321)
 _LARGEST_TILE, _EDGE = 128, 64
 _INT32_MAX = 2**31 - 1
 
@@ -48,8 +48,9 @@ def indices(t: RawInputs, shape: tuple[int, ...], pool: str = "") -> Tensor:
     slot, row = torch.arange(count, device=device), t.rows[:, None]
     diagonal = row if case.top_left else row + keys - queries
     start, step, used = t.integers(f"{pool}topk", (1, *shape[:2], 3), 2**30)[0].split(1, -1)
-    listed = (start + slot * torch.tensor(_PRIMES, device=device)[step % 8]) % keys.clamp(min=1)
-    unused = (slot >= keys).expand(shape)
+    step = torch.tensor(_STEPS, device=device)[step % 8]
+    listed = (start + slot * step) % keys.clamp(min=1)
+    unused = slot >= keys // step.gcd(keys)  # From there on, the keys would repeat.
     if case.topk_slots == "mixed":
         # One slot in 8. Every fourth row also ends in unused slots, and every 16th has nothing else.
         unused = unused | (t.integers(f"{pool}unused", (1, *shape), 8)[0] == 0)

@@ -68,6 +68,12 @@ def test_logical_and_physical_indices_and_both_references_agree(seed, monkeypatc
             torch.testing.assert_close(x, getattr(masked, name), rtol=1e-5, atol=1e-12)
 
 
+@pytest.mark.parametrize("keys", [*range(1, 40), 17 * 64])
+def test_no_row_lists_a_key_twice(keys):
+    listed = generate(Case.parse(f"bf16-sq40-sk{keys}-d1-topk80"), CPU).indices.sort().values
+    assert not ((listed.diff() == 0) & (listed[..., 1:] >= 0)).any()
+
+
 def test_slots_beyond_topk_length_hold_keys():
     x = given(f"{MLA}-topk70-tlen").keywords
     beyond = torch.arange(70) >= x["topk_length"][..., None]
