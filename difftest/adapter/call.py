@@ -45,12 +45,15 @@ class Call:
     def __call__(self) -> dict[str, Any]:
         """What the kernel returned, as views with the axes of `form`."""
         with self._impl.running():
-            if not self._plans:
-                self.plan()
-            planned = {"plan": self._plans[-1]} if self._plans else {}
-            with _untimed(bool(self._leaves)):
-                outputs = self._named(self._impl.function(*self.arguments, **self.options | planned))
-            outputs |= self._gradients(outputs["out"])
+            return self._run()
+
+    def _run(self) -> dict[str, Any]:
+        if not self._plans:
+            self.plan()
+        planned = {"plan": self._plans[-1]} if self._plans else {}
+        with _untimed(bool(self._leaves)):
+            outputs = self._named(self._impl.function(*self.arguments, **self.options | planned))
+        outputs |= self._gradients(outputs["out"])
         view = self.given.outputs.view
         return {name: view(name, x) if isinstance(x, Tensor) else x for name, x in outputs.items()}
 

@@ -87,8 +87,6 @@ class Implementation(Support):
             reason = super().declines(case)
         if not reason and self._on_cpu and (case.side_stream or case.replay == "graph"):
             return "streams and CUDA graphs need a GPU"
-        if not reason and case.replay == "graph" and self.mode not in (NATIVE, COMPILED):
-            return "an emulated kernel cannot be captured in a CUDA graph"
         return reason
 
     def problem(self, case: Case, device: torch.device, normal: Normal = noise.normal) -> Problem:

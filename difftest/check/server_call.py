@@ -1,6 +1,7 @@
 """Calls as a server makes them: in buffers that held other values, from a CUDA graph, or on a side stream."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ def earlier_step(case: Case) -> Case:
     if case.packed:  # The total lengths are shapes, so the sequences only change places.
         vars(other)["sequences"] = [*case.sequences[1:], case.sequences[0]]
     return other
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for the process, since torch keeps memory and a cuBLAS workspace for each."""
+    return torch.cuda.Stream()
 
 
 class _AfterAnotherStep(Call):
@@ -67,13 +74,14 @@ class ReplayedCall(_AfterAnotherStep):
             self._captured = super().__call__()
             if self._graph:
                 self._plan_again()
-                with torch.cuda.graph(self._graph):
-                    self._captured = super().__call__()
+                with self._impl.running(), torch.cuda.graph(self._graph):
+                    self._captured = self._run()
             self._restore()
             self._plan_again()
         if not self._graph:
             return super().__call__()
-        self._graph.replay()
+        with self._impl.running(expects_a_kernel=False):
+            self._graph.replay()
         return self._captured
 
 
@@ -83,12 +91,10 @@ class SideStreamCall(_AfterAnotherStep):
     Work on the default stream then reads the earlier step's inputs, or ends after the outputs are read.
     """
 
-    def __init__(self, impl: Implementation, case: Case, problem: Problem) -> None:
-        super().__init__(impl, case, problem)
-        self._stream, self._calls = torch.cuda.Stream(), 0
+    _calls = 0
 
     def __call__(self) -> dict[str, Any]:
-        default, side = torch.cuda.current_stream(), self._stream
+        default, side = torch.cuda.current_stream(), _side_stream()
         self._hold_earlier_step()
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
@@ -104,7 +110,4 @@ class SideStreamCall(_AfterAnotherStep):
             copies = {name: x.clone() if isinstance(x, Tensor) else x for name, x in returned.items()}
         torch.cuda.synchronize()
         self._calls += 1
-        for x in copies.values():
-            if isinstance(x, Tensor) and x.is_cuda:
-                x.record_stream(default)
         return copies
