@@ -80,6 +80,7 @@ _IMPLIED = (
     ("split_combine", "tile_dropped", "so the other keys do not count"),
     *((cause, "gain", "or the output has that factor for another reason") for cause in _OF_SCALES),
     *((cause, "wrong_scale", "or the logits have that factor for another reason") for cause in _OF_SCALES),
+    ("second_pool", "topk_length", "perhaps through its length"),
     ("rope", "channels_dropped", "so Q K' uses only the other channels"),
 )
 # Hypotheses are many small steps, which a shared GPU makes slow.

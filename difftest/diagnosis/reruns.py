@@ -68,9 +68,9 @@ def misread_bytes(evidence: Evidence) -> Iterator[Finding]:
         return
     inline = "each token's scales are read right after its values, and should be read from the page's tail"
     unpadded = "the cache's strides are ignored: it is right if no padding lies between pages"
-    if format and not all(x.is_contiguous() for x in parts_of(context.packed["k"])):
-        if right(rerun(problem, _unpadded)):
-            yield Finding("cache_layout", unpadded)
+    padded = format and not all(x.is_contiguous() for x in parts_of(context.packed["k"]))
+    if padded and right(rerun(problem, _unpadded)):
+        yield Finding("cache_layout", unpadded)
     if isinstance(format, V4):
         for edit, text in ((_inline, inline), (_inline_and_unpadded, f"{inline}; {unpadded}")):
             if right(rerun(problem, edit)):

@@ -16,7 +16,7 @@ from ..oracle.logits import listed_keys, modifiers_of
 from .evidence import Evidence, worst_rows, wrong_and_right
 from .model import Rows
 
-_LEAST_ROWS, _MOST_ROWS, _MOST_ELEMENTS = 8, 48, 2**24
+_LEAST_ROWS, _MOST_ROWS, _MOST_ELEMENTS = 8, 32, 2**24
 # The keyword that has each pool's physical indices, by the prefix of its other keywords.
 PHYSICAL = {"": "physical_indices", "extra_": "extra_indices"}
 

@@ -51,7 +51,10 @@ _OF_FEATURES = {
     "spare_rows": "k_tail_not_cleared v_tail_not_cleared evicted_pages_read",
     "unwritten": "stops_at_empty_sequence keyless_sequence_unwritten dsinks_is_zero",
     "race": "empty_split_unwritten",
-    "empty_rows": "keyless_lse_is_zero hidden_split_gives_nan backward_empty_rows_nan",
+    "empty_rows": (
+        "keyless_lse_is_zero hidden_split_gives_nan backward_empty_rows_nan unused_tile_gives_nan "
+        "empty_lse_is_minus_inf"
+    ),
     "lse_misplaced": "packed_lse_transposed",
     "lse_formula": "lse_keeps_the_256",
     "split_combine": "splits_averaged combined_in_base_2 empty_split_lse_is_zero lse_of_first_split",
@@ -61,7 +64,10 @@ _OF_FEATURES = {
         "remainder_tiles_dropped dq_last_tile_dropped dkv_partial_q_tile_dropped dsinks_of_first_tile"
     ),
     "tile_doubled": "splits_overlap",
-    "sink": "sink_in_every_split backward_without_sink dsinks_in_base_2",
+    "sink": (
+        "sink_in_every_split backward_without_sink dsinks_in_base_2 plus_inf_sink_gives_nan "
+        "minus_inf_sink_gives_nan lse_has_the_sink"
+    ),
     "softcap": "mask_before_softcap softcap_derivative_omitted",
     "mask_alignment": "diagonal_from_longest",
     "mask_off_by_one": "backward_diagonal_off_by_one",
@@ -72,10 +78,13 @@ _OF_FEATURES = {
     "mask_misread": "mask_of_first_head mask_of_first_entry mask_rows_assumed_dense fp32_mask_read_as_bf16",
     "mask_formula": "boolean_mask_inverted boolean_mask_added mask_scaled mask_without_log2e",
     "bias_ignored": "alibi_ignored backward_ignores_alibi",
-    "bias_formula": "alibi_scaled alibi_without_log2e",
+    "bias_formula": "alibi_scaled alibi_without_log2e alibi_without_abs",
     "bias_misread": "slopes_of_first_head slopes_of_first_entry",
     "mask_finite": "masked_rows_average",
-    "topk_unused": "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused",
+    "topk_unused": (
+        "minus_one_is_first_key minus_one_is_last_key stops_at_minus_one key_zero_is_unused index_clamped "
+        "index_wrapped stops_at_unused_tile"
+    ),
     "topk_misread": "last_slots_dropped indices_of_first_row indices_of_first_entry",
     "topk_window": "topk_drops_window topk_inside_window",
     "fp8_scale": (
@@ -91,6 +100,22 @@ _OF_FEATURES = {
     "wrong_batch": "dsinks_of_last_entry",
     "nan_lost": "nan_logits_masked nan_sum_gives_zeros",
     "not_refused": "shapes_unchecked",
+    "cache_scale": (
+        "cache_scales_ignored scale_of_next_block scale_of_first_block scales_of_neighbour_token "
+        "scales_of_first_token pad_byte_read_as_scale"
+    ),
+    "cache_layout": "scales_read_inline page_stride_unpadded",
+    "rope": "rope_dropped rope_read_as_fp8",
+    "wrong_tensor": "v_from_last_columns",
+    "topk_length": (
+        "topk_length_ignored topk_length_inclusive topk_length_rounded_up topk_length_of_first_row "
+        "extra_length_ignored"
+    ),
+    "topk_address": "logical_used_as_physical physical_translated_again",
+    "o_not_rescaled": "gathered_o_not_rescaled",
+    "second_pool": "second_pool_missed second_pool_has_own_softmax second_pool_takes_first_page_size",
+    "max_logits": "max_logits_unscaled max_logits_in_base_2 max_logits_with_sink empty_max_logit_is_zero",
+    "stale_plan": "plan_kept",
 }
 FEATURE_CAUSES = dict.fromkeys(feature_faults.CASES, "precision") | {
     name: cause for cause, names in _OF_FEATURES.items() for name in names.split()

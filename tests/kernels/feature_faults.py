@@ -5,6 +5,7 @@ To sweep one: difftest run pr --impl tests/kernels/feature_faults.py:NAME
 
 from difftest.tools.audit.planted import faulty
 
+_V4 = "bf16-b3-h64-hkv1-sq2-sk200-d512-sinks-kisv-kv_v4"
 _CAUGHT = {
     "bf16-b7-h4-hkv2-sq130-sk300-d64-len_holes-packed": (
         "k_starts_at_q_offset next_sequence_leaks length_is_last_index stops_at_empty_sequence "
@@ -40,7 +41,8 @@ _CAUGHT = {
     "bf16-b2-h2-sq136-sk264-d64-cap2-mask_bias-mtype_same-mlayout_transposed": ("mask_before_softcap"),
     "bf16-b2-h2-sq136-sk264-d64-mask_bias-mtype_fp32-high": ("fp32_mask_read_as_bf16 mask_added_in_bf16"),
     "bf16-b2-h4-hkv2-sq130-sk200-d64-alibi-seed1": (
-        "alibi_ignored alibi_scaled alibi_without_log2e slopes_of_first_head slopes_of_first_entry"
+        "alibi_ignored alibi_scaled alibi_without_log2e slopes_of_first_head slopes_of_first_entry "
+        "alibi_without_abs"
     ),
     "bf16-b2-h4-hkv2-sq130-sk200-d64-causal-alibi-bwd": ("backward_ignores_alibi"),
     "bf16-b2-h4-hkv1-sq20-sk300-d128-topk80": (
@@ -80,6 +82,29 @@ _CAUGHT = {
     "bf16-h2-sq72-sk200-d64-nan_q": ("nan_logits_masked"),
     "bf16-h2-sq72-sk200-d64-nan_k": ("nan_sum_gives_zeros"),
     "bf16-b3-h4-hkv2-sq5-sk600-d64-causal-win200_0-len_holes-page128-spare_nan": ("evicted_pages_read"),
+    "bf16-b2-h64-hkv1-sq1-sk200-d576-dv512-vink-kv_v32-page64-spare_nan-topk128": (
+        "cache_scales_ignored scale_of_next_block scale_of_first_block scales_of_neighbour_token "
+        "scales_of_first_token rope_dropped rope_read_as_fp8 q_quantised v_from_last_columns"
+    ),
+    f"{_V4}-page64-spare_nan-topk128-slots_full": (
+        "scales_read_inline page_stride_unpadded pad_byte_read_as_scale"
+    ),
+    f"{_V4}-page64-spare_nan-topk128-slots_recent-xtopk64-xsk90-xpage2": (
+        "second_pool_takes_first_page_size"
+    ),
+    f"{_V4}-len_ragged-page64-spare_nan-topk128-tlen_seq-xtopk64-replay_buffers": (
+        "plan_kept"
+    ),
+    "bf16-b3-h3-hkv1-sq2-sk300-d64-sinks-infsinks-kisv-page64-topk192-slots_gaps-oor": (
+        "logical_used_as_physical physical_translated_again gathered_o_not_rescaled index_clamped "
+        "index_wrapped stops_at_unused_tile unused_tile_gives_nan plus_inf_sink_gives_nan "
+        "minus_inf_sink_gives_nan lse_has_the_sink empty_lse_is_minus_inf empty_max_logit_is_zero"
+    ),
+    "bf16-b3-h3-hkv1-sq2-sk300-d64-sinks-kisv-page64-topk192-tlen-oor-xtopk200-xpage16": (
+        "topk_length_ignored topk_length_inclusive topk_length_rounded_up topk_length_of_first_row "
+        "extra_length_ignored second_pool_missed second_pool_has_own_softmax max_logits_unscaled "
+        "max_logits_in_base_2 max_logits_with_sink"
+    ),
     # `pr` has no shapes to refuse.
     "bf16-sq8-sk20-d64-bad_more_values": ("shapes_unchecked"),
 }

@@ -103,17 +103,20 @@ _SPARSE_KINDS = {
     ),
     "V4's pages": "scales_read_inline page_stride_unpadded pad_byte_read_as_scale",
     "V in K": "v_from_last_columns",
-    "topk_length": "topk_length_ignored topk_length_inclusive topk_length_rounded_up topk_length_of_first_row",
+    "topk_length": (
+        "topk_length_ignored topk_length_inclusive topk_length_rounded_up topk_length_of_first_row"
+    ),
     "physical indices": "logical_used_as_physical physical_translated_again gathered_o_not_rescaled",
     "indices out of range": "index_clamped index_wrapped",
     "tiles of unused slots": "stops_at_unused_tile unused_tile_gives_nan",
     "a second pool": (
-        "second_pool_missed second_pool_has_own_softmax second_pool_takes_first_page_size extra_length_ignored"
+        "second_pool_missed second_pool_has_own_softmax second_pool_takes_first_page_size "
+        "extra_length_ignored"
     ),
     "infinite sinks": "plus_inf_sink_gives_nan minus_inf_sink_gives_nan",
     "a sparse kernel's LSE and max logits": (
-        "lse_has_the_sink empty_lse_is_minus_inf max_logits_unscaled max_logits_in_base_2 max_logits_with_sink "
-        "empty_max_logit_is_zero"
+        "lse_has_the_sink empty_lse_is_minus_inf max_logits_unscaled max_logits_in_base_2 "
+        "max_logits_with_sink empty_max_logit_is_zero"
     ),
     "a replay": "plan_kept",
 }
