@@ -108,7 +108,7 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
 def test_a_worker_that_dies_between_cases_blames_no_kernel(project):
     runner, emitted = load("fp32"), []
     runner.run(Case.parse(LUCKY), runner.plan.subjects, emitted.append)
-    runner.workers[""]._process.kill()
+    runner.workers[""].kill()
     runner.run(Case.parse(LATER), runner.plan.subjects, emitted.append)
     runner.close()
     assert [result.status for result in emitted] == ["pass", "pass"]
