@@ -21,7 +21,8 @@ RUN, RESULTS, REPORT = RUN_FILES = "run.json", "results.jsonl", "report.html"
 REPORTS = Path("reports")
 _WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
-_decode = msgspec.json.Decoder(Result).decode
+# msgspec's own JSON refuses a lone surrogate, which a path or a kernel's output may hold.
+_decode = json.JSONDecoder(parse_constant=int).decode  # `int` raises ValueError for NaN and Infinity.
 _encode = json.JSONEncoder(
     allow_nan=False, separators=(",", ":"), default=lambda x: {k: v for k, v in vars(x).items() if v}
 ).encode
@@ -52,7 +53,7 @@ def _regular(path: Path) -> Path:
 def read_run(folder: Path) -> Run:
     path = _regular(folder / RUN)
     try:
-        data = msgspec.json.decode(path.read_bytes())
+        data = _decode(path.read_bytes().decode())
         version = data.get("format") if isinstance(data, dict) else None
         if type(version) is not int or version < 1:
             raise ValueError("format must be a whole number from 1")
@@ -97,7 +98,7 @@ def read_results(folder: Path) -> list[Result]:
 
 def _read_line(line: bytes, number: int, path: Path) -> Result | None:
     try:
-        return _decode(line)
+        return Result.from_json(_decode(line.decode()))
     except msgspec.ValidationError as error:
         raise UsageError(f"{path}, line {number}, is not a result: {error}. Delete that line.") from None
     except _DAMAGE:

@@ -13,7 +13,7 @@ from support import ROOT
 from difftest.cli import main
 from difftest.results.failures import Failure
 from difftest.results.records import FORMAT, ErrorMap, ImplInfo, Result, Run, Timing
-from difftest.results.store import encode_result, read_folder
+from difftest.results.store import encode_result, read_folder, read_results
 
 STORED = ROOT / "tests/stored"
 VERDICTS = {
@@ -200,3 +200,9 @@ def test_a_wrong_value_anywhere_gets_a_verdict_or_a_message(name, capsys):
             sides = chance.sample(["odd", str(STORED / name)], 2)
             assert main(["gate", *sides, "--out", f"gate{number}"]) in (0, 1, 4)
     assert TRIES / 2 < refused < TRIES
+
+
+def test_a_result_with_text_that_is_not_utf_8_is_read_back(tmp_path):
+    result = Result("bf16-sq1-sk1-d8", "mine", "error", output="caf\udce9")
+    (tmp_path / "results.jsonl").write_text(encode_result(result) + "\n")
+    assert read_results(tmp_path) == [result]
