@@ -1,10 +1,12 @@
-"""The user's own `dsv4.kernels.attention.fmha.FmhaKernel`, called as their scripts call it."""
+"""The user's own `dsv4.kernels.attention.fmha.FmhaKernel`, called as their scripts call it.
+
+A later package, which has `production.py` in its place, gets the adapter in dsv4_production.py.
+"""
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +15,16 @@ from torch import Tensor
 
 import difftest
 
-from . import masks, needs
+from . import dsv4_package, dsv4_production, masks, needs
 from .dsv4_claims import TILE, read_claims
 
-_MODULE = "dsv4.kernels.attention.fmha"
-_REMEDY = "run in the folder that holds your dsv4 package, or put that folder on PYTHONPATH"
 _claims = read_claims(Path.cwd())
 _compiled: dict[tuple[object, ...], Any] = {}
 
 
 @functools.cache
 def _kernel_class() -> Any:
-    if local := Path("dsv4/kernels").is_dir():
-        sys.path.insert(0, str(Path.cwd()))
-    if find_spec("dsv4") is None:
-        raise difftest.Unavailable(f"no package named dsv4 is importable: {_REMEDY}")
-    module = needs.module(_MODULE, "mend that, and run again")
-    if not hasattr(module, "FmhaKernel"):
-        raise difftest.Unavailable(f"{module.__file__} has no FmhaKernel: {_REMEDY}")
-    # A folder with no __init__.py loses to any regular package, wherever that lies.
-    if local and not Path(module.__file__ or "").resolve().is_relative_to(Path("dsv4/kernels").resolve()):
-        raise difftest.Unavailable(f"{module.__file__} shadows the dsv4 here: add dsv4/__init__.py")
-    return module.FmhaKernel
+    return dsv4_package.load("fmha", "FmhaKernel").FmhaKernel
 
 
 def _probe(device: str) -> str:
@@ -138,4 +128,4 @@ def variant(direct: bool = False, smem_p: bool = False) -> Callable[..., tuple[T
     return dsv4
 
 
-dsv4 = variant()
+dsv4 = dsv4_production.dsv4 if dsv4_package.has_only_production() else variant()

@@ -36,9 +36,11 @@ def module(name: str, remedy: str) -> ModuleType:
         raise Unavailable(f"{name} fails to import ({type(error).__name__}: {error}): {remedy}") from None
 
 
-def digest(package: ModuleType, more: str = "") -> str:
-    """Of all its Python files, since a kernel may import some only while it is traced."""
-    files = sorted({path for folder in package.__path__ for path in Path(folder).rglob("*.py")})
+def digest(package: ModuleType, more: str = "", patterns: tuple[str, ...] = ("*.py",)) -> str:
+    """Of all its source files, since a kernel may import some only while it is traced."""
+    files = sorted(
+        {path for folder in package.__path__ for pattern in patterns for path in Path(folder).rglob(pattern)}
+    )
     sources = (path.read_bytes() for path in files if path.is_file())
     return hashlib.sha256(b"\0".join((*sources, more.encode()))).hexdigest()[:8]
 

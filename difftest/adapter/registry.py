@@ -23,6 +23,8 @@ BUILT_IN = {
     "fa3": "difftest.impls.flash_attention:fa3",
     "fa4": "difftest.impls.flash_attention_4:fa4",
     "fa4-sm100": "difftest.impls.flash_attention_4:fa4_sm100",
+    "flashmla": "difftest.impls.flashmla:flashmla",
+    "flashinfer": "difftest.impls.flashinfer:flashinfer",
     "cutlass": "difftest.impls.cutlass_blackwell:cutlass_blackwell",
     "cutlass-hopper": "difftest.impls.cutlass_hopper:cutlass_hopper",
     "fmha": "difftest.impls.fmha_adapter:fmha",
