@@ -23,7 +23,7 @@ _built: set[str] = set()
 
 
 class MixedFP8(difftest.KVFormat):
-    """(448 e4m3 values, one float32 scale, 64 bf16) for each token. The kernels quantise Q in the same way."""
+    """(448 e4m3 values, one float32 scale, 64 bf16) for each token. The kernels quantise Q so too."""
 
     head_dim, rope = 512, 64
 

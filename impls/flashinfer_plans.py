@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 MLA_DIMS = 576, 512
-# Split-KV keeps its partial outputs there. The usual 128 MiB are too few for many heads over one KV head.
-_WORKSPACE_BYTES = 2**30
+_WORKSPACE_BYTES = 2**28  # for the partial outputs of split-KV
 
 
 class PageLists(NamedTuple):
@@ -89,7 +88,12 @@ def plan(step: Step, backend: str, tensor_cores: bool, previous: Plan | None) ->
         options.update(zip(names, buffers[-len(names) :], strict=True))
     reuse = previous and previous.for_graphs and previous.wrapper
     wrapper = reuse or kind(_workspace(step.q.device), **options)
-    planner(wrapper, step)
+    try:
+        planner(wrapper, step)
+    except ValueError as error:
+        if type(error).__name__ == "_BackendPlanUnsupportedError":  # how its MLA planner declines
+            raise NotImplementedError(str(error)) from None
+        raise
     if backend == "fa2" and dims != MLA_DIMS and step.k.stride() != step.v.stride():
         wrapper.prewarm_paged_kv_stride_variant()  # Otherwise `run` would build it.
     return Plan(wrapper, f"flashinfer {kernel}{', CUDA-graph mode' * for_graphs}", for_graphs)
