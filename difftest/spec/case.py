@@ -180,7 +180,11 @@ class Case:
         covers="paged KV",
         along=({"batch": 2}, {"far": None}),
     )
-    shared_prefix: bool = flag("prefix", only_with=("page_size", "page_size"), covers="shared prefix")
+    shared_prefix: bool = flag(
+        "prefix",
+        only_with=("can_share_pages", "2 or more sequences of several pages"),
+        covers="shared prefix",
+    )
     spare: str = declare(
         "spare_",
         "junk",
@@ -366,6 +370,10 @@ class Case:
         return self.k_is_v or self.v_in_k
 
     @property
+    def can_share_pages(self) -> bool:
+        return self.batch > 1 and self.seqlen_k > (self.page_size or self.seqlen_k)
+
+    @property
     def extra_keys(self) -> int:
         """The keys that each sequence has in the second pool."""
         return (self.extra_seqlen_k or self.seqlen_k) if self.extra_topk else 0
@@ -404,12 +412,12 @@ class Case:
             case "layout":
                 return replace(other, layout="bshd" if self.layout == "bhsd" else "bhsd")
             case "dtype":
-                return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16")
+                format = None if self.kv_format in ("v32", "v4") else self.kv_format  # They hold bf16.
+                return replace(other, dtype="fp16" if self.dtype == "bf16" else "bf16", kv_format=format)
             case "causal":
                 # "lowest" takes no causal mask, and "bias" is a tensor of the same form.
-                return replace(
-                    other, causal=not self.causal, mask="bias" if self.mask == "lowest" else self.mask
-                )
+                mask = "bias" if self.mask == "lowest" else self.mask
+                return replace(other, causal=not self.causal, mask=mask, extra_topk=None)
             case "mask":
                 layout = "shared" if self.mask_layout == "dense" else "dense"
                 return replace(other, mask_layout=layout)
