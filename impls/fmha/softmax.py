@@ -65,9 +65,10 @@ def step(logits: cute.Tensor, row_max: Float32, row_sum: Float32) -> tuple[Float
 
 
 def finish(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32]:
-    """The factor that normalises O, and the natural LSE. A sink of -inf is none."""
+    """The factor that normalises O, and the natural LSE. A sink of -inf is none, and +inf takes all."""
     peak = _shift(cute.arch.fmax(row_max, sink * LOG2E))
     weight = _exp2(row_max - peak)
-    total = row_sum * weight + _exp2(sink * LOG2E - peak)
+    of_sink = Float32(cutlass.select_(sink == Float32.inf, Float32(1), _exp2(sink * LOG2E - peak)))
+    total = row_sum * weight + of_sink
     factor = Float32(cutlass.select_(total == 0, Float32(0), weight * cute.arch.rcp_approx(total)))
     return factor, (peak + cute.math.log2(total, fastmath=True)) * math.log(2)
