@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     wrapper: Any
     kernel: str
     for_graphs: bool
-    scales: dict[str, float] | None = None
+    scales: dict[str, Any] | None = None  # `k_scale` and `v_scale`, if each tensor has one
 
 
 def page_lists(
