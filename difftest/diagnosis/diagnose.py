@@ -148,7 +148,7 @@ def diagnose(
 
 
 def _explain(evidence: Evidence) -> tuple[str, list[str]]:
-    """Takes the first search that finds anything: by key, by top-k slot, by other tiles, and by more calls."""
+    """Takes the first search that finds anything: by key, by top-k slot, by other tiles, by more calls."""
     problem, findings = evidence.problem, list[Finding]()
     limit = _MOST_ELEMENTS.get(problem.q.device.type, _MOST_ELEMENTS["cpu"])
     by_slot, by_key = has_slots(problem), evidence.keys * (problem.k.shape[3] + problem.v.shape[3]) <= limit

@@ -1,4 +1,4 @@
-"""Faults that read bytes as something else. They give NaN, which fits no model, so another call tests each."""
+"""Faults that read bytes as something else. Their NaNs fit no model, so another call tests each."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,7 +17,8 @@ _UE8M0_ONE = 127
 
 def _unpadded(x: Tensor) -> None:
     """Moves the elements to where a kernel looks for them if it takes the tensor to be contiguous."""
-    as_bits(x).as_strided((x.numel(),), (1,)).copy_(as_bits(x).flatten().clone())
+    if all(x.stride()):  # A broadcast tensor has too little memory for that.
+        as_bits(x).as_strided((x.numel(),), (1,)).copy_(as_bits(x).flatten().clone())
 
 
 def _v4_parts(x: Tensor) -> list[Tensor]:

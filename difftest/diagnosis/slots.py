@@ -83,25 +83,12 @@ class SlotEvidence(Evidence):
     def rows(self, batch: int, head: int, positions: Tensor) -> SlotRows:
         """The first of these rows."""
         problem, positions, none = self.problem, positions[:1], positions[:0]
-        at, q = (
-            modifiers_of(problem, batch, head, positions, none),
-            problem.multiplied_q[batch, head, positions],
-        )
-        fields = (
-            self.numerics,
-            self.normalized,
-            q,
-            none,
-            none,
-            problem.scale,
-            problem.softcap,
-            at.sink,
-            none,
-            {},
-        )
+        at = modifiers_of(problem, batch, head, positions, none)
+        q, options = problem.multiplied_q[batch, head, positions], (self.numerics, self.normalized)
+        inputs = (q, none, none, problem.scale, problem.softcap, at.sink)
+        keyless = SlotRows(problem, batch, positions, at, head, *options, *inputs, none, {}, listed=none)
         # Physical indices leave a kernel no position to mask by.
-        causal = problem.causal and not self.context.only_physical_indices
-        return SlotRows(problem, batch, positions, at, head, *fields, listed=none).as_if(causal=causal)
+        return keyless.as_if(causal=problem.causal and not self.context.only_physical_indices)
 
     def given(self, keyword: str, batch: int, position: int) -> Tensor:
         """One row of the indices, as the kernel got them."""

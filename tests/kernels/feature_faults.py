@@ -92,9 +92,7 @@ _CAUGHT = {
     f"{_V4}-page64-spare_nan-topk128-slots_recent-xtopk64-xsk90-xpage2": (
         "second_pool_takes_first_page_size"
     ),
-    f"{_V4}-len_ragged-page64-spare_nan-topk128-tlen_seq-xtopk64-replay_buffers": (
-        "plan_kept"
-    ),
+    f"{_V4}-len_ragged-page64-spare_nan-topk128-tlen_seq-xtopk64-replay_buffers": ("plan_kept"),
     "bf16-b3-h3-hkv1-sq2-sk300-d64-sinks-infsinks-kisv-page64-topk192-slots_gaps-oor": (
         "logical_used_as_physical physical_translated_again gathered_o_not_rescaled index_clamped "
         "index_wrapped stops_at_unused_tile unused_tile_gives_nan plus_inf_sink_gives_nan "

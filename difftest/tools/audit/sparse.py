@@ -164,7 +164,7 @@ def kernel(*switches: str) -> Callable[..., Any]:
         keys, used = torch.cat([x for x, _ in parts], -2), torch.cat([x for _, x in parts], -1)
         out, lse, peak = _attend(on, wide, keys, used, *options)
         if on("second_pool_has_own_softmax"):
-            out = torch.stack([_attend(on, wide, *part, *options)[0] for part in parts]).sum(0)
+            out = torch.stack([_attend(on, wide, x, flags, *options)[0] for x, flags in parts]).sum(0)
         return out.to(q.dtype), lse, peak
 
     return attention
