@@ -84,9 +84,9 @@ class SlotEvidence(Evidence):
         """The first of these rows."""
         problem, positions, none = self.problem, positions[:1], positions[:0]
         at = modifiers_of(problem, batch, head, positions, none)
-        q, options = problem.multiplied_q[batch, head, positions], (self.numerics, self.normalized)
-        inputs = (q, none, none, problem.scale, problem.softcap, at.sink)
-        keyless = SlotRows(problem, batch, positions, at, head, *options, *inputs, none, {}, listed=none)
+        place = (problem, batch, positions, at, head, self.numerics, self.normalized)
+        q, scale, softcap = problem.multiplied_q[batch, head, positions], problem.scale, problem.softcap
+        keyless = SlotRows(*place, q, none, none, scale, softcap, at.sink, none, {}, listed=none)
         # Physical indices leave a kernel no position to mask by.
         return keyless.as_if(causal=problem.causal and not self.context.only_physical_indices)
 
