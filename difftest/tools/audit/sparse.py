@@ -151,7 +151,10 @@ def kernel(*switches: str) -> Callable[..., Any]:
     ) -> tuple[Tensor, Tensor, Tensor]:
         size = k.shape[1] if k.dim() == 4 else max(1, len(k))
         if on("physical_translated_again") and page_table is not None:
-            physical_indices = _through(page_table, physical_indices, size)
+            table = (
+                page_table if cu_seqlens_q is None else page_table.repeat_interleave(cu_seqlens_q.diff(), 0)
+            )
+            physical_indices = _through(table, physical_indices, size)
         if on("plan_kept") and topk_length is not None:  # It is made once for each buffer of lengths.
             topk_length = vars(topk_length).setdefault("plan", topk_length.clone())
         pools = [Pool(k, physical_indices, topk_length, size)]
