@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from .evidence import Evidence, Hypothesis
 from .model import Rows
-from .slots import SlotEvidence, pools
+from .slots import SlotEvidence, SlotRows, pools
 
 _STEPS = (16, 32, 64, 128)  # how many slots a kernel may take at once
 
@@ -43,6 +43,15 @@ def _only_inside_window(rows: Rows) -> Rows:
 
 def _changed(rows: Rows, fields: list[str], change: Callable[[Tensor], Tensor]) -> Rows:
     return rows.as_if(**{name: change(getattr(rows.problem, name)) for name in fields})
+
+
+def _marked(rows: Rows, fields: list[str], change: Callable[[Tensor], Tensor]) -> Rows:
+    """For a kernel that makes a mask of the indices: a key counts once, even beyond the causal diagonal."""
+    rows = _changed(rows if rows.problem.window else rows.as_if(causal=False), fields, change)
+    if not isinstance(rows, SlotRows):
+        return rows
+    keys, order = rows.listed.sort()
+    return rows.but(hidden=rows.hidden | (keys.diff(prepend=keys[:1] - 1) == 0)[order.argsort()])
 
 
 def _before_unused_tile(indices: Tensor, tile: int) -> Tensor:
@@ -117,7 +126,8 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
     choices = [[name] for name in given] + [given] * (len(given) > 1)
     for (words, change), fields in itertools.product(mistakes.items(), choices):
         text = f"{fields[0]} {words}" + f", as is {fields[-1]}" * (len(fields) > 1)
-        yield Hypothesis("topk_length", text, _changed, fields=fields, change=change)
+        for apply in (_changed,) if evidence.context.only_physical_indices else (_changed, _marked):
+            yield Hypothesis("topk_length", text, apply, fields=fields, change=change)
     if len(given) > 1:
         text = "the second pool takes topk_length, and not extra_topk_length"
         yield Hypothesis("topk_length", text, lambda rows: rows.as_if(extra_topk_length=problem.topk_length))
