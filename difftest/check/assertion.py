@@ -8,20 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 from ..adapter.declaration import Declaration, checked_numerics
 from ..errors import suggest
+from ..inputs.conventions import NO_KEY
+from ..results.failures import OF_EACH_ROW
 from ..spec import values
 from ..spec.case import TILE
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ..inputs.formats import KVFormat
+
+_OWN_KEYWORDS = (*OF_EACH_ROW, "normalized", "numerics", "q_format", "lse_sink", "empty_lse")
+
 
 def assert_attention_close(
-    out: Tensor,
+    out: Tensor | tuple[Tensor | None, ...],
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | tuple[Tensor, ...],
+    v: Tensor | tuple[Tensor, ...],
     *,
     lse: Tensor | None = None,
+    max_logits: Tensor | None = None,
     scale: float | None = None,
     causal: bool = False,
     top_left: bool = False,
@@ -31,11 +38,17 @@ def assert_attention_close(
     mask: Tensor | None = None,
     normalized: bool = True,
     numerics: Iterable[str] = (),
+    q_format: KVFormat | str | None = None,
+    lse_sink: bool = True,
+    empty_lse: float = NO_KEY,
     **keywords: Any,
 ) -> None:
     """Assert that rounding alone explains how `out` (and `lse`) differ from attention over q, k and v.
 
-    Pass q, k, v and any keywords as an adapter gets them, such as `cu_seqlens_q`, `page_table` or `k_scale`.
+    Pass q, k, v and any keywords as an adapter gets them, such as `page_table` or `kv_format`.
+    `out` may be what the adapter returned: `(out, lse)` or `(out, lse, max_logits)`. `normalized`, `numerics`,
+    `q_format`, `lse_sink` and `empty_lse` are as for `difftest.implementation`.
+
     Dense tensors are (batch, heads, length, head dim), and `causal` aligns bottom-right. Raises
     AssertionError for a wrong output, and also when the inputs prove nothing because zeros would
     pass. Raises ValueError for arguments that describe no attention problem.
@@ -50,14 +63,18 @@ def assert_attention_close(
     from ..oracle.fused.oracle import Oracle
 
     for name in sorted(keywords.keys() - KEYWORDS):
-        remedy = suggest(name, [*KEYWORDS, "lse", "normalized", "numerics"])
+        remedy = suggest(name, [*KEYWORDS, *_OWN_KEYWORDS])
         raise TypeError(f"assert_attention_close() got an unexpected keyword argument {name!r}. {remedy}")
     keywords.update(scale=scale, causal=causal, top_left=top_left, window=window, softcap=softcap)
-    problem, stored, buffers = read_call(q, k, v, sinks=sinks, mask=mask, **keywords)
+    keywords.update(sinks=sinks, mask=mask, q_format=q_format, lse_sink=lse_sink, empty_lse=empty_lse)
     declared, normalized = checked_numerics(numerics), values.truth("normalized", normalized)
+    if declared and q_format is not None:
+        raise ValueError("q_format has no bounds beside numerics. Leave one out.")
+    outputs = _named(out, {"lse": lse, "max_logits": max_logits})
+    call = read_call(q, k, v, **keywords)
+    problem, stored = call.problem, call.outputs
     casting = torch.is_autocast_enabled(q.device.type)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():
-        outputs = {"out": out} if lse is None else {"out": out, "lse": lse}
         for name, x in outputs.items():
             shape, dtype = stored.form(name)
             if fault := form_fault(name, x, stored.own_shape(name, shape), dtype, q):
@@ -69,7 +86,9 @@ def assert_attention_close(
             verdict = oracle.exact(outputs)
         if verdict.failures:
             kernel = Declaration(normalized=normalized, numerics=declared)
-            strided = () if problem.sequences or problem.quantized else (q, k, v)
+            buffers = {} if call.compacted else call.buffers
+            plain = not (problem.sequences or problem.quantized or keywords.get("kv_format"))
+            strided = [buffers[name] for name in "qkv" if plain and buffers]
             context = Context(buffers=buffers)
             lines = diagnose(problem, oracle.exact, verdict, outputs, kernel, strided, context=context).lines
             raise AssertionError("\n".join([*lines, *map(str, verdict.failures.values())]))
@@ -78,3 +97,16 @@ def assert_attention_close(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "
                 "or a few keys that dominate."
             )
+
+
+def _named(out: Any, of_each_row: dict[str, Tensor | None]) -> dict[str, Any]:
+    """Returns the outputs to check by name, whether they came in one tuple or as keywords."""
+    if isinstance(out, tuple | list) and len(out) in (2, 3):
+        out, *rest = out
+        for name, x in zip(OF_EACH_ROW, rest, strict=False):
+            if x is not None and of_each_row[name] is not None and x is not of_each_row[name]:
+                raise ValueError(
+                    f"{name} is given both in the first argument and as a keyword. Leave one out."
+                )
+            of_each_row[name] = of_each_row[name] if x is None else x
+    return {"out": out} | {name: x for name, x in of_each_row.items() if x is not None}

@@ -8,15 +8,43 @@ import torch
 from torch import Tensor
 
 from ..spec import values
+from ..spec.case import Case
 from ..spec.dtypes import DTYPES, DType
+from . import call_formats, call_indices
+from .call_indices import LENGTH_OF, Listed, read_listed
+from .call_sequences import read_keys, read_queries
+from .conventions import NO_KEY
+from .format_values import round_trip
+from .formats import KVFormat
 from .outputs import OutputStorage
 from .problem import OPTIONS, TENSOR_FIELDS, Problem
-from .storage import SEQUENCE_KEYWORDS, PaddedCache, PagedCache, Quantized, Storage, Varlen, slots_in_use
+from .storage import SEQUENCE_KEYWORDS, Quantized, Storage
 
 # These are valid in a call, and have no bearing on the right answer.
 _COUNTS = ("num_splits", "max_seqlen_q", "max_seqlen_k")
 _HINTS = {"return_lse": values.truth} | dict.fromkeys(_COUNTS, values.whole)
-KEYWORDS = (*OPTIONS, *TENSOR_FIELDS, *SEQUENCE_KEYWORDS, *_HINTS)
+_READERS = OPTIONS | _HINTS | {"head_dim_v": values.positive}
+_POOLS = ("k", "v", "extra_k", "extra_v")
+_OF_TOPK = (*LENGTH_OF, *LENGTH_OF.values())
+KEYWORDS = (
+    *_READERS,
+    *TENSOR_FIELDS,
+    *SEQUENCE_KEYWORDS,
+    *_POOLS[2:],
+    "physical_indices",
+    "kv_format",
+    "plan",
+)
+# With these a key's position matters, and not only its slot.
+_BY_POSITION = ("window", "mask", "alibi_slopes")
+# Each keyword, and those of which it needs one.
+_NEEDS = {
+    "topk_length": ("indices", "physical_indices"),
+    "extra_k": ("extra_indices",),
+    "extra_v": ("extra_k",),
+    "extra_indices": ("extra_k",),
+    "extra_topk_length": ("extra_indices",),
+}
 _INTEGERS = (torch.int32, torch.int64)
 _DENSE_AXES = "(batch, heads, length, head dim)"
 
@@ -24,31 +52,72 @@ _DENSE_AXES = "(batch, heads, length, head dim)"
 class GivenCall(NamedTuple):
     problem: Problem
     outputs: OutputStorage
-    buffers: dict[str, Tensor]  # q, k, v and what locates their sequences, as given but with four axes
+    # q, the pools and what locates their sequences: as given, but unpacked and with four axes.
+    buffers: dict[str, Tensor]
+    compacted: bool  # whether a pool of `problem` has only the listed keys, whose positions mean nothing
+    out_of_range: bool  # whether an index past the last key marked an unused slot
 
 
 @torch.no_grad()
-def read_call(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> GivenCall:
-    """Reads the arguments that an adapter gets, or raises ValueError. `check_finite` is a separate step."""
-    readers, given = OPTIONS | _HINTS, {name: x for name, x in keywords.items() if x is not None}
-    tensors = {"q": q, "k": k, "v": v} | {name: x for name, x in given.items() if name not in readers}
-    for name, x in tensors.items():
-        _check_tensor(name, x, q)
-    buffers = {name: x[(None,) * (4 - x.dim())] for name, x in tensors.items() if name not in TENSOR_FIELDS}
-    _check_shapes(q, k, v, given)
-    dtypes = _dtypes(q, k, v)
-    given |= {name: read(name, given[name]) for name, read in readers.items() if name in given}
-    fields = {name: x for name, x in given.items() if name in OPTIONS or name in TENSOR_FIELDS}
-    problem = Problem(q, k, v, fields.pop("scale", 1 / math.sqrt(q.shape[-1])), **fields)
+def read_call(
+    q: Tensor,
+    k: Any,
+    v: Any,
+    *,
+    q_format: KVFormat | str | None = None,
+    lse_sink: bool = True,
+    empty_lse: float = NO_KEY,
+    case: Case | None = None,
+    **keywords: Any,
+) -> GivenCall:
+    """Reads the arguments that an adapter gets, or raises ValueError. `check_finite` is a separate step.
 
-    sequences, of_q, of_k = _sequences(problem, given)
-    dense: dict[str, Any] = {"q": _load(of_q, buffers["q"]), "k": _load(of_k, buffers["k"])}
-    dense["v"] = dense["k"] if v is k else _load(of_k, buffers["v"])
-    problem = replace(problem, **dense, sequences=sequences if given.keys() & SEQUENCE_KEYWORDS else None)
+    `case` is the one that they were made from, if there is one.
+    """
+    given = {name: x for name, x in keywords.items() if x is not None and name != "plan"} | {"k": k, "v": v}
+    given |= {name: read(name, given[name]) for name, read in _READERS.items() if name in given}
+    _check_tensor("q", q, q)
+    _check_needs(given)
+    format = call_formats.read_format("kv_format", given.pop("kv_format", None), q.dtype, q.device)
+    for name, x in given.items():
+        if name not in _READERS and not (format and name in _POOLS):
+            _check_tensor(name, x, q)
+    given |= _pools(q, given, format, case)
+    _check_shapes(q, given)
+    dtypes = _dtypes(q, *((q, q) if format else (given["k"], given["v"])))
+    located = {"q": q} | {name: given[name] for name in (*_POOLS, *SEQUENCE_KEYWORDS) if name in given}
+    buffers = {name: x[(None,) * (4 - x.dim())] for name, x in located.items()}
+
+    fields = {
+        name: given[name] for name in (*OPTIONS, *TENSOR_FIELDS) if name in given and name not in _OF_TOPK
+    }
+    queries, of_q = read_queries(q, given)
+    scale = fields.pop("scale", 1 / math.sqrt(q.shape[-1]))
+    problem = Problem(_load(of_q, buffers["q"]), given["k"], given["v"], scale, **fields)
+    problem, of_k, lists = _with_keys(problem, queries, of_q, given, buffers)
     problem = replace(problem, mask=_broadcast_mask(problem))
-    _check_tensor_fields(problem, [keys for _, keys in sequences])
+    _check_tensor_fields(problem)
     problem = _dequantized(problem, dtypes)
-    return GivenCall(problem, OutputStorage(problem, of_q, of_k), buffers)
+    if lists:
+        problem = call_indices.without_unread_nans(problem)
+    if format:
+        k = call_formats.narrowed(problem.k, q.dtype)
+        v = k if problem.v is problem.k else call_formats.narrowed(problem.v, q.dtype)
+        problem = replace(problem, k=k, v=v)
+    if of_query := call_formats.read_format("q_format", q_format, q.dtype, q.device):
+        call_formats.check_head_dim(of_query, q.shape[-1])
+        problem = replace(problem, quantized_q=of_q.load(round_trip(of_query, buffers["q"])).contiguous())
+    if not isinstance(empty_lse, float) or not math.isinf(empty_lse):
+        raise values.invalid("empty_lse", empty_lse, "-math.inf or math.inf")
+    problem = replace(
+        problem,
+        infinite_sinks=problem.sinks is not None and bool(problem.sinks.isinf().any()),
+        lse_sink=values.truth("lse_sink", lse_sink),
+        empty_lse=empty_lse,
+    )
+    compacted = isinstance(of_k, call_indices.ListedSlots) or problem.extra_keys > 0
+    beyond = any(each.out_of_range for each in lists)
+    return GivenCall(problem, OutputStorage(problem, of_q, of_k), buffers, compacted, beyond)
 
 
 def check_finite(problem: Problem) -> None:
@@ -56,9 +125,102 @@ def check_finite(problem: Problem) -> None:
         raise ValueError("q, k and v must be finite")
 
 
+def lies_in(v: Tensor, k: Tensor) -> bool:
+    """Whether v is k, or a view of its first columns."""
+    return (v.data_ptr(), v.stride(), v.shape[:-1]) == (k.data_ptr(), k.stride(), k.shape[:-1])
+
+
+def _pools(q: Tensor, given: dict[str, Any], format: KVFormat | None, case: Case | None) -> dict[str, Tensor]:
+    """K and V of each pool as plain tensors, with V cut to `head_dim_v`."""
+    pools: dict[str, Tensor] = {}
+    for name in filter(given.__contains__, _POOLS):
+        x, of_k = given[name], name.replace("v", "k")
+        if name != of_k and x is given[of_k]:
+            x = pools[of_k]
+        elif format:
+            x = call_formats.unpack(name, x, format, q, case)
+            if name in ("k", "v") and "cu_seqlens_k" in given and len(x) == 1:
+                # With no keys at all, a packed cache still has one slot.
+                x = x[0] if given["cu_seqlens_k"].any() else x[0, :, :0]
+        pools[name] = x
+    if "extra_k" in pools and "extra_v" not in pools:
+        if not lies_in(pools["v"], pools["k"]):
+            raise ValueError("extra_k needs extra_v, unless v is k or a view of its first columns")
+        pools["extra_v"] = _first_columns(pools["extra_k"], pools["v"].shape[-1])
+    if width := given.get("head_dim_v"):
+        if pools["v"].shape[-1:] < (width,):
+            raise values.invalid(
+                "head_dim_v", width, f"at most the last size of v, {tuple(pools['v'].shape)}"
+            )
+        pools |= {name: _first_columns(x, width) for name, x in pools.items() if name.endswith("v")}
+    return pools
+
+
+def _first_columns(x: Tensor, count: int) -> Tensor:
+    return x[..., :count] if x.dim() and x.shape[-1] > count else x
+
+
+def _with_keys(
+    problem: Problem, queries: list[int], of_q: Storage, given: dict[str, Any], buffers: dict[str, Tensor]
+) -> tuple[Problem, Storage, list[Listed]]:
+    """The problem with dense k and v, sequences and indices. Also the storage of k, and each pool's lists."""
+
+    def physical(name: str, pool: Tensor) -> Listed:
+        return read_listed(name, given, problem.q, of_q, pool.shape[0] * pool.shape[2])
+
+    def loaded(pool: str, rows: Storage) -> list[Tensor]:
+        names = "k" if given[f"{pool}v"] is given[f"{pool}k"] else "kv"
+        return [_load(rows, buffers[pool + name]) for name in names]
+
+    lists, of_k = {}, Storage()
+    slots = physical("physical_indices", buffers["k"]) if "physical_indices" in given else None
+    if slots and not given.keys() & {"indices", *_BY_POSITION}:
+        # The lists alone say which keys a row sees, as they do for a kernel that takes only them.
+        lists[""], listed_slots = call_indices.compacted(slots)
+        of_k, keys = listed_slots, [listed_slots.numbers.shape[1]] * len(queries)
+        problem, varies = replace(problem, causal=False, top_left=False), "cu_seqlens_q" in given
+    else:
+        reach = None if given.keys() & LENGTH_OF else problem.left_reach
+        keys, of_k = read_keys(given["k"], queries, reach, given)
+        varies = bool(given.keys() & SEQUENCE_KEYWORDS)
+        if given.keys() & LENGTH_OF:
+            limits = torch.tensor(keys, device=problem.q.device)[:, None, None]
+            if slots:
+                lists[""] = call_indices.logical(slots, of_k, limits, buffers["k"].shape[2])
+            if "indices" in given:
+                listed = read_listed("indices", given, problem.q, of_q, limits)
+                if slots and not torch.equal(listed.counted, lists[""].counted):
+                    raise ValueError("indices and physical_indices list different keys. Leave one out.")
+                lists[""] = listed
+    dense, extra = loaded("", of_k), 0
+    if "extra_k" in given:
+        if problem.causal or given.keys() & _BY_POSITION or problem.q.element_size() == 1:
+            raise ValueError(
+                f"a second pool goes with none of causal, {', '.join(_BY_POSITION)} and an FP8 q"
+            )
+        lists["extra_"], rows = call_indices.compacted(physical("extra_indices", buffers["extra_k"]))
+        more, extra = loaded("extra_", rows), rows.numbers.shape[1]
+        dense = [torch.cat([more[-i], dense[-i]], 2) for i in range(max(len(more), len(dense)))]
+    fields: dict[str, Any] = {"k": dense[0], "v": dense[-1], "extra_keys": extra}
+    for pool, listed in lists.items():
+        fields |= {f"{pool}indices": listed.indices.int(), f"{pool}topk_length": listed.lengths}
+    sequences = [(rows, extra + n) for rows, n in zip(queries, keys, strict=True)] if varies else None
+    return replace(problem, **fields, sequences=sequences), of_k, list(lists.values())
+
+
 def _load(rows: Storage, x: Tensor) -> Tensor:
     # Bytes can be gathered whatever the dtype.
     return rows.load(x.view(torch.uint8)).view(x.dtype) if x.element_size() == 1 else rows.load(x)
+
+
+def _check_needs(given: dict[str, Any]) -> None:
+    for name, needed in (*_NEEDS.items(), ("extra_indices", _NEEDS["topk_length"])):
+        if name in given and not given.keys() & needed:
+            raise ValueError(f"{name} needs {' or '.join(needed)}")
+    k = given["k"]
+    packed = isinstance(k, tuple) or (isinstance(k, Tensor) and k.dtype in (torch.uint8, torch.int8))
+    if packed and "kv_format" not in given:
+        raise ValueError("k must be a torch tensor of floats. For a packed cache, pass kv_format.")
 
 
 def _check_tensor(name: str, x: object, q: Tensor) -> None:
@@ -71,9 +233,12 @@ def _check_tensor(name: str, x: object, q: Tensor) -> None:
     axes = 2 if name == "page_table" else 1
     if name in SEQUENCE_KEYWORDS and (x.dtype not in _INTEGERS or x.dim() != axes or not x.numel()):
         raise ValueError(f"{name} must be non-empty, {axes}-D and int32, not {tuple(x.shape)} of {x.dtype}")
+    if name in _OF_TOPK and x.dtype not in _INTEGERS:
+        raise ValueError(f"{name} must be {torch.int32}, not {x.dtype}")
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> None:
+def _check_shapes(q: Tensor, given: dict[str, Any]) -> None:
+    k, v = given["k"], given["v"]
     shapes = f"q is {tuple(q.shape)}, k is {tuple(k.shape)} and v is {tuple(v.shape)}"
     for x, offsets in ((q, "cu_seqlens_q"), (k, "cu_seqlens_k"), (v, "cu_seqlens_k")):
         # Only varlen K and V can have no rows.
@@ -81,9 +246,17 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Non
             raise ValueError(f"{offsets} needs non-empty tensors of (heads, total, head dim), but {shapes}")
         if offsets not in given and (x.dim() != 4 or not x.numel()):
             raise ValueError(f"q, k and v must be non-empty and {_DENSE_AXES}, but {shapes}")
-    other_batch = not given.keys() & SEQUENCE_KEYWORDS and len(q) != len(k)
+    other_batch = not given.keys() & {*SEQUENCE_KEYWORDS, "physical_indices"} and len(q) != len(k)
     if other_batch or k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1] or q.shape[-3] % k.shape[-3]:
         raise ValueError(f"expected (B, Hq, Sq, D), (B, Hkv, Sk, D) and (B, Hkv, Sk, Dv), but {shapes}")
+    for name, like in (("extra_k", k), ("extra_v", v)) if "extra_k" in given else ():
+        x, pages = given[name], given["extra_k"].shape[::2]
+        right = x.dim() == 4 and x.numel() and x.shape[1::2] == like.shape[-3::2] and x.shape[::2] == pages
+        if not right or x.dtype != like.dtype:
+            raise ValueError(
+                f"{name} must be (pages, {like.shape[-3]}, page size, {like.shape[-1]}) of {like.dtype}, "
+                f"not {tuple(x.shape)} of {x.dtype}"
+            )
 
 
 def _dtypes(q: Tensor, k: Tensor, v: Tensor) -> DType:
@@ -93,47 +266,6 @@ def _dtypes(q: Tensor, k: Tensor, v: Tensor) -> DType:
     raise ValueError(
         f"q, k and v must share one of {', '.join(DTYPES)}, not {q.dtype}, {k.dtype} and {v.dtype}"
     )
-
-
-def _lengths(side: str, x: Tensor, given: dict[str, Any]) -> tuple[list[int], Storage]:
-    """The lengths of q's or k's sequences, and its storage, unless it is in a cache."""
-    if (offsets := given.get(name := f"cu_seqlens_{side}")) is None:
-        return [x.shape[2]] * len(x), Storage()
-    lengths = offsets.diff().tolist()
-    if offsets[0] != 0 or offsets[-1] != x.shape[1] or min(lengths, default=-1) < 0:
-        raise values.invalid(name, offsets.tolist(), f"offsets that rise from 0 to the {x.shape[1]} rows")
-    if given.keys() & ({"mask", "indices"} if side == "q" else {"seqlens_k", "page_table"}):
-        raise ValueError(f"{name} does not go with {'mask or indices' if side == 'q' else 'a KV cache'}")
-    return lengths, Varlen(name, lengths, max(1, *lengths))
-
-
-def _sequences(stored: Problem, given: dict[str, Any]) -> tuple[list[tuple[int, int]], Storage, Storage]:
-    """The queries and keys of each sequence, and the storage of q and of k, which are still as given."""
-    k, table = stored.k, given.get("page_table")
-    (queries, of_q), (keys, of_k) = _lengths("q", stored.q, given), _lengths("k", k, given)
-    batches = {"q": len(queries)} | ({"k": len(keys)} if table is None else {"page_table": len(table)})
-    if "seqlens_k" in given:
-        keys, slots = given["seqlens_k"].tolist(), k.shape[2] * (1 if table is None else table.shape[1])
-        batches["seqlens_k"] = len(keys)
-        if not 0 <= min(keys) <= max(keys) <= slots:
-            raise values.invalid("seqlens_k", keys, f"lengths from 0 to the {slots} slots of a sequence")
-        of_k = PaddedCache([(0, n) for n in keys], slots)
-    elif table is not None:
-        raise ValueError("page_table needs seqlens_k")
-    if len(set(batches.values())) > 1:
-        raise ValueError(f"the number of sequences differs between the arguments: {batches}")
-    for name, longest in (("max_seqlen_q", max(queries)), ("max_seqlen_k", max(keys))):
-        if given.get(name, longest) < longest:
-            raise values.invalid(name, given[name], f"at least the longest length, {longest}")
-    sequences = list(zip(queries, keys, strict=True))
-    if table is not None:
-        size, masked = k.shape[2], () if stored.mask is None else stored.mask.shape[-1:]
-        used = slots_in_use(sequences, size, stored.left_reach)
-        for pages, (start, stop) in zip(table.tolist(), used, strict=True):
-            if not all(0 <= page < len(k) for page in pages[start // size : -(-stop // size)]):
-                raise ValueError(f"page_table must name pages from 0 to {len(k) - 1} wherever they are used")
-        of_k = PagedCache(used, max(1, *keys, *masked), table=table, page_size=size)
-    return sequences, of_q, of_k
 
 
 def _broadcast_mask(problem: Problem) -> Tensor | None:
@@ -150,7 +282,7 @@ def _broadcast_mask(problem: Problem) -> Tensor | None:
     return mask.detach()[(None,) * (4 - mask.dim())].expand(-1, -1, -1, whole[3])
 
 
-def _check_tensor_fields(problem: Problem, keys: list[int]) -> None:
+def _check_tensor_fields(problem: Problem) -> None:
     names = ("batch", "heads_q", "seqlen_q", "head_dim", "heads_kv", "seqlen_k", "head_dim_v")
     sizes = dict(zip(names, (*problem.q.shape, *problem.v.shape[1:]), strict=True))
     for name, declared in TENSOR_FIELDS.items():
@@ -161,13 +293,6 @@ def _check_tensor_fields(problem: Problem, keys: list[int]) -> None:
         pairs = zip(x.shape, shape, strict=False)
         if x.dim() != len(shape) or any(isinstance(size, int) and n != size for n, size in pairs):
             raise ValueError(f"{name} must have shape {shape}, not {tuple(x.shape)}")
-        if declared.dtype in _INTEGERS and x.dtype not in _INTEGERS:
-            raise ValueError(f"{name} must be {declared.dtype}, not {x.dtype}")
-    if problem.indices is not None:
-        listed = problem.indices.sort().values
-        repeated = (listed.diff() == 0) & (listed[..., 1:] >= 0)
-        if repeated.any() or ((listed < -1) | (listed >= listed.new_tensor(keys)[:, None, None])).any():
-            raise ValueError("indices must each be -1 or a key of the sequence, with no key twice in a row")
 
 
 def _dequantized(problem: Problem, dtypes: DType) -> Problem:

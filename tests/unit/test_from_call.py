@@ -127,7 +127,6 @@ def test_the_page_table_may_hold_anything_for_unused_pages():
         (PAGED, "page_table", lambda x: x[:2], "number of sequences"),
         (PAGED, "page_table", lambda x: x * 0, "must be finite"),
         (PAGED, "k_scale", lambda x: torch.ones(3, 2), "needs k in FP8"),
-        (TOPK, "indices", lambda x: x + 100, "key of the sequence"),
         (TOPK, "indices", lambda x: x * 0, "twice"),
         (TOPK, "indices", lambda x: x[0], "must have shape"),
         (TOPK, "indices", lambda x: x.float(), "int32"),
