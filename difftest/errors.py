@@ -30,6 +30,10 @@ class WriteError(UsageError):
     """A file could not be written, as on a full disk."""
 
 
+class DebuggerQuit(KeyboardInterrupt):
+    """It ends a run as Ctrl-C does. Under this name, pytest reports it in one line, with no traceback."""
+
+
 class Unavailable(Exception):
     """Raised by an implementation's `probe` when it cannot run here. The message is the remedy."""
 

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ..adapter.declaration import Declaration, checked_numerics
-from ..errors import suggest
 from ..inputs.conventions import NO_KEY
 from ..results.failures import OF_EACH_ROW
 from ..spec import values
@@ -58,13 +57,11 @@ def assert_attention_close(
 
     from ..diagnosis.context import Context
     from ..diagnosis.diagnose import diagnose
-    from ..inputs.from_call import KEYWORDS, check_finite, read_call
+    from ..inputs.from_call import check_finite, check_keywords, read_call
     from ..oracle.checks import form_fault
     from ..oracle.fused.oracle import Oracle
 
-    for name in sorted(keywords.keys() - KEYWORDS):
-        remedy = suggest(name, [*KEYWORDS, *_OWN_KEYWORDS])
-        raise TypeError(f"assert_attention_close() got an unexpected keyword argument {name!r}. {remedy}")
+    check_keywords("assert_attention_close", keywords, _OWN_KEYWORDS)
     keywords.update(scale=scale, causal=causal, top_left=top_left, window=window, softcap=softcap)
     keywords.update(sinks=sinks, mask=mask, q_format=q_format, lse_sink=lse_sink, empty_lse=empty_lse)
     declared, normalized = checked_numerics(numerics), values.truth("normalized", normalized)

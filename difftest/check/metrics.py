@@ -10,6 +10,7 @@ from ..adapter.call import Outputs
 from ..adapter.declaration import GRADIENTS, Declaration
 from ..oracle.fused.oracle import Oracle
 from ..oracle.fused.structures import ROW
+from ..results.failures import OF_EACH_ROW
 
 Pairs = dict[str, tuple[Tensor, Tensor]]  # an output and its reference, by the prefix of their metrics
 
@@ -27,13 +28,14 @@ def exact_pairs(outputs: Outputs, declared: Declaration, checker_for: Callable[.
         scale = normal.abs().amax(-1, keepdim=True) / right.abs().amax(-1, keepdim=True)
         scale.nan_to_num_(nan=1.0, posinf=1.0)
         pairs = {prefix: (normal + (x - right) * scale, normal) for prefix, (x, _) in pairs.items()}
-    if (lse := checker_for(declared).without_nan_spread(outputs).get("lse")) is not None:
-        fused = checker.fused
-        exact = fused.bounds.rows[:, ROW.index("lse")] if fused else checker.exact.expected("lse").exact
-        exact = exact.reshape(lse.shape)
+    clean = checker_for(declared).without_nan_spread(outputs)
+    for name in filter(clean.__contains__, OF_EACH_ROW):
+        got, fused = clean[name], checker.fused if name == "lse" else None
+        exact = fused.bounds.rows[:, ROW.index("lse")] if fused else checker.exact.expected(name).exact
+        exact = exact.reshape(got.shape)
         # Relative beyond 1, since fp32 holds a large LSE less finely. A row with no key has -inf.
-        error = torch.where(lse == exact, 0.0, (lse - exact) / exact.abs().clamp(1, 1e300))
-        pairs["lse_exact_"] = error, torch.zeros_like(error)
+        error = torch.where(got == exact, 0.0, (got - exact) / exact.abs().clamp(1, 1e300))
+        pairs[f"{name}_exact_"] = error, torch.zeros_like(error)
     for name in filter(outputs.__contains__, GRADIENTS):
         pairs[f"{name}_exact_"] = outputs[name], checker.exact.gradients[name].exact
     return pairs

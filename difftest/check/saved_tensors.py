@@ -11,23 +11,39 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..adapter.call import Call
+from ..inputs.formats import parts_of
+from ..inputs.from_call import lies_in
 from ..oracle.checks import bias_bound
 from ..oracle.exact import ExactOracle
+from ..results.failures import OF_EACH_ROW
 from ..results.store import write_atomically
 
 # A guard band is a multiple of this many elements, so the rest of an offset is the layout's own.
 _GUARD_UNIT = 256
+# safetensors cannot load other one-byte dtypes, such as ue8m0, so those are stored as uint8.
+_STORED_BYTES = (torch.bool, torch.uint8, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def _inputs(call: Call) -> dict[str, Any]:
+    """Returns the arguments that are tensors or tuples of them, with `dout` if the case has gradients."""
+    given = dict(zip("qkv", call.arguments, strict=True)) | call.options | {"dout": call.given.dout}
+    return {name: x for name, x in given.items() if all(isinstance(part, Tensor) for part in parts_of(x))}
 
 
 def input_tensors(call: Call) -> dict[str, Tensor]:
-    """Returns the tensors that the kernel is given, by name, with `dout` if the case has gradients."""
-    given = dict(zip("qkv", call.arguments, strict=True)) | call.options | {"dout": call.given.dout}
-    return {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    """Returns the tensors that the kernel is given, by name. Those of a tuple are `k[0]`, `k[1]` and so on."""
+    return {
+        name if isinstance(x, Tensor) else f"{name}[{number}]": part
+        for name, x in _inputs(call).items()
+        for number, part in enumerate(parts_of(x))
+    }
 
 
 def describe_call(call: Call) -> dict[str, Any]:
     """Returns, as JSON data, all about a call but the values of its tensors."""
-    tensors = input_tensors(call)
+    inputs, tensors = _inputs(call), input_tensors(call)
+    pairs = [(pool + "v", pool + "k") for pool in ("", "extra_") if {pool + "v", pool + "k"} <= inputs.keys()]
+    shared = {v: k for v, k in pairs if lies_in(*(parts_of(inputs[name])[0] for name in (v, k)))}
     return {
         "inputs": {
             name: {
@@ -36,11 +52,14 @@ def describe_call(call: Call) -> dict[str, Any]:
                 "strides": list(x.stride()),
                 "offset": x.storage_offset() % _GUARD_UNIT,
             }
+            | ({"as_bytes": True} if _as_bytes(x) else {})
             for name, x in tensors.items()
         },
-        "keywords": {name: x for name, x in call.options.items() if name not in tensors},
-        "k_is_v": tensors["k"] is tensors["v"],
-        "gradients": [name for name, x in tensors.items() if x.requires_grad and _is_own(name, tensors)],
+        "keywords": {name: x for name, x in call.options.items() if name not in inputs},
+        "k_is_v": inputs["k"] is inputs["v"],
+        "shared": shared,
+        "tuples": {name: getattr(x, "_fields", ()) for name, x in inputs.items() if isinstance(x, tuple)},
+        "gradients": [name for name, x in tensors.items() if x.requires_grad and name not in shared],
     }
 
 
@@ -60,24 +79,26 @@ def save_tensors(path: Path, call: Call, outputs: Mapping[str, Any], oracle: Exa
         if isinstance(x := outputs.get(name), Tensor) and x.shape == call.form(name)[0]:
             tensors[name] = call.given.outputs.store(name, call.given.outputs.dense({name: x})[name])
     copies = {
-        name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        name: (x.view(torch.uint8) if _as_bytes(x) else x.detach()).to(
+            "cpu", copy=True, memory_format=torch.contiguous_format
+        )
         for name, x in tensors.items()
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, save(copies, {key: json.dumps(x) for key, x in described.items()}))
 
 
-def _is_own(name: str, tensors: Mapping[str, Tensor]) -> bool:
-    return name != "v" or tensors["v"] is not tensors["k"]
+def _as_bytes(x: Tensor) -> bool:
+    return x.dtype.itemsize == 1 and x.dtype not in _STORED_BYTES
 
 
 def _expected(call: Call, oracle: ExactOracle, gradients: list[str]) -> dict[str, dict[str, Tensor]]:
     """Returns the dense float64 tensors that each output is compared with."""
     ref, log_base = oracle.reference, math.log(call.declared.lse_base)
-    expected = {
-        "out": {"reference": ref.out, "bound": ref.bound.masked_fill(ref.empty, 0)},
-        "lse": {"reference": ref.lse[..., 0] / log_base, "bound": ref.lse_bound[..., 0] / log_base},
-    }
+    expected = {"out": {"reference": ref.out, "bound": ref.bound.masked_fill(ref.empty, 0)}}
+    for name in OF_EACH_ROW[: 1 + call.declared.max_logits]:
+        exact, bound = oracle.expected(name)
+        expected[name] = {"reference": exact / log_base, "bound": bound / log_base}
     if rows := oracle.distinct_rows:
         allowed = ref.deviation * bias_bound(rows) * int(ref.averaged.sum()) * ref.out.shape[-1]
         expected["out"]["bias_weights"] = torch.where(ref.averaged, ref.out.sign() / allowed, 0.0)

@@ -16,7 +16,7 @@ from .raw import RawInputs, operand_dtype
 def sink_logits(t: RawInputs, shape: tuple[int, ...]) -> Tensor:
     """float32, with values that survive a kernel's conversion to the input dtype."""
     sinks = t.sinks.to(operand_dtype(t.case, "out")).float()
-    if t.case.inf_sinks:
+    if t.case.inf_sinks and not (t.case.capture and sinks.isinf().any()):
         sinks[(1 - t.case.seed) % 3 :: 3], sinks[(2 - t.case.seed) % 3 :: 3] = math.inf, -math.inf
     return sinks
 

@@ -1,12 +1,14 @@
 """The inverse of `Arguments`: the problem that a user's call describes, with every argument validated."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import suggest
 from ..spec import values
 from ..spec.case import Case
 from ..spec.dtypes import DTYPES, DType
@@ -120,6 +122,13 @@ def read_call(
     return GivenCall(problem, OutputStorage(problem, of_q, of_k), buffers, compacted, beyond)
 
 
+def check_keywords(function: str, names: Iterable[str], others: Iterable[str] = ()) -> None:
+    """Raises TypeError for a name that is no keyword of an adapter. `others` are the function's own."""
+    for name in sorted(set(names) - set(KEYWORDS)):
+        remedy = suggest(name, [*KEYWORDS, *others])
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}. {remedy}")
+
+
 def check_finite(problem: Problem) -> None:
     if not all(x.isfinite().all() for x in (problem.q, problem.k, problem.v)):
         raise ValueError("q, k and v must be finite")
@@ -127,7 +136,8 @@ def check_finite(problem: Problem) -> None:
 
 def lies_in(v: Tensor, k: Tensor) -> bool:
     """Whether v is k, or a view of its first columns."""
-    return (v.data_ptr(), v.stride(), v.shape[:-1]) == (k.data_ptr(), k.stride(), k.shape[:-1])
+    same_start = v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
+    return same_start and (v.stride(), v.shape[:-1]) == (k.stride(), k.shape[:-1])
 
 
 def _pools(q: Tensor, given: dict[str, Any], format: KVFormat | None, case: Case | None) -> dict[str, Tensor]:

@@ -84,7 +84,8 @@ def _operand(raw: RawInputs, name: str, format: KVFormat | None) -> dict[str, Te
     case, x, dtype, scales = raw.case, getattr(raw, name), operand_dtype(raw.case, "out"), {}
     if dtype == torch.float16:
         x = x.clamp(-_FP16_LARGEST, _FP16_LARGEST)
-    if format:
+    # A captured cache stays as it was, if it needs no change to be exact in 16 bits.
+    if format and not (case.capture and torch.equal(format_values.round_trip(format, x.to(dtype)), x)):
         x = format_values.with_short_scales(x, format, dtype)
     if name in DTYPES[case.dtype].quantized:
         x, scale = extras.quantized(raw, name, x, min(case.heads_kv, x.shape[1]))

@@ -53,6 +53,8 @@ def _scale(operand: str) -> Any:
 
 def _slopes(raw: RawInputs, shape: tuple[int, ...]) -> Tensor:
     """Exact values from 2^-8 to 1/2, the range that models use. Neighbouring heads are far apart."""
+    if (captured := raw.captured.get("alibi_slopes")) is not None:
+        return (captured if len(shape) == 2 else captured[0]).contiguous()
     random = raw.integers("alibi", (math.prod(shape[:-1]), shape[-1], 1, 1), 8).view(shape)
     octave = (3 * torch.arange(shape[-1], device=random.device) + raw.case.seed + 3) % 7
     return (8 + random).float() / (32 << octave)

@@ -25,6 +25,7 @@ class RawInputs:
 
     def __init__(self, case: Case, device: torch.device, normal: Normal = noise.normal) -> None:
         self.case, self._device, self._normal = case, device, normal
+        self.captured: dict[str, Tensor] = {}  # a captured call's indices, their lengths and its slopes
         heads_kv = 1 if case.layout == "stride0" else case.heads_kv
         self.q = self.normal("q", (case.batch, case.heads_q, case.seqlen_q, case.head_dim))
         self.k = self.normal("k", (case.batch, heads_kv, case.all_keys, case.head_dim))

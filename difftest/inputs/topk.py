@@ -29,6 +29,8 @@ def lengths(t: RawInputs, shape: tuple[int, ...], pool: str = "") -> Tensor:
     """(B, Sq): any length, all the slots, one near a multiple of 64, or 0."""
     count = (t.case.extra_topk if pool else t.case.topk) or 0
     rows = 1 if t.case.topk_length == "seq" else shape[1]
+    if (captured := t.captured.get(f"{pool}topk_length")) is not None:
+        return captured[:, :rows].expand(shape).contiguous()
     number = _row_numbers(t, rows)[..., 0] + 3 * bool(pool)
     random = t.integers(f"{pool}topk_length", (shape[0], 1, rows, 1), 2**30)[:, 0, :, 0]
     edge = ((random // 3 % (count // _EDGE + 1)) * _EDGE + random % 3 - 1).clamp(1, count)
@@ -62,6 +64,9 @@ def indices(t: RawInputs, shape: tuple[int, ...], pool: str = "") -> Tensor:
         recent = (diagonal + 1 - count).clamp(min=0) + slot
         unused = (recent > diagonal) | (recent >= keys)
         listed = recent.where(~unused, listed)
+    elif (captured := t.captured.get(f"{pool}indices")) is not None:
+        unused = (captured < 0) | (captured >= keys)
+        listed = captured.where(~unused, listed)
     ahead = listed - diagonal
     if case.causal:
         unused = unused | (ahead > 0)

@@ -132,7 +132,7 @@ function drawMap(figure, map, [tileRows]) {
     const name = { 0: "ok", 1: "4×", 3: "64×", 5: "1k×", 7: "16k×", 9: "NaN" }[level];
     if (name) parts.push(label(x + 11, y + 16, "middle", name));
   }
-  const subject = { lse: "LSE", dq: "dQ", dk: "dK", dv: "dV", dsinks: "gradient of the sinks" }[map.of] ?? "output";
+  const subject = { lse: "LSE", max_logits: "max logits", dq: "dQ", dk: "dK", dv: "dV", dsinks: "gradient of the sinks" }[map.of] ?? "output";
   const what = `Error/bound: ${subject}, ${rows} × ${columns}`;
   figure.replaceChildren(
     shape("svg", { viewBox: `0 0 ${left + width + 26} ${y + 20}`, role: "img", "aria-label": what }, parts),

@@ -31,6 +31,8 @@ def summary_lines(summary: GroupedSummary, folder: Path) -> list[Line]:
     elif summary.missing and not summary.drawing:
         command = shlex.join(["difftest", "run", "--resume", f"--out={folder}"])
         lines.append((f"to complete it: {command}", ""))
+    for place in dict.fromkeys(Path(result.tensors).parent for result in summary.results if result.tensors):
+        lines.append((f"tensors: {place}", ""))
     lines += [(f"report: {folder / REPORT}", ""), (sentence, "bold green" if code == PASSED else "bold red")]
     return [(printable(text), style) for text, style in lines]
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
+from ..errors import DebuggerQuit
 from ..results.failures import Code, Failure
 from ..results.summary import DEFAULT_TIMEOUT
 from .fork_server import ForkServer, boot
@@ -102,8 +103,8 @@ class Worker:
             spent[clock] += min(time.monotonic() - started, 10 * _POLL_SECONDS)
             for message in messages or []:
                 if "reply" in message:
-                    if message["reply"].get("interrupted"):  # The user quit the debugger.
-                        raise KeyboardInterrupt
+                    if message["reply"].get("interrupted"):
+                        raise DebuggerQuit
                     return dict(message["reply"])
                 if "debugging" in message:
                     spent = dict.fromkeys(spent, 0.0)

@@ -23,9 +23,10 @@ def recipe(impl: Implementation, case: Case, device: str, folder: str | None) ->
     declared = impl.declared
     calls: list[dict[str, Any]] = []
     for each, repeats in _calls(impl, case):
+        # A user's `pack` may need values.
         problem = (
             impl.problem(each, torch.device(device))
-            if folder
+            if folder or each.kv_format == "own"
             else outline(each, "meta", declared.conventions(each))
         )
         call, file = Call(impl, each, problem), folder and f"{folder}/{len(calls)}.safetensors"
@@ -37,6 +38,7 @@ def recipe(impl: Implementation, case: Case, device: str, folder: str | None) ->
             | {"case": each.id, "repeats": repeats, "file": file}
             | {"out_dtype": str(call.form("out")[1]), "axes": declared.layout}
             | {"has_probe": declared.probe is not None, "cute_arch": declared.arch}
+            | {"has_plan": declared.plan is not None, "max_logits": declared.max_logits}
         )
     return calls
 

@@ -34,3 +34,17 @@ def find(digest: str) -> Path:
             "`difftest cases SUITE.toml` once on this machine."
         )
     return link.resolve()
+
+
+def lengths(digest: str, batch: int, longest: tuple[int, int]) -> list[tuple[int, int]]:
+    """Return the queries and keys of each captured sequence, up to `longest`.
+
+    A report may be read where the file is not, so all then have the longest. Running such a case is an error.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    stored = []
+    with suppress(UsageError, OSError, SafetensorError), safe_open(find(digest), "numpy") as file:
+        stored = file.get_tensor("lengths").tolist()[:batch]
+    found = [(min(queries, longest[0]), min(keys, longest[1])) for queries, keys in stored]
+    return found + [longest] * (batch - len(found))

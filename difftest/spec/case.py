@@ -15,7 +15,7 @@ from itertools import compress
 from operator import is_not
 
 from ..errors import UsageError, shown
-from . import conflicts, ids, values
+from . import captures, conflicts, ids, values
 from .dtypes import DTYPES
 from .features import FAR_AXES, KV_FORMATS, MASK_LAYOUTS, SPARES
 from .field import Field, declare, flag, option, read_table
@@ -158,8 +158,11 @@ class Case:
         keywords=dict.fromkeys(("kv_format", "head_dim_v"), _never),
         compiled=str,
         covers="quantised cache",
+        simpler=(None, "fp8_token"),
     )
-    lengths: str | None = option("len_", choices=LENGTHS, covers="variable lengths", simpler=(None, "ragged"))
+    lengths: str | None = option(
+        "len_", choices=(*LENGTHS, "captured"), covers="variable lengths", simpler=(None, "ragged")
+    )
     packed: bool = flag(
         "packed",
         excludes=("mask",),
@@ -224,7 +227,7 @@ class Case:
     topk_slots: str = declare(
         "slots_",
         "mixed",
-        choices=("mixed", "full", "gaps", "recent"),
+        choices=("mixed", "full", "gaps", "recent", "captured"),
         only_with=("topk", "topk"),
         simpler=("full", "mixed"),
     )
@@ -238,6 +241,7 @@ class Case:
             "extra_topk_length": lambda c: bool(c.topk_length and c.extra_topk),
         },
         covers="topk_length",
+        simpler=(None, "seq"),
     )
     out_of_range: bool = flag("oor", only_with=("topk", "topk"), covers="indices out of range")
     extra_topk: int | None = option(
@@ -388,7 +392,10 @@ class Case:
         longest = self.seqlen_q, self.seqlen_k
         if not self.lengths:
             return [longest] * self.batch
-        drawn = draw(self.lengths, self.batch, longest, self.seed)
+        if self.capture and self.lengths == "captured":
+            drawn = captures.lengths(self.capture, self.batch, longest)
+        else:
+            drawn = draw(self.lengths, self.batch, longest, self.seed)
         return drawn if self.packed else [(self.seqlen_q, keys) for _, keys in drawn]
 
     @property

@@ -45,8 +45,9 @@ def of(case: Case) -> Iterator[str]:
             'mask = "lowest" takes no causal, window, lengths or topk, '
             "since a row that sees only such keys has no right answer."
         )
-    if case.mask == "captured" and not case.capture:
-        yield 'mask = "captured" needs a capture.'
+    for name in () if case.capture else ("mask", "lengths", "topk_slots"):
+        if getattr(case, name) == "captured":
+            yield f'{name} = "captured" needs a capture.'
     dense = not (case.packed or case.cached)
     if case.nan and (not dense or case.backward or case.k_is_v or case.layout == "stride0"):
         yield "nan needs a dense forward case, in which K and V have their own memory for each head."

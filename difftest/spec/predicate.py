@@ -7,7 +7,8 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import pairwise
+from typing import Any, cast
 
 from ..errors import UsageError, shown, suggest
 from .case import KEYS, Case
@@ -76,7 +77,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 def parse_predicate(text: str) -> Callable[[Case], bool]:
     try:
-        term = _compile(tree := _parse(text), _NAMES)
+        term = _compile(tree := _with_usual_spellings(_parse(text)), _NAMES)
         check_condition(tree, _trial)
         term(Case(seqlen_q=1, seqlen_k=1, head_dim=1))
     except UsageError:
@@ -101,6 +102,27 @@ def _parse(text: str) -> ast.expr:
             if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
                 return tree
     raise UsageError(f"{shown(text)} is nested more than {MAX_DEPTH} deep. Split it into several entries.")
+
+
+def _with_usual_spellings(tree: ast.expr) -> ast.expr:
+    """Respell the words that a key is compared with as its cases do: "fp8e5m2" for "float8_e5m2"."""
+
+    def respell(key: ast.expr, value: ast.expr) -> None:
+        match key, value:
+            case ast.Name(id=name), ast.Constant(value=str(word)) if name in KEYS and KEYS[name].choices:
+                cast(ast.Constant, value).value = KEYS[name].canonical(word)
+            case (ast.Tuple(elts=keys) | ast.List(elts=keys), ast.Tuple(elts=items) | ast.List(elts=items)):
+                for pair in zip(keys, items, strict=False):
+                    respell(*pair)
+
+    for test in (node for node in ast.walk(tree) if isinstance(node, ast.Compare)):
+        for op, (left, right) in zip(test.ops, pairwise([test.left, *test.comparators]), strict=True):
+            among = isinstance(op, ast.In | ast.NotIn)
+            for item in getattr(right, "elts", [right]) if among else [right]:
+                respell(left, item)
+            if not among:
+                respell(right, left)
+    return tree
 
 
 def _trial(node: ast.expr, name: str, values: list[Any]) -> Iterator[bool]:

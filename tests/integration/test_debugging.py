@@ -121,7 +121,8 @@ def test_with_s_prints_show_and_a_breakpoint_stops_the_clock(project):
 
 
 def test_quitting_the_debugger_interrupts_the_run(project):
-    assert debug("q\n", "breakpoint()", "--case", LUCKY, "--case", LATER).returncode == 2
+    done = debug("q\n", "breakpoint()", "--case", LUCKY, "--case", LATER)
+    assert (done.returncode, "KeyboardInterrupt" in done.stdout + done.stderr) == (2, False)
 
 
 def test_without_s_a_breakpoint_says_what_it_needs(project):
@@ -141,7 +142,8 @@ def test_the_tensors_of_a_wrong_result_are_saved_in_the_kernels_layout(project):
         "    return out.transpose(0, 1)\n"
     )
     right, wrong = (f"bf16-b3-h2-sq9-sk40-d16{x}-len_ragged-packed" for x in ("", "-causal"))
-    assert run("--case", right, "--case", wrong, "--impl=k.py:attention", "--save-tensors").returncode == 1
+    done = run("--case", right, "--case", wrong, "--impl=k.py:attention", "--save-tensors")
+    assert (done.returncode, f"tensors: {Path('out/tensors').absolute()}" in done.stdout) == (1, True)
     assert not results()[right, "attention"].get("tensors")
     saved, x = load_file(results()[wrong, "attention"]["tensors"]), difftest.make_inputs(wrong, device="cpu")
     assert torch.equal(saved["q"], x.q.transpose(0, 1))

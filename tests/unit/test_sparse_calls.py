@@ -1,4 +1,4 @@
-"""`make_inputs`, `compute_reference` and `assert_attention_close` on quantised caches and sparse attention."""
+"""`make_inputs`, `compute_reference` and `assert_attention_close` on quantised and sparse calls."""
 
 import math
 import random
@@ -18,7 +18,7 @@ from difftest.oracle.exact import ExactOracle
 from difftest.spec import case as fields
 
 CPU = torch.device("cpu")
-V4 = "bf16-b3-h4-hkv1-sq2-sk40-d512-sinks-infsinks-kisv-kv_v4-len_ragged-page8-topk8-tlen_seq-oor-xtopk6-xpage2"
+V4 = "bf16-b3-h4-hkv1-sq2-sk40-d512-sinks-infsinks-kisv-kv_v4-len_ragged-page8-topk8-tlen_seq-oor-xtopk6"
 OWN = "bf16-b2-h2-hkv1-sq3-sk20-d512-kisv-kv_own-page4-topk8"
 FLASHMLA = {"lse_sink": False, "empty_lse": math.inf}
 POSITIONS = ("indices", "page_table", "seqlens_k")

@@ -15,7 +15,7 @@ def capture(folder: str | os.PathLike[str] = "captures", *, limit: int = 64) -> 
     """Record up to `limit` attention calls, for `difftest run FOLDER/suite.toml` to replay.
 
     Calls of torch's scaled_dot_product_attention in this thread are recorded by themselves. For another
-    kernel, call what this yields: `record(q, k, v, scale=..., causal=...)`, in the one convention.
+    kernel, call what this yields: `record(q, k, v, scale=..., causal=...)`, with an adapter's keywords.
     Raises ValueError if the folder cannot be written, and RuntimeError if nothing was recorded. Warns of
     calls that were left out.
     """

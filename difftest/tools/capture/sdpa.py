@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...errors import WriteError
-from .recorder import HIDDEN, Recorder
+from .describe import HIDDEN
+from .recorder import Recorder
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

@@ -37,9 +37,11 @@ class Output(NamedTuple):
 
 OUT = Output("the output", "", ("form", "element", "bias"))
 LSE = Output("the LSE", "lse_", ("lse",))
+MAX_LOGITS = Output("max_logits", "max_logits_", ("max_logits",))
+OF_EACH_ROW = (LSE, MAX_LOGITS)
 OUTPUTS = (
     OUT,
-    LSE,
+    *OF_EACH_ROW,
     *(Output(f"d{x.upper()}", f"d{x}_", (f"d{x}",)) for x in "qkv"),
     Output("the sink gradient", "dsinks_", ("dsinks",)),
 )
@@ -87,8 +89,8 @@ def samples(pairs: Iterable[Pair], output: Output, least: float) -> list[Sample]
             case = Case.parse(head.case)
         except UsageError:
             continue
-        sums = case.dtype == "fp32" or (output is LSE and new < _LSE_SUMS)
-        floor, slack = _LSE_FLOOR if output is LSE else 1e-300, _FP32_SLACK * sums
+        sums = case.dtype == "fp32" or (output in OF_EACH_ROW and new < _LSE_SUMS)
+        floor, slack = _LSE_FLOOR if output in OF_EACH_ROW else 1e-300, _FP32_SLACK * sums
         log_ratio = math.log(max(new, floor)) - math.log(max(old, floor))
         # The cap rises with the allowance, which would otherwise switch the test off.
         size = min(abs(log_ratio), _CAP + math.log1p(least)) - slack
@@ -152,6 +154,7 @@ def _elements(case: Case, result: Result, output: Output, prefix: str) -> float:
     total = {
         "": queries * case.head_dim_v,
         "lse_": queries,
+        "max_logits_": queries,
         "dq_": queries * case.head_dim,
         "dk_": keys * case.head_dim,
         "dv_": keys * case.head_dim_v,
@@ -174,6 +177,10 @@ def _terms(case: Case) -> Iterator[str]:
         "sinks": case.sinks,
         "softcap": case.softcap is not None,
         "k_is_v": case.k_is_v,
+        "v_in_k": case.v_in_k,
+        f"kv_format == {case.kv_format!r}": case.kv_format is not None,
+        "topk": case.topk is not None,
+        "extra_topk": case.extra_topk is not None,
         "group > 1": case.group > 1,
         "seqlen_q == 1": case.seqlen_q == 1,
         "head_dim_v != head_dim": case.head_dim_v != case.head_dim,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...adapter.declaration import GRADIENTS
 from ...results.records import FAILING, Result
-from .accuracy import OUT, OUTPUTS, metric_prefix
+from .accuracy import OF_EACH_ROW, OUT, OUTPUTS, Output, metric_prefix
 from .findings import FIXED, GAINED, LOST, NEW_FAILURE, OLD_FAILURE, WORSE, Pair
 
 FAILED = (*FAILING, "known")
@@ -19,6 +19,7 @@ _UNCHECKED = {
     "compiled": "now only compiled",
 }
 _OUTPUT_CHECKS = frozenset(OUT.checks)
+_ROW_CHECKS = frozenset(check for output in OF_EACH_ROW for check in output.checks)
 # How many times a wrong output's RMS error, and its worst error over the bound, may grow. The worst element
 # moves more by chance.
 _MOST_RMS, _MOST_RATIO = 2.0, 4.0
@@ -61,16 +62,17 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
     else:
         yield Change(GAINED, "in the ledger, and not checked in the base", head.reason)
     if base and head and head.checked:
-        if _has_lse(base) and not _has_lse(head) and (head.metrics or _well_formed(head)):
-            yield Change(LOST, "the LSE is no longer returned")
+        for output in OF_EACH_ROW:
+            if _has(base, output) and not _has(head, output) and (head.metrics or _well_formed(head)):
+                yield Change(LOST, f"{output.title} is no longer returned")
         if base.digest and head.metrics and not head.digest:
             yield Change(LOST, "it now declares deterministic=False, so repeats are no longer compared")
         if base.timing and not head.timing and head.status == "pass":
             yield Change(LOST, "no longer timed")
 
 
-def _has_lse(result: Result) -> bool:
-    return "lse" in result.ratios or "lse_exact_rms_error" in result.metrics
+def _has(result: Result, output: Output) -> bool:
+    return output.checks[0] in result.ratios or f"{output.prefix}exact_rms_error" in result.metrics
 
 
 def _well_formed(result: Result) -> bool:
@@ -86,7 +88,7 @@ def _worse(base: Result, head: Result) -> bool:
         # The output's checks count as one, since a wrong output fails one or another by chance.
         return (
             ("contract" in new - old)
-            or ("lse" in new - old and "form" not in old)
+            or (bool((new - old) & _ROW_CHECKS) and "form" not in old)
             or (bool(new - old & set(GRADIENTS)) and not old & {*_OUTPUT_CHECKS, "lse"})
             or (bool(new & _OUTPUT_CHECKS) and not old & _OUTPUT_CHECKS)
         )

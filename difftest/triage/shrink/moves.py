@@ -7,6 +7,7 @@ from typing import Any
 from ...errors import UsageError
 from ...spec.case import FIELDS, SHRINK_ORDER, Case
 from ...spec.conflicts import is_8_bit
+from ...spec.features import KV_FORMATS
 from ...spec.layouts import ALIGN
 
 Changes = dict[str, Any]
@@ -124,8 +125,9 @@ class Moves:
         return 0, 1, max(self.current().seqlen_q, self.current().seqlen_k)
 
     def _head_dims(self) -> None:
-        """Narrow the head dims in multiples of 8, or 16 in FP8, which keeps rows aligned."""
-        step = _FP8_ALIGN if is_8_bit(self.current()) else ALIGN
+        """Narrow the head dims in multiples of 8, 16 in FP8 or a format's block, to keep rows aligned."""
+        case = self.current()
+        step = _FP8_ALIGN if is_8_bit(case) else max(ALIGN, KV_FORMATS.get(case.kv_format or "", 1))
 
         def narrow(*keys: str) -> None:
             units = -(-min(getattr(self.current(), key) for key in keys) // step)
@@ -161,7 +163,9 @@ def _simpler_values(case: Case, key: str) -> Iterator[Changes]:
     field, values, now = FIELDS[key], _OPTIONS[key], getattr(case, key)
     for value in values[: values.index(now) if now in values else None]:
         choices = ({key: value} | more for more in ({}, *field.along))
-        if field.simpler_if(value, now) and (changes := next((c for c in choices if changed(case, c)), None)):
+        # A case may put another value in its place, as one with a `kv_format` does for junk in unused slots.
+        kept = (c for c in choices if (new := changed(case, c)) and getattr(new, key) == value)
+        if field.simpler_if(value, now) and (changes := next(kept, None)):
             yield changes
 
 

@@ -28,7 +28,14 @@ _LINES_SHOWN = 12
 _OUTCOME = re.compile(rf"^{OUTCOME} (\[.*\])$", re.MULTILINE)
 _HANG = re.compile(r"Timeout \([\d:., days]+\)!$", re.MULTILINE)  # from faulthandler
 _COLOUR, _NUMBER = re.compile(r"\x1b\[[0-9;]*m"), re.compile(r"0x[0-9a-f]+|[\d.]*\d")
-_FORM = (Code.WRONG_RETURN, Code.NOT_A_TENSOR, Code.WRONG_SHAPE, Code.WRONG_DTYPE, Code.WRONG_DEVICE)
+_FORM = (
+    Code.WRONG_RETURN,
+    Code.NO_MAX_LOGITS,
+    Code.NOT_A_TENSOR,
+    Code.WRONG_SHAPE,
+    Code.WRONG_DTYPE,
+    Code.WRONG_DEVICE,
+)
 # A script has one code for a wrong form, and one for a hang. Chance decides between a bias and a bound.
 _SAME_CODE: dict[str, str] = {
     **dict.fromkeys(_FORM, "wrong_form"),

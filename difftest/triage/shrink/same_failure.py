@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from ...adapter.declaration import GRADIENTS
-from ...results.failures import Code
+from ...results.failures import OF_EACH_ROW, Code
 from ...results.records import UNEXPLAINED, Result
 
 # The symptoms that are finite numbers beyond their bounds.
-NUMBERS = ("output", "lse", "gradient")
+NUMBERS = ("output", *OF_EACH_ROW, "gradient")
 # These causes are observed, and not inferred from the numbers, so each is a symptom of its own.
 _OBSERVED = ("nan_lost", "not_refused", "spare_rows")
 # A gross error of unknown cause does not shrink to a marginal one, which is likely another fault.
@@ -61,4 +61,6 @@ def _symptom(result: Result) -> str:
     if {"contract", "form"} & set(checks):
         return first.gist + f" {first.tensor}" * (first.tensor in GRADIENTS)
     forward = [check for check in checks if check not in GRADIENTS]
-    return "lse" if forward == ["lse"] else "gradient" if checks and not forward else "output"
+    if forward and set(forward) <= set(OF_EACH_ROW):
+        return min(forward, key=OF_EACH_ROW.index)
+    return "gradient" if checks and not forward else "output"

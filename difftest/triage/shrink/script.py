@@ -16,7 +16,7 @@ from ...errors import UsageError
 from ...results.failures import Code
 from ...results.store import write_atomically
 from ...text import printable
-from .calls import axes, call_lines, import_folder, import_lines, literal
+from .calls import axes, call_lines, import_folder, import_lines, input_comments, input_lines, literal
 from .runner import StepRunner
 from .search import Failure, Rate
 
@@ -79,13 +79,17 @@ class _Writer:
         # The emulator raises a protocol fault, so a plain call shows it.
         breach = "contract" in result.failed_checks and result.failures[0].code != Code.PROTOCOL
         further_checks = any(c.nan or c.misshape or c.batch_invariant or c.lse_invariant for c in cases)
+        as_a_server = any(c.replay or c.side_stream for c in cases)
         elements = sum(
-            c.batch * (c.heads_q * c.seqlen_q + c.heads_kv * c.seqlen_k) * (c.head_dim + c.head_dim_v)
-            + c.batch * c.seqlen_q * (c.heads_q * c.seqlen_k * bool(c.mask) + (c.topk or 0))
+            c.batch * (c.heads_q * c.seqlen_q + c.heads_kv * c.all_keys) * (c.head_dim + c.head_dim_v)
+            + c.batch
+            * c.seqlen_q
+            * (c.heads_q * c.seqlen_k * bool(c.mask) + (c.topk or 0) + (c.extra_topk or 0))
             for c in cases
         )
         large = elements > _MAX_ELEMENTS or any(c.far for c in cases) or len(cases) > len(_TENSOR_FILES)
-        return not (breach or further_checks or large or self._runner.subject.info.mode == "compiled")
+        only_built = self._runner.subject.info.mode == "compiled"
+        return not (breach or further_checks or as_a_server or large or only_built)
 
     def standalone(self) -> Script | None:
         """Returns the script that needs only torch, safetensors and the kernel, if it fits."""
@@ -95,7 +99,7 @@ class _Writer:
                 for call in self._runner.recipe(impl, case, folder):
                     calls.append(call | {"impl": impl, "variable": self._variables[impl]})
                     calls[-1]["data"] = Path(call["file"]).read_bytes()
-        if len(calls) > len(_TENSOR_FILES):
+        if len(calls) > len(_TENSOR_FILES) or any(call["has_plan"] for call in calls):
             return None
         for call, name in zip([calls[-1], *calls[:-1]], _TENSOR_FILES, strict=False):
             call["name"], files[name] = name, call["data"]
@@ -109,7 +113,9 @@ class _Writer:
             delay = f"--delay-seed {self._runner.delay_seed} " * bool(self._runner.delay_seed)
             run += f" on a Blackwell GPU, or `difftest exec {delay}repro.py` on Hopper"
         imports = [self._path_line(), *self._import_lines(), *probes]
-        text = self._text("standalone", run, calls=calls, imports=imports, timeout=self._timeout())
+        named = any(fields for call in calls for fields in call["tuples"].values())
+        context = {"calls": calls, "imports": imports, "has_named_tuple": named, "timeout": self._timeout()}
+        text = self._text("standalone", run, **context)
         return Script({NAME: text} | files, standalone=True) if text else None
 
     def with_check_case(self) -> Script:
@@ -201,4 +207,5 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters["literal"] = literal
     environment.globals.update(axes=axes, call_lines=call_lines, LAST_CALL=LAST_CALL, OUTCOME=OUTCOME)
+    environment.globals.update(input_lines=input_lines, input_comments=input_comments)
     return environment
