@@ -182,5 +182,5 @@ def _device(device: torch.device | str | None) -> torch.device:
     except (RuntimeError, TypeError):
         raise values.invalid("device", device, '"cpu" or "cuda"') from None
     if place is None or place.type == "cuda":
-        chosen = choose_device(place and "cuda", option='device="{}"')
+        chosen = choose_device("cuda" if place else None, option='device="{}"')
     return place or torch.device(chosen)

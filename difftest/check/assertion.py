@@ -45,8 +45,8 @@ def assert_attention_close(
     """Assert that rounding alone explains how `out` (and `lse`) differ from attention over q, k and v.
 
     Pass q, k, v and any keywords as an adapter gets them, such as `page_table` or `kv_format`.
-    `out` may be what the adapter returned: `(out, lse)` or `(out, lse, max_logits)`. `normalized`, `numerics`,
-    `q_format`, `lse_sink` and `empty_lse` are as for `difftest.implementation`.
+    `out` may be what the adapter returned: `(out, lse)` or `(out, lse, max_logits)`. `normalized`,
+    `numerics`, `q_format`, `lse_sink` and `empty_lse` are as for `difftest.implementation`.
 
     Dense tensors are (batch, heads, length, head dim), and `causal` aligns bottom-right. Raises
     AssertionError for a wrong output, and also when the inputs prove nothing because zeros would

@@ -31,7 +31,7 @@ def _inputs(call: Call) -> dict[str, Any]:
 
 
 def input_tensors(call: Call) -> dict[str, Tensor]:
-    """Returns the tensors that the kernel is given, by name. Those of a tuple are `k[0]`, `k[1]` and so on."""
+    """Returns the tensors that the kernel is given, by name. A tuple's are `k[0]`, `k[1]` and so on."""
     return {
         name if isinstance(x, Tensor) else f"{name}[{number}]": part
         for name, x in _inputs(call).items()

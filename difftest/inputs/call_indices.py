@@ -95,7 +95,7 @@ def logical(physical: Listed, of_k: Storage, keys: Tensor, rows: int) -> Listed:
 
 
 def without_unread_nans(problem: Problem) -> Problem:
-    """Returns a top-k problem with zeros for what is not finite in keys that no row lists or has in its window."""
+    """Returns it with 0 for each NaN or infinity in a key that no row lists, outside any window."""
     stored = {"k": problem.k} | ({} if problem.v is problem.k else {"v": problem.v})
     if all(x.isfinite().all() for x in stored.values()):
         return problem

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 from ..errors import UsageError, shown, suggest
 from .case import KEYS, Case
@@ -110,7 +110,7 @@ def _with_usual_spellings(tree: ast.expr) -> ast.expr:
     def respell(key: ast.expr, value: ast.expr) -> None:
         match key, value:
             case ast.Name(id=name), ast.Constant(value=str(word)) if name in KEYS and KEYS[name].choices:
-                cast(ast.Constant, value).value = KEYS[name].canonical(word)
+                value.value = KEYS[name].canonical(word)
             case (ast.Tuple(elts=keys) | ast.List(elts=keys), ast.Tuple(elts=items) | ast.List(elts=items)):
                 for pair in zip(keys, items, strict=False):
                     respell(*pair)

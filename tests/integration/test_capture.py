@@ -9,7 +9,7 @@ from support import check, difftest, impl, python, statuses
 from tiled import kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from difftest import Case, assert_attention_close, capture
+from difftest import Case, assert_attention_close, capture, make_inputs
 from difftest.errors import UsageError
 from difftest.inputs.generate import generate
 from difftest.spec.suite import load_suite
@@ -45,8 +45,8 @@ def test_a_replayed_case_is_the_call_that_was_made():
             outputs.append(sdpa(*noise(), enable_gqa=True, **options))
     for case, out in zip(captured(), outputs, strict=True):
         assert Case.parse(case.id) == case
-        problem = {name: x for name, x in vars(generate(case, CPU)).items() if x is not None}
-        assert_attention_close(out, *(problem.pop(name) for name in "qkv"), **problem)
+        x = make_inputs(case, device=CPU)
+        assert_attention_close(out, x.q, x.k, x.v, **x.keywords)
 
 
 def test_any_other_mask_is_replayed_as_it_was():

@@ -7,6 +7,7 @@ from difftest.impls.eager import fp32
 from support import check
 
 import difftest
+from difftest.spec.predicate import parse_predicate
 from difftest.tools.audit import serving
 from difftest.tools.audit.planted import SERVING
 
@@ -34,3 +35,20 @@ def test_a_wrong_scale_is_named(name):
 def test_a_kernel_that_declares_only_e4m3_is_not_given_the_case():
     kernel = difftest.implementation(dtypes=torch.float8_e4m3fn)(serving.kernel())
     assert difftest.check_case(kernel, CASE, device="cpu").reason == "does not take fp8e5m2"
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        'dtype == "float8_e5m2"',
+        '"torch.float8_e5m2" == dtype',
+        'dtype not in ["bfloat16", "float16"]',
+        '(dtype, head_dim) in [("float8_e5m2", 16)]',
+    ],
+)
+def test_a_condition_takes_the_spellings_that_a_suite_does(condition):
+    holds = parse_predicate(condition)
+    assert [holds(difftest.Case.parse(f"{dtype}-sq1-sk1-d16")) for dtype in ("fp8e5m2", "bf16")] == [
+        True,
+        False,
+    ]

@@ -93,7 +93,8 @@ class _Writer:
 
     def standalone(self) -> Script | None:
         """Returns the script that needs only torch, safetensors and the kernel, if it fits."""
-        calls, files = [], {}
+        calls: list[dict[str, Any]] = []
+        files = {}
         with tempfile.TemporaryDirectory() as folder:
             for impl, case in self._steps:
                 for call in self._runner.recipe(impl, case, folder):
