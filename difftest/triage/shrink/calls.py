@@ -88,7 +88,7 @@ def input_lines(call: Mapping[str, Any]) -> Iterator[str]:
         return text + view + ".requires_grad_()" * (key in call["gradients"])
 
     arguments = _arguments(call)
-    # These share a line, since a sparse call has too many for one each.
+    # These share two lines, since a sparse call has too many for one each.
     small = [name for name in arguments if name in _ALWAYS_CONTIGUOUS]
     for name, keys in arguments.items():
         dtypes = ", ".join(call["inputs"][key]["dtype"] for key in keys)
@@ -98,11 +98,11 @@ def input_lines(call: Mapping[str, Any]) -> Iterator[str]:
             parts, fields = f"({', '.join(map(restored, keys))},)", call["tuples"][name]
             named = f'collections.namedtuple("Cache", {literal(fields)})._make' if fields else ""
             yield f"{name} = {named}({parts})  # {dtypes}" if named else f"{name} = {parts}  # {dtypes}"
-        elif name not in small or len(small) == 1:
+        elif name not in small or len(small) <= 2:
             yield f"{name} = {restored(name)}  # {dtypes}"
-    if len(small) > 1:
-        tensors = f"map(saved.get, {literal(small)})"
-        yield f"{', '.join(small)} = (restore(x, x.shape, x.stride()) for x in {tensors})"
+    if len(small) > 2:
+        yield f"integers = map(saved.get, {json.dumps(small)})"
+        yield f"{', '.join(small)} = (restore(x, x.shape, x.stride()) for x in integers)"
 
 
 def input_comments(call: Mapping[str, Any]) -> Iterator[str]:
