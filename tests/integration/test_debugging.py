@@ -143,7 +143,7 @@ def test_the_tensors_of_a_wrong_result_are_saved_in_the_kernels_layout(project):
     )
     right, wrong = (f"bf16-b3-h2-sq9-sk40-d16{x}-len_ragged-packed" for x in ("", "-causal"))
     done = run("--case", right, "--case", wrong, "--impl=k.py:attention", "--save-tensors")
-    assert (done.returncode, f"tensors: {Path('out/tensors').absolute()}" in done.stdout) == (1, True)
+    assert (done.returncode, "tensors: out/tensors" in done.stdout) == (1, True)
     assert not results()[right, "attention"].get("tensors")
     saved, x = load_file(results()[wrong, "attention"]["tensors"]), difftest.make_inputs(wrong, device="cpu")
     assert torch.equal(saved["q"], x.q.transpose(0, 1))

@@ -114,7 +114,7 @@ def test_every_feature_that_the_fault_does_not_need_goes(words):
             "page_size 1 -> none",
         ),
         ("split64", lambda c: (c.splits or 0) > 2, "split3", "splits 3 -> none"),
-        ("topk300", lambda c: (c.topk or 0) > 64, "topk65", "topk 65 -> 64"),
+        ("topk300", lambda c: (c.topk or 0) > 64, "topk65-slots_full", "topk 65 -> 64"),
         ("len_holes", lambda c: bool(c.lengths), "len_ragged", "lengths ragged -> none"),
         ("page4-spare_nan", lambda c: c.spare in ("nan", "nan_v"), "page1-spare_nan_v", "nan_v -> zeros"),
         ("bwd", lambda c: "v" in (c.backward or ""), "bwd_v", "backward v -> none"),
