@@ -35,6 +35,9 @@ def generate(
             format_values.spread_magnitudes(raw, name, format)
     PATTERNS[case.pattern](raw)
 
+    if q_format and case.packed:  # The kernel gets no padding, so that must not move a scale that rows share.
+        queries = raw.rows.new_tensor([queries for queries, _ in case.sequences])
+        raw.q = raw.q * (raw.rows < queries[:, None])[:, None, :, None]
     tensors = _operand(raw, "q", q_format)
     for name in stored:
         if shared := shared_keys(case):

@@ -14,6 +14,7 @@ from difftest import Case, KVFormat
 from difftest.adapter.function import Implementation
 from difftest.errors import UsageError
 from difftest.inputs.arguments import Arguments
+from difftest.inputs.conventions import Conventions
 from difftest.inputs.formats import parts_of
 from difftest.inputs.generate import generate, outline
 
@@ -185,6 +186,15 @@ def test_a_kernel_that_quantises_q_passes_only_if_it_says_so_and_its_loss_is_sti
     assert (declared.status, plain.status) == ("pass", "pass")
     assert declared.metrics["exact_rms_error"] > 3 * plain.metrics["exact_rms_error"]
     assert difftest.check_case(own_format(quantizes_q=True), OWN, device="cpu").status == "fail"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_scale_that_rows_of_q_share_comes_from_the_varlen_rows_alone(seed):
+    case = Case.parse(f"bf16-b7-h4-sq30-sk9-d16-len_mostly_empty-packed-heavy_tails-seed{seed}")
+    problem = generate(case, CPU, conventions=Conventions(q_format="fp8_head"))
+    given, format = Arguments(case, problem, "bshd"), KVFormat.named("fp8_head")
+    expected = given.outputs.store("out", problem.quantized_q)
+    assert torch.equal(format.unpack(format.pack(given.q[None]))[0], expected)
 
 
 def test_a_kernel_that_reads_v4s_bytes_by_address_passes():
