@@ -120,7 +120,8 @@ def test_only_the_first_and_last_hang_take_the_whole_timeout(runner, monkeypatch
     assert waits.count(3.5) == 2 < len(waits)
 
 
-def test_a_flaky_failure_shrinks_and_its_rate_is_measured(runner):
+def test_a_flaky_failure_shrinks_and_its_rate_is_measured(runner, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     found = search(runner, "flaky", "bf16-sq1-sk257-d8")
     assert smallest(found).id == "bf16-sq1-sk129-d8"
     assert 0.25 < found.rate.hits / found.rate.runs < 0.42

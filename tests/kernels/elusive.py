@@ -1,6 +1,8 @@
 """Kernels whose failures are hard to pin down: two in one, by chance, or after an earlier call."""
 
 import ctypes
+import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -9,6 +11,8 @@ from tiled import kernel
 
 good, not_rescaled = kernel(), kernel("o_not_rescaled")
 memory = {}
+# A byte for each process that has called `flaky`.
+_PROCESSES = Path(tempfile.gettempdir(), f"elusive-processes-{os.getuid()}")
 
 
 def _wrong_when(condition):
@@ -49,7 +53,7 @@ def _stall():
 def _every_third_process():
     """Steady within a process, and by chance from one to the next as far as a caller can tell."""
     if "unlucky" not in memory:
-        with open("processes", "ab") as log:
+        with open(_PROCESSES, "ab") as log:
             log.write(b".")
             memory["unlucky"] = log.tell() % 3 == 0
     return memory["unlucky"]
