@@ -1,5 +1,6 @@
 """Runs `python -m difftest` in a fork of a process that has made its imports, which take a second each time."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -29,6 +30,7 @@ def run(words, env, timeout):
 
 
 def _main(words, env, path, *outputs):
+    gc.freeze()  # Otherwise the collector would walk, and so copy, all that was imported.
     for descriptor, name in enumerate(outputs, 1):
         with open(name, "ab") as file:
             os.dup2(file.fileno(), descriptor)

@@ -47,6 +47,7 @@ class Runner:
     def __init__(self, home, monkeypatch):
         self.home, self.action, self.chdir = home, ROOT, monkeypatch.chdir
         self.queue_base = ""
+        self.share_fork_server = False  # The tests' one would run this checkout, not the installed copy.
         for name in ("temp", "origin"):
             (home / name).mkdir()
         self.chdir(home / "origin")
@@ -86,7 +87,7 @@ class Runner:
         env |= {"PIP_NO_BUILD_ISOLATION": "0"}
         done = subprocess.run(
             ["bash", "-eo", "pipefail", "-c", STEP["run"]],
-            env=environment(share_fork_server=False) | env,
+            env=environment(self.share_fork_server) | env,
             capture_output=True,
             text=True,
             timeout=550,
@@ -148,6 +149,7 @@ def test_it_installs_itself_and_gives_the_gates_verdict(runner, python):
     sides = [statuses(blocked.folder / side)[TWO_TILES, "attention"] for side in ("base", "head")]
     assert sides == ["pass", "fail"]
 
+    runner.share_fork_server = True
     passed = runner.step(**inputs, base="HEAD", head="HEAD^1")
     assert (passed.code, passed.folder != blocked.folder) == (0, True), passed.printed
 
@@ -163,6 +165,7 @@ def test_compile_only_builds_a_kernel_and_is_not_green_for_one_that_has_no_build
     assert (built.code, list(statuses(built.folder).values())) == (0, ["compiled"]), built.printed
     assert "\n    COMPILED ONLY" in built.summary
     assert list(Path("a cache").iterdir())
+    runner.share_fork_server = True
     assert runner.step(**inputs, impl="kernel.py:attention", compile_only="true").code != 0
 
 

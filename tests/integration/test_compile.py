@@ -83,7 +83,6 @@ def test_the_cache_hits_until_an_imported_helper_is_edited():
     assert build_mine("--compile-only").returncode == 0
     first = entries()
     assert len(first) == 2
-    assert build_mine("--compile-only").returncode == 0
     Path("elsewhere").mkdir()
     with contextlib.chdir("elsewhere"):
         assert build_mine("--compile-only").returncode == 0

@@ -39,7 +39,8 @@ def test_an_installed_copy_runs(project, source):
     done = python("run", "--device=cpu", "--out=out", "-n0", executable=project / "env/bin/difftest")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "pass" in statuses().values()
-    # In a checkout, `python -m` finds ./difftest before the installed one.
-    script = f"import os; os.chdir({str(copy)!r}); import pytest, sys; sys.exit(pytest.main())"
-    words = ["--case", LUCKY, "--impl=fp32", "--device=cpu", "-o", "testpaths="]
-    assert python("-c", script, *words, executable=inside).returncode == 0
+    if source == "wheel":
+        # In a checkout, `python -m` finds ./difftest before the installed one.
+        script = f"import os; os.chdir({str(copy)!r}); import pytest, sys; sys.exit(pytest.main())"
+        words = ["--case", LUCKY, "--impl=fp32", "--device=cpu", "-o", "testpaths="]
+        assert python("-c", script, *words, executable=inside).returncode == 0

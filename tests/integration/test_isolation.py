@@ -25,6 +25,7 @@ from support import (
 
 from difftest import Case
 from difftest.adapter.registry import resolve
+from difftest.runner.fork_server import ForkServer
 from difftest.runner.plan import Plan
 from difftest.runner.process import Limits, Workers
 from difftest.runner.runner import Runner
@@ -94,7 +95,8 @@ def load(argument):
 def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
     limits, lock, emitted = Limits(run=2), DeviceLock(project / "gpu.lock"), []
     plan = load(f"{KERNELS}/unruly.py:hangs_once")
-    supervisor = Supervisor(Workers(limits, {}), plan, lock)
+    server = ForkServer.start()
+    supervisor = Supervisor(Workers(limits, {}, server), plan, lock)
     thread = threading.Thread(
         target=supervisor.run, args=(Case.parse(UNLUCKY), plan.subjects, emitted.append)
     )
@@ -105,6 +107,7 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
         assert emitted == []
     thread.join()
     supervisor.workers.close()
+    server.close()
     assert emitted[0].status == "pass"
     assert "no answer after 2 s" in emitted[0].notes[0]
 
