@@ -27,8 +27,8 @@ b200: .venv/installed
 
 # Tests start hundreds of processes, which would each compile the sources where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/installed
-	$(BIN)/python -m compileall -q difftest impls
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/python -m compileall -q difftest impls tests/kernels tests/forked.py
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
