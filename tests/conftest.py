@@ -44,5 +44,5 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_hypotheses(monkeypatch):
-    """Failures get no cause, whose search is most of their time. quality/test_diagnosis.py tests the causes."""
+    """Failures get no cause, whose search is most of their time. test_diagnosis.py tests the causes."""
     monkeypatch.setattr("difftest.diagnosis.diagnose._explain", lambda evidence: ("unexplained", []))

@@ -1,4 +1,4 @@
-"""Runs `python -m difftest` in a fork of a process that has made its imports, which take a second each time."""
+"""Runs `python -m difftest` in a fork of a process that has already made its imports."""
 
 import gc
 import multiprocessing
@@ -10,7 +10,9 @@ import tempfile
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["difftest.cli", "difftest.plugin.activate", "xdist.plugin", "xdist.dsession"])
+_context.set_forkserver_preload(
+    ["difftest.cli", "difftest.plugin.activate", "xdist.plugin", "xdist.dsession"]
+)
 # A command must not find the tests' own modules, as this process does.
 _PATH = [entry for entry in sys.path if not Path(entry).resolve().is_relative_to(Path(__file__).parent)]
 
