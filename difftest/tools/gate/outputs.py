@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -29,14 +30,19 @@ def write_outputs(comparison: Comparison, folder: Path) -> None:
 
 def markdown(comparison: Comparison) -> str:
     """Text that is not ours goes only in code, where nothing is a link, a mention or markup."""
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), **JINJA)
-    environment.filters.update(code=_code, cell=_cell, fenced=_fenced, wrapped=_wrapped)
-    template = environment.get_template("gate.md.jinja")
+    template = _markdown_template()
     for most in (20, 10, 5, 2, 1):
         text = template.render(found=comparison, most=most, blocking=BLOCKING, plural=plural)
         if len(text.encode()) < _MOST_BYTES:
             return text
     return f"## difftest gate: {comparison.sentence}\n\nThe details are in `{PAGE}`.\n"
+
+
+@cache
+def _markdown_template() -> jinja2.Template:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_HERE), **JINJA)
+    environment.filters.update(code=_code, cell=_cell, fenced=_fenced, wrapped=_wrapped)
+    return environment.get_template("gate.md.jinja")
 
 
 def _ticks(text: str, least: int) -> str:
