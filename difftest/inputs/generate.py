@@ -35,6 +35,9 @@ def generate(
             format_values.spread_magnitudes(raw, name, format)
     PATTERNS[case.pattern](raw)
 
+    if q_format and case.packed:  # The kernel gets no padding, so that must not move a scale that rows share.
+        queries = raw.rows.new_tensor([queries for queries, _ in case.sequences])
+        raw.q = raw.q * (raw.rows < queries[:, None])[:, None, :, None]
     tensors = _operand(raw, "q", q_format)
     for name in stored:
         if shared := shared_keys(case):
@@ -84,7 +87,8 @@ def _operand(raw: RawInputs, name: str, format: KVFormat | None) -> dict[str, Te
     case, x, dtype, scales = raw.case, getattr(raw, name), operand_dtype(raw.case, "out"), {}
     if dtype == torch.float16:
         x = x.clamp(-_FP16_LARGEST, _FP16_LARGEST)
-    if format:
+    # A captured cache stays as it was, if it needs no change to be exact in 16 bits.
+    if format and not (case.capture and torch.equal(format_values.round_trip(format, x.to(dtype)), x)):
         x = format_values.with_short_scales(x, format, dtype)
     if name in DTYPES[case.dtype].quantized:
         x, scale = extras.quantized(raw, name, x, min(case.heads_kv, x.shape[1]))

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,21 @@ JINJA: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": Tru
 
 def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, **context: Any) -> str:
     """`template` is in `folder`, and extends base.html. It needs `scripts` besides cards.js."""
+    style = (_HERE / "page.css").read_text("utf-8")
+    script = "\n".join((_HERE / name).read_text("utf-8") for name in ("cards.js", *scripts))
+    policy = (
+        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return (
+        _environment(folder)
+        .get_template(template)
+        .render(policy=Markup(policy), style=Markup(style), script=Markup(script), **context)
+    )
+
+
+@cache
+def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([folder, _HERE]), autoescape=True, finalize=_inert, **JINJA
     )
@@ -27,15 +43,7 @@ def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, 
         text=text, clip=clip, printable=printable, plural=plural, replay=replay_command
     )
     environment.filters.update(count="{:,}".format, log10=math.log10)
-    style = (_HERE / "page.css").read_text("utf-8")
-    script = "\n".join((_HERE / name).read_text("utf-8") for name in ("cards.js", *scripts))
-    policy = (
-        f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
-        "base-uri 'none'; form-action 'none'"
-    )
-    return environment.get_template(template).render(
-        policy=Markup(policy), style=Markup(style), script=Markup(script), **context
-    )
+    return environment
 
 
 def _inert(value: object) -> object:
