@@ -125,7 +125,7 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
         mistakes[f"is rounded down to a tile of {tile}"] = partial(lambda n, t: n - n % t, t=tile)
     choices = [[name] for name in given] + [given] * (len(given) > 1)
     for (words, change), fields in itertools.product(mistakes.items(), choices):
-        text = f"{fields[0]} {words}" + f", as is {fields[-1]}" * (len(fields) > 1)
+        text = f"{fields[0]} {words}" + ", in both pools" * (len(fields) > 1)
         for apply in (_changed,) if evidence.context.only_physical_indices else (_changed, _marked):
             yield Hypothesis("topk_length", text, apply, fields=fields, change=change)
     if len(given) > 1:
