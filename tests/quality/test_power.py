@@ -34,6 +34,8 @@ def test_pr_catches_the_fault(name):
 def test_pr_passes_correct_kernels(part):
     kernels = VARIANTS | {"fp32": eager.fp32, "math": sdpa.math, "flash": sdpa.flash}
     impls = {name: Implementation(function) for name, function in kernels.items()}
+    for impl in impls.values():
+        impl.probe("cpu")
     cases, checked = suite("pr")[part::8], dict.fromkeys(impls, 0)
     for case in cases:
         shared = bench(case, details=False)
