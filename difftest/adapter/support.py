@@ -46,6 +46,12 @@ class Support:
             if offered.get(name) is not None or not keeps_default(name, parameter.default)
         }
 
+    @property
+    def misspelt(self) -> dict[str, str]:
+        """Each parameter that is no keyword but looks like one that the function lacks, with that keyword."""
+        absent = [name for name in KEYWORDS if name not in self.parameters]
+        return {name: near for name in self._unknown for near in get_close_matches(name, absent, 1, 0.8)}
+
     def declines(self, case: Case) -> str | None:
         """Return why the function does not support this case, or None if it does."""
         declared = self.declared
@@ -104,6 +110,8 @@ def _format_misfit(declared: Declaration, case: Case) -> str | None:
     own, pages = conventions.own_format, {case.page_size, case.extra_page_size or case.page_size}
     if own and own.page_size and pages != {own.page_size}:
         return f"{type(own).__name__} takes only pages of {own.page_size}"
+    if own and not own.any_page_stride and case.far in ("k_batch", "v_batch"):
+        return f"{type(own).__name__} does not set any_page_stride, so no page can lie past 2^32"
     return None
 
 

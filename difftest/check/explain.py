@@ -75,7 +75,7 @@ class Explainer:
             if lost := self.oracle.lost_nan(outputs["out"]):
                 found.append(("nan_lost", ""))
             elif not found:
-                found += self._leak(outputs)
+                found += self._rounds_unpacked(outputs) or self._leak(outputs)
             diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
             # The verdict already says where a NaN is lost.
             found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
@@ -133,6 +133,17 @@ class Explainer:
             return []
         return [_AS_A_SERVER[self.case.replay or "stream"]]
 
+    def _rounds_unpacked(self, outputs: Outputs) -> list[tuple[str, str]]:
+        """The cause, if the outputs are right for the unpacked values rounded to Q's dtype."""
+        problem, declared, dtype = self.problem, self.impl.declared, self.problem.q.dtype
+        if not problem.kv_format or problem.k.dtype == problem.v.dtype == dtype:
+            return []
+        rounded = replace(problem, k=problem.k.to(dtype), v=problem.v.to(dtype))
+        if ExactOracle(rounded, declared.numerics, declared.normalized, declared.tile_n)(outputs).failures:
+            return []
+        text = "precision is lost: it rounds the dequantised cache"
+        return [("precision", f"{text}; if that is intended, end unpack with .to({dtype})")]
+
     def _leak(self, outputs: Outputs) -> list[tuple[str, str]]:
         """Call it again with zeros in the spare rows. If that changes anything, it reads them."""
         case = self.case
@@ -150,7 +161,12 @@ class Explainer:
             as_bits(other["out"]), as_bits(outputs["out"])
         ):
             return []
-        text = f"keys outside the sequence count: {what} changes the output, which is also wrong with zeros"
+        read = (
+            "it reads a token or a scale at a wrong address"
+            if case.kv_format
+            else "keys outside the sequence count"
+        )
+        text = f"{read}: {what} changes the output, which is also wrong with zeros"
         # Junk and NaN drown the numbers, so the call with zeros may tell why those rows are read.
         why = self._diagnose(call, verdict, other)
         return [(why.cause, why.lines[0])] * (why.cause != UNEXPLAINED) + [("spare_rows", text)]

@@ -2,14 +2,21 @@
 
 import math
 import os
+from dataclasses import replace
 
 import psutil
 import torch
 
 from ..inputs.extras import mask_form
+from ..inputs.generate import outline
+from ..oracle.gathered import worth_gathering
 from ..results.failures import Code, Failure
 from ..spec.case import Case
 from ..spec.dtypes import DTYPES
+
+
+def _is_gathered(case: Case) -> bool:
+    return bool(case.topk) and worth_gathering(outline(replace(case, kv_format=None), "meta"))
 
 
 def _bytes_needed(case: Case) -> float:
@@ -18,7 +25,7 @@ def _bytes_needed(case: Case) -> float:
     # For each element of the inputs and their copies, of one KV head in float64, and of the output.
     need = (
         12 * (rows * case.head_dim + keys * widths)
-        + 24 * case.seqlen_k * widths
+        + 24 * (0 if _is_gathered(case) else case.all_keys) * widths
         + 80 * rows * case.head_dim_v
     )
     if case.backward:

@@ -77,6 +77,8 @@ def scales(evidence: Evidence) -> Iterator[Hypothesis]:
         "the one before": _of_block(lambda j, n: (j - 1) % n),
         "the next one, but for the last": _of_block(lambda j, n: (j + 1).clamp(max=n - 1)),
         "the one before, but for the first": _of_block(lambda j, n: (j - 1).clamp(min=0)),
+        "the last block alone takes the one before": _of_block(lambda j, n: j.clamp(max=max(0, n - 2))),
+        "the first block alone takes the next one": _of_block(lambda j, n: j.clamp(min=min(1, n - 1))),
         "the next one in memory": _in_memory(1),
         "the one before in memory": _in_memory(-1),
         "the other of its pair": _of_block(lambda j, n: (j ^ 1).clamp(max=n - 1)),

@@ -21,6 +21,7 @@ class KVFormat(ABC):
     page_size: int | None = None  # the only one that it takes, or None for any
     block: int | None = None  # columns that share a scale, or None for all of a token's
     rope: int = 0  # last columns, which are not quantised
+    any_page_stride: bool = False  # the kernel reads stride(0) of the first tensor, whose first axis is pages
 
     @abstractmethod
     def pack(self, x: Tensor) -> Any:

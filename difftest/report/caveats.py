@@ -27,6 +27,9 @@ def not_checked(summary: GroupedSummary) -> Iterator[str]:
             too_big[result.impl] += result.code == Code.TOO_BIG
         elif result.status == "known":
             known_errors[result.impl] += not result.checked
+    for info in run.impls:
+        for name, keyword in info.misspelt.items():
+            yield f"`{clip(name, 100)}` of {info.name}, which is never passed. Did you mean `{keyword}`?"
     for name, count in (+no_lse).items():
         yield f"the LSE of {name}, in {plural(count, 'case')}: it returned no LSE"
     for (name, reason), count in unchecked.items():

@@ -135,6 +135,9 @@ class ImplInfo(Record):
     sources: list[str] = field(default_factory=list)  # in a gate: the revision's files that it loaded
     invariances: list[str] = field(default_factory=list)  # that it declares: "batch" and "lse"
     changed: list[str] = field(default_factory=list)  # process settings that loading it changed
+    misspelt: dict[str, str] = field(
+        default_factory=dict
+    )  # unknown parameters, each with the nearest keyword
     untested: str = ""  # of a library: how its version or GPU goes beyond what the shipped ledger was run on
 
     @property

@@ -112,7 +112,7 @@ class Server:
             declared["known"] = known_failure_tables(wanted, impl.declared)
             info.name = wanted.name or impl.declared.name or info.name
             info.features = [*impl.parameters, *["backward"] * impl.declared.backward]
-            info.dtypes = list(impl.declared.dtypes)
+            info.dtypes, info.misspelt = list(impl.declared.dtypes), impl.misspelt
             info.invariances = [
                 kind for kind in ("batch", "lse") if getattr(impl.declared, f"{kind}_invariant")
             ]

@@ -111,11 +111,7 @@ def _format_conflicts(case: Case, name: str) -> Iterator[str]:
         yield f"kv_format = {name!r} needs head dims that are multiples of {KV_FORMATS[name]}."
     if case.layout == "stride0":
         yield 'a kv_format has its own strides, so it takes no layout = "stride0".'
-    if (
-        case.far
-        and case.far[0] in "kv"
-        and (name == "own" or not (case.page_size and case.far[2:] == "batch"))
-    ):
-        yield "in a kv_format, far can move only the pages of a named format: use k_batch or v_batch."
+    if case.far and case.far[0] in "kv" and not (case.page_size and case.far[2:] == "batch"):
+        yield "in a kv_format, far can move only pages: use page_size, and k_batch or v_batch."
     if case.batch_invariant and name in SCALED_ACROSS_SEQUENCES:
         yield f"batch_invariant takes no kv_format = {name!r}, where a scale may depend on other sequences."

@@ -43,18 +43,18 @@ def wrong(case, *checks):
         (
             EVERYTHING,
             lambda c: c.kv_format and c.page_size,
-            "bf16-sq1-sk1-d16-kv_fp8_token-page1-spare_nan_k",
+            "bf16-sq1-sk1-d16-kisv-kv_fp8_token-page1-spare_nan",
         ),
         (
             EVERYTHING,
             lambda c: c.shared_prefix and c.replay,
             "bf16-b2-sq1-sk2-d8-page1-prefix-replay_buffers",
         ),
-        (EVERYTHING, lambda c: c.topk_length, "bf16-sq1-sk1-d8-topk1-slots_full-tlen_seq"),
+        (EVERYTHING, lambda c: c.topk_length, "bf16-sq1-sk1-d8-kisv-topk1-slots_full-tlen_seq"),
         (
             EVERYTHING,
             lambda c: c.extra_keys > 30 and c.extra_topk > 2,
-            "bf16-sq1-sk1-d8-page1-topk1-slots_full-xtopk3-xsk31",
+            "bf16-sq1-sk1-d8-kisv-page1-topk1-slots_full-xtopk3-xsk31",
         ),
         (f"{MLA}-d576-dv512-vink-kv_v32-stream", lambda c: c.v_in_k, "bf16-sq1-sk1-d16-dv8-vink"),
         (

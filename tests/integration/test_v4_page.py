@@ -19,6 +19,13 @@ def sparse_decode(q, nope, scales, rope, indices, lengths, sinks, scale):
 """
 
 
+def test_a_misspelt_keyword_has_a_line_of_its_own(project):
+    Path("mine.py").write_text("def attention(q, k, v, *, extra_topk_len=None):\n    return v\n")
+    done = run("--case", "bf16-sq1-sk1-d8", "--impl=mine.py:attention")
+    assert "not checked: `extra_topk_len` of attention" in done.stdout
+    assert "Did you mean `extra_topk_length`?" in done.stdout
+
+
 def test_it_reaches_a_verdict_and_a_format_that_does_not_fit_itself_is_a_usage_error(project):
     adapter = re.search(r"```python\n(.*?)```", (ROOT / "docs/deepseek-v4.md").read_text(), re.S)[1]
     assert len(adapter.splitlines()) < 40

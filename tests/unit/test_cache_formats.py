@@ -200,3 +200,33 @@ def test_a_scale_that_rows_of_q_share_comes_from_the_varlen_rows_alone(seed):
 def test_a_kernel_that_reads_v4s_bytes_by_address_passes():
     result = difftest.check_case(sparse_mla.sparse, case_of("v4", "-page7-topk16-len_ragged"), device="cpu")
     assert result.status == "pass"
+
+
+class LongScales(ThreeTensors):
+    """Its dequantised values need more bits than bf16 has."""
+
+    def pack(self, x):
+        nope, scale, rope = super().pack(x)
+        return nope, scale * 1.003, rope
+
+
+def test_a_kernel_that_rounds_the_dequantised_values_is_told_to_round_in_unpack():
+    @difftest.implementation(layout="bshd", kv_formats=[LongScales()])
+    def attention(q, k, v, *, scale, physical_indices):
+        def tokens(cache, index):
+            return good.unpack(cache).flatten(0, 2)[index].bfloat16().float()
+
+        return sparse_mla.attend(q, [(k, physical_indices, None)], scale, None, 512, tokens)[0]
+
+    assert (
+        "end unpack with .to(torch.bfloat16)" in difftest.check_case(attention, OWN, device="cpu").diagnosis
+    )
+
+
+def test_far_pages_need_a_format_that_takes_any_page_stride():
+    case = Case.parse(f"{OWN}-far_k_batch")
+    assert "does not set any_page_stride" in Implementation(own_format()).declines(case)
+    strided = broken(any_page_stride=True)
+    assert not Implementation(own_format(strided)).declines(case)
+    nope, *_ = Arguments(case, outline(case, "meta", Conventions(strided))).k
+    assert nope.stride(0) * (len(nope) - 1) > 2**32

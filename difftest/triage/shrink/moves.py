@@ -160,6 +160,10 @@ def _least_shape(case: Case) -> Changes:
 
 
 def _simpler_values(case: Case, key: str) -> Iterator[Changes]:
+    # Sparse and quantised kernels often read only K, and do not say so. With a V of its own, such a kernel
+    # would go on failing once its fault is mended.
+    if key in ("k_is_v", "v_in_k") and (case.kv_format or case.topk):
+        return
     field, values, now = FIELDS[key], _OPTIONS[key], getattr(case, key)
     for value in values[: values.index(now) if now in values else None]:
         choices = ({key: value} | more for more in ({}, *field.along))
