@@ -83,7 +83,8 @@ class Field:
         """Return what reads the field for a condition. It gives "" where the field has no effect."""
         get = self.value or attrgetter(self.name)
         if only_with := self.only_with:
-            return lambda case: get(case) if getattr(case, only_with[0]) else self.type()
+            needed, off = only_with[0], self.type()
+            return lambda case: get(case) if getattr(case, needed) else off
         return get
 
     def tests(self, tests: Tests) -> Mapping[str, Test]:
