@@ -58,8 +58,8 @@ class CaseTable:
     def column(self, name: str) -> Column:
         """Return each case's value, with 0 or "" where it is off."""
         if name not in self._columns:
-            values, off = map(_GETTERS[name], self._cases), KEYS[name].type()
-            self._columns[name] = np.array([off if x is None else x for x in values])
+            values = map(_GETTERS[name], self._cases)
+            self._columns[name] = np.array([KEYS[name].type() if x is None else x for x in values])
         return self._columns[name]
 
     def select(self, case_ids: Iterable[str]) -> int:
