@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -11,6 +12,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # glibc gives each large tensor back to the system, and faulting the next one in is a fifth of a sweep's time.
 os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**28))
 os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
+# A background job starts with SIGINT ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
