@@ -116,12 +116,14 @@ def check_case(
     *,
     device: torch.device | str | None = None,
     delay_seed: int = 0,
+    emulate: bool = False,
+    strict_hazards: bool = False,
 ) -> ShownResult:
     """Put a function through every check of one case, in this process, and return the result.
 
     The result has the fields of a line of results.jsonl, such as `status` and `diagnosis`. It prints its
     diagnosis, and shows its error map in a notebook. No ledger is consulted, and nothing stops a hang.
-    `delay_seed` is that of `--delay-seed`, for an emulated kernel.
+    `delay_seed`, `emulate` and `strict_hazards` are the flags of those names.
     """
     if not callable(attention):
         raise UsageError(
@@ -133,14 +135,15 @@ def check_case(
     from .check.monitor import Monitor
     from .report.notebook import ShownResult
 
-    case, place, impl = _case(case), _device(device), IsolatedImplementation(attention)
+    case, place, impl = _case(case), _device(device), IsolatedImplementation(attention, emulate)
 
     def load() -> IsolatedImplementation:
         impl.probe(place.type, delay_seed)
         return impl
 
     name = impl.declared.name or getattr(attention, "__name__", type(attention).__name__)
-    with closing(case_check.CaseCheck(case, place, Monitor(interactive=True))) as check:
+    monitor = Monitor(interactive=True)
+    with closing(case_check.CaseCheck(case, place, monitor, strict_hazards=strict_hazards)) as check:
         result, _ = case_check.check_case(load, name, check)
     result.mode, result.changed = "" if impl.mode == "native" else impl.mode, list(impl.changed)
     return ShownResult(**vars(result))

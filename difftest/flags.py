@@ -73,13 +73,18 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "ledger": {**_LIST, "metavar": "FILE", "help": "your own known failures; may be repeated"},
     "compile-only": {
         "action": "store_true",
-        "help": "build CuTe DSL kernels and fill the cache; run nothing, and use no GPU",
+        "help": "build kernels that declare arch, and fill the cache; run nothing, and use no GPU",
     },
     "delay-seed": {
         "type": _seed,
         "metavar": "N",
         "help": "delay the warps and MMAs of emulated kernels, to expose a missing wait (default: 0, off)",
     },
+    "emulate": {
+        "action": "store_true",
+        "help": "on Blackwell, also run each sm_100a kernel emulated, for its hazards",
+    },
+    "strict-hazards": {"action": "store_true", "help": "fail an emulated kernel on a warning too"},
     "save-tensors": {
         "action": "store_true",
         "help": "save each wrong result's inputs, output, reference and bound as safetensors",
@@ -90,7 +95,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 
 
 # Those that say how to call a kernel, which every command that runs one takes.
-CALL_OPTIONS = ("device", "timeout", "compile-timeout", "delay-seed")
+CALL_OPTIONS = ("device", "timeout", "compile-timeout", "delay-seed", "strict-hazards")
 
 
 def add_options(parser: ArgumentParser, *names: str) -> None:
@@ -131,6 +136,8 @@ class Request:
     seed: int | None = None
     compile_only: bool = False
     delay_seed: int | None = None
+    emulate: bool = False
+    strict_hazards: bool = False
     resume: bool = False
     overwrite: bool = False
     save_tensors: bool = False

@@ -32,7 +32,8 @@ def version(relative: str) -> str:
     """The DSL's version, and a digest of the example, since a checkout may be at any commit or edited."""
     dsl = needs.package("nvidia-cutlass-dsl", "pip install 'attention-difftest[cute]'")
     example = load(relative)
-    sources = (Path(inspect.getfile(module)).read_bytes() for module in (example, example.fmha_utils))
+    helpers = getattr(example, "fmha_utils", None) or example.MLAStaticTileScheduler
+    sources = (Path(inspect.getfile(part)).read_bytes() for part in (example, helpers))
     return f"{dsl}+example.{hashlib.sha256(b''.join(sources)).hexdigest()[:8]}"
 
 

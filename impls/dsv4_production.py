@@ -47,7 +47,6 @@ def _module() -> ModuleType:
 def _probe(device: str) -> str:
     """The package has no version, so this is a digest of its sources."""
     _module()
-    needs.gpu(10)
     return f"0+source.{needs.digest(sys.modules['dsv4'], patterns=('*.py', '*.cu', '*.cuh'))}"
 
 
@@ -78,7 +77,7 @@ def _calling(name: str) -> Iterator[Any]:
 
 @difftest.implementation(
     dtypes="bf16",
-    devices="cuda",
+    arch="sm_100a",
     kv_formats=(None, MixedFP8()),
     q_format=MixedFP8(),
     supports=declines,

@@ -87,7 +87,7 @@ def _backward_declines(case: Case, major: int) -> str | None:
     if major == 9 and case.group > 1 and case.head_dim != case.head_dim_v:
         return "has no backward pass for these head dims"
     if major in (10, 11) and case.head_dim > 128 and os.environ.get("FA_DISABLE_2CTA") == "1":
-        return "needs 2-CTA MMA for the backward pass above head dim 128"
+        return "needs 2-CTA MMA for the backward pass above head dim 128: unset FA_DISABLE_2CTA"
     return None
 
 
@@ -167,7 +167,7 @@ def choose_blackwell_kernel(device: str) -> None:
     if emulated or device != "cuda":
         _prepare_to_build()
     if emulated:
-        os.environ.update(FLASH_ATTENTION_ARCH="sm_100", FA_DISABLE_2CTA="1")
+        os.environ.update(FLASH_ATTENTION_ARCH="sm_100")
 
 
 def _probe_fa4_sm100(device: str) -> str:
@@ -178,14 +178,6 @@ def _probe_fa4_sm100(device: str) -> str:
             f"FlashAttention 4 has settled on sm_{arch} in this process: unset FLASH_ATTENTION_ARCH"
         )
     return version
-
-
-def _fa4_sm100_supports(case: Case) -> str | None:
-    if reason := fa4_declines(case, 10):
-        return reason
-    if case.head_dim == 512 and torch.cuda.get_device_capability()[0] != 10:
-        return "uses 2-CTA MMA or tcgen05.mma.ws at head dim 512, and neither is emulated"
-    return None
 
 
 def _same_as_fa4(device: str) -> str | None:
@@ -209,7 +201,7 @@ fa4_sm100 = difftest.implementation(
     layout="bshd",
     backward=True,
     nondeterministic=("dq", "dk", "dv"),
-    supports=_fa4_sm100_supports,
+    supports=lambda case: fa4_declines(case, 10),
     probe=_probe_fa4_sm100,
     own_process=True,  # FlashAttention 4 settles on one architecture for each process.
     skip_unless_named=_same_as_fa4,

@@ -18,6 +18,11 @@ _REMEDY = "run `pip install --no-build-isolation .` in a recursive clone of gith
 _REFUSALS = ("Stride exceeds int32 limit", "compiled with -DFLASH_MLA_DISABLE_FP16")
 _HEAD_DIM_V = 512
 _TILE = 64
+_emulated = False  # whether this process is `flashmla-sm100`'s
+
+
+def _major() -> int:
+    return 10 if _emulated else torch.cuda.get_device_capability()[0]
 
 
 def _probe(device: str) -> str:
@@ -81,7 +86,7 @@ def _sparse_prefill_declines(case: Case, topk: int, major: int) -> str | None:
 @contextmanager
 def _calling(kernel: str) -> Iterator[None]:
     """Report and time a kernel. What it refuses by name is unsupported."""
-    difftest.report_backend(f"flash_mla {kernel}, sm{torch.cuda.get_device_capability()[0]}0")
+    difftest.report_backend(f"flash_mla {kernel}, sm{_major()}0")
     try:
         with difftest.timed():
             yield
@@ -114,23 +119,7 @@ def _sparse_prefill(
     return out.unflatten(0, rows), lse.unflatten(0, rows).mT, max_logits.unflatten(0, rows).mT
 
 
-@difftest.implementation(
-    devices="cuda",
-    layout="bshd",
-    kv_formats=(None, "v32", "v4"),
-    lse_sink=False,
-    empty_lse=math.inf,
-    max_logits=True,
-    out_of_range_indices=True,
-    cuda_graph=True,
-    plan=_plan,
-    tile_m=_TILE,
-    tile_n=_TILE,
-    supports=lambda case: declines(case, torch.cuda.get_device_capability()[0]),
-    probe=_probe,
-    known_failures="../cases/known.toml",
-)
-def flashmla(
+def _flashmla(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -175,3 +164,41 @@ def flashmla(
             q, k, head_dim_v=_HEAD_DIM_V, tile_scheduler_metadata=plan, softmax_scale=scale, **options
         )
     return out, lse, None
+
+
+def _probe_sm100(device: str) -> str:
+    global _emulated
+    _emulated = True
+    return _probe(device)
+
+
+def _why_not_by_default(device: str) -> str:
+    if device == "cuda" and torch.cuda.get_device_capability()[0] == 10:
+        return "on this GPU, flashmla runs the same kernels"
+    return "it needs a build with `-gencode arch=compute_100f,code=compute_100f`, which setup.py lacks"
+
+
+_COMMON: dict[str, Any] = {
+    "layout": "bshd",
+    "kv_formats": (None, "v32", "v4"),
+    "lse_sink": False,
+    "empty_lse": math.inf,
+    "max_logits": True,
+    "out_of_range_indices": True,
+    "cuda_graph": True,
+    "plan": _plan,
+    "tile_m": _TILE,
+    "tile_n": _TILE,
+    "supports": lambda case: declines(case, _major()),
+}
+flashmla = difftest.implementation(
+    **_COMMON, name="flashmla", devices="cuda", probe=_probe, known_failures="../cases/known.toml"
+)(_flashmla)
+flashmla_sm100 = difftest.implementation(
+    **_COMMON,
+    arch="sm_100a",
+    probe=_probe_sm100,
+    own_process=True,  # The driver loads each of the library's modules once, lowered or not.
+    skip_unless_named=_why_not_by_default,
+    known_failures="../cases/known.toml",
+)(_flashmla)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..emulation.emit import Refusal
+from ..emulation.hazards import Hazard, KernelFault
 from ..errors import Unavailable
 from ..inputs import noise
 from ..inputs.format_check import check_format
@@ -14,7 +16,7 @@ from ..inputs.generate import generate
 from ..inputs.problem import Problem
 from ..inputs.raw import Normal
 from ..spec.case import Case
-from ..toolchain.frontend import NAMES, installed_compilers
+from ..toolchain.frontend import require_assembler, watched_compilers
 from ..toolchain.modes import COMPILED, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
 from ..toolchain.session import Session
 from ..toolchain.target import H100, local_target, named_target
@@ -22,15 +24,18 @@ from .support import Support
 
 
 class Implementation(Support):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], emulate: bool = False) -> None:
+        """With `emulate`, a Blackwell kernel is lowered even on Blackwell."""
         super().__init__(function)
-        self.mode = NATIVE
+        self.mode, self._emulate, self.lowered = NATIVE, emulate, False
         self.target, self.arch = H100, self.declared.arch  # what it is built for, if it is only built
         self._session: Session | None = None
         self._on_cpu = False
 
     def probe(self, device: str, delay_seed: int = 0) -> str | None:
         """The kernel's version. Raises Unavailable if it can neither run nor be built on this device."""
+        if self._emulate and self.declared.arch != "sm_100a":
+            raise Unavailable('only a kernel that declares arch="sm_100a" can be emulated')
         if arch := self.declared.arch:
             self._make_session(arch, device, delay_seed)
         elif device not in self.declared.devices:
@@ -53,10 +58,12 @@ class Implementation(Support):
         """Choose the mode, and make the session unless the hooks are off."""
         if device != "cuda" and arch == "native" and not named_target():
             raise Unavailable(NEEDS_A_GPU)
-        self.mode = choose_mode(arch, torch.cuda.get_device_capability() if device == "cuda" else None)
-        installed_compilers()
+        capability = torch.cuda.get_device_capability() if device == "cuda" else None
+        self.mode = choose_mode(arch, capability, self._emulate)
         if not hooks_enabled():
             return
+        if self.mode != NATIVE:
+            require_assembler()
         native = False
         if self.mode == COMPILED:
             gpu = named_target() or local_target() or H100
@@ -64,7 +71,11 @@ class Implementation(Support):
             # Every architecture that can be declared runs on Hopper.
             self.target = gpu if native or gpu.capability[0] == 9 else H100
             self.arch = arch = gpu.arch if native else arch
-        self._session = Session(self.mode, arch, delay_seed, lowers=not native)
+            capability = self.target.capability
+        self.lowered = self.mode != NATIVE and (self._emulate or not native)
+        lowered_for = "sm_{}{}a".format(*capability) if capability and self.lowered else None
+        owner = f"{self.function.__module__}:{getattr(self.function, '__qualname__', '')}"
+        self._session = Session(self.mode, arch, delay_seed, lowered_for, owner)
 
     def _on_target(self) -> AbstractContextManager[object]:
         return self.target.as_current_device() if self.mode == COMPILED else nullcontext()
@@ -75,12 +86,44 @@ class Implementation(Support):
         if (session := self._session) is None:
             yield
             return
-        with self._on_target(), session.active():
-            yield
+        try:
+            with self._on_target(), session.active():
+                yield
+        except Exception as error:
+            self._raise_kept(session)  # A library's own error may only follow from it.
+            if session.blind and not session.reached_a_kernel and not isinstance(error, NotImplementedError):
+                raise RuntimeError(f"{error}; {session.blind}") from error
+            raise
+        self._raise_kept(session)
+        if expects_a_kernel and self.mode != NATIVE and not session.reached_a_kernel:
+            raise RuntimeError(
+                f"it declares arch, but called no {watched_compilers()} kernel that it had compiled"
+                + f": {session.blind}" * bool(session.blind)
+            )
+
+    @staticmethod
+    def _raise_kept(session: Session) -> None:
+        if isinstance(session.fault, KernelFault | Refusal):
+            raise session.fault
+        if session.native:
+            raise RuntimeError(f"it declares arch, but launched a kernel for Hopper: {session.native[0]}")
         if session.fault:
             raise session.fault
-        if expects_a_kernel and self.mode != NATIVE and not session.reached_a_kernel:
-            raise RuntimeError(f"it declares arch, but called no {NAMES} kernel that it had compiled")
+
+    def take_hazards(self) -> list[Hazard]:
+        """Those that its calls have had since this was last called."""
+        if self._session is None:
+            return []
+        hazards, self._session.hazards = self._session.hazards, []
+        return hazards
+
+    def take_build_notes(self) -> list[str]:
+        """What would not be emulated, or was not shown, in what it has built since this was last called."""
+        if (session := self._session) is None:
+            return []
+        notes = [str(Refusal(*session.refusals))] if session.refusals else []
+        notes, session.refusals, session.notes = notes + session.notes, [], []
+        return notes
 
     def declines(self, case: Case) -> str | None:
         with self._on_target():

@@ -1,5 +1,6 @@
 """Importing an implementation."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -81,7 +82,8 @@ def describe(error: BaseException) -> Failure:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(("<", str(_FRAMEWORK))) and "/torch/" not in frame.filename
+        if not frame.filename.startswith(("<", str(_FRAMEWORK), contextlib.__file__))
+        and "/torch/" not in frame.filename
     ]
     place = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()  # Some compilers colour their errors.

@@ -12,6 +12,7 @@ from ..spec.files import at, file_mode
 from . import variants
 
 ENTRY_POINT_GROUP = "difftest.impls"
+EMULATED_SUFFIX = "@emulated"
 BUILT_IN = {
     "fp32": "difftest.impls.eager:fp32",
     "sdpa-math": "difftest.impls.sdpa:math",
@@ -24,8 +25,10 @@ BUILT_IN = {
     "fa4": "difftest.impls.flash_attention_4:fa4",
     "fa4-sm100": "difftest.impls.flash_attention_4:fa4_sm100",
     "flashmla": "difftest.impls.flashmla:flashmla",
+    "flashmla-sm100": "difftest.impls.flashmla:flashmla_sm100",
     "flashinfer": "difftest.impls.flashinfer:flashinfer",
     "cutlass": "difftest.impls.cutlass_blackwell:cutlass_blackwell",
+    "cutlass-mla": "difftest.impls.cutlass_mla:cutlass_mla",
     "cutlass-hopper": "difftest.impls.cutlass_hopper:cutlass_hopper",
     "fmha": "difftest.impls.fmha_adapter:fmha",
     "fmha-sm90": "difftest.impls.fmha_sm90_adapter:fmha_sm90",
@@ -42,6 +45,16 @@ class Spec:
     process: str = ""  # implementations with different values get different worker processes
     variant: str = ""  # its options, as in +smem_p+unpacked; only a worker can check or expand them
     suite: str = field(default="", compare=False)  # the one that asked for this variant, for messages
+    emulate: bool = False  # even on a GPU that would run it natively
+
+    @property
+    def suffix(self) -> str:
+        """What follows its name, and its argument."""
+        return EMULATED_SUFFIX * self.emulate
+
+    @property
+    def own_process(self) -> str:
+        return self.target + self.variant + self.suffix
 
     @property
     def built_in(self) -> bool:
@@ -122,6 +135,8 @@ def split_alias(argument: str, is_file: Callable[[str], object] = os.path.isfile
 
 
 def _resolve(argument: str, place: str) -> list[Spec]:
+    if argument.endswith(EMULATED_SUFFIX):
+        return [replace(x, emulate=True) for x in _resolve(argument.removesuffix(EMULATED_SUFFIX), place)]
     alias, text = split_alias(argument)
     known = registered()
     target, variant = (text, "") if text in dict(known) else variants.split(text)

@@ -24,7 +24,7 @@ def source_files(function: Callable[..., Any], file: Path | None, new_modules: I
     """The function's file, what loading it imported outside installed packages, and its lazy imports."""
     modules = (sys.modules[name] for name in new_modules)
     paths = {vars(module).get("__file__") for module in modules if inspect.ismodule(module)}
-    found = {Path(path) for path in paths if path and _is_own(path)}
+    found = {Path(path) for path in paths if path and _is_own(path) and not _is_cached(path)}
     roots = {file.resolve()} if file else set()
     if inspect.isfunction(inner := inspect.unwrap(function)):
         roots.add(Path(inner.__code__.co_filename))

@@ -21,7 +21,7 @@ from ..results.records import Result
 from ..spec.case import Case
 from ..toolchain.modes import COMPILED
 from .contract import CallResult, call_and_probe, synchronize
-from .exceptions import Fitness, from_exception, is_unsupported
+from .exceptions import Fitness, from_exception, hazard_failure, is_unsupported
 from .explain import Explainer
 from .invariance import invariances
 from .memory import too_big
@@ -64,8 +64,16 @@ class CaseCheck:
     Without `details`, a result has a status but no diagnosis or metrics.
     """
 
-    def __init__(self, case: Case, device: torch.device, monitor: Monitor, details: bool = True) -> None:
+    def __init__(
+        self,
+        case: Case,
+        device: torch.device,
+        monitor: Monitor,
+        details: bool = True,
+        strict_hazards: bool = False,
+    ) -> None:
         self.case, self.device, self.monitor, self._details = case, device, monitor, details
+        self._strict_hazards = strict_hazards
         self._oracles: dict[tuple[object, ...], Oracle] = {}
         self._problems: dict[tuple[object, ...], Problem] = {}
         # Each kernel's output, with the key of its inputs. Only kernels with the same inputs are compared.
@@ -85,6 +93,7 @@ class CaseCheck:
         self, name: str, impl: Implementation, save_to: str | None = None, second_try: bool = False
     ) -> Result:
         case, declared = self.case, impl.declared
+        impl.take_hazards()  # Those of another case's diagnosis.
         call = make_call(impl, case, self.problem(declared))
         self.call_predecessor(impl)
 
@@ -107,15 +116,21 @@ class CaseCheck:
         if not (verdict.failures or called.violations):
             result.unchecked = self._check_invariances(impl, outputs, called)
             called.violations += check_refusal(impl, case, problem, self.monitor)
+        hazards = impl.take_hazards()
+        failing = [x for x in hazards if x.is_error or self._strict_hazards]
+        called.violations[:0] = map(hazard_failure, failing)
+        result.warnings = [hazard_failure(x) for x in hazards if x not in failing]
 
         if outputs and declared.deterministic:
             result.digest = digest(x for key, x in called.outputs.items() if not declared.may_vary(key))
         if called.violations or verdict.failures:
             result.status = "fail"
             if self._details:
+                backend = facts.current.backend  # The diagnosis may call another kernel.
                 Explainer(impl, case, problem, oracle.exact, self.monitor).explain(
                     result, called, verdict, call
                 )
+                facts.current.backend = backend
             if save_to:
                 # The kernel may have written to its inputs, so they are made again.
                 try:

@@ -18,11 +18,13 @@ def compile_case(case: Case, name: str, impl: Implementation, monitor: Monitor) 
         return Result(
             case.id, name, "unsupported", reason="autograd cannot build a backward pass without a GPU"
         )
+    impl.take_build_notes()
     with absent_gpu(impl.target.sms):
         call = Call(impl, case, outline(case, "cuda:0", impl.declared.conventions(case)))
         monitor.enter("kernel")
         call()
-    return Result(case.id, name, "compiled", reason=f"built for {impl.arch}, and not run")
+    reason = "; ".join([f"built for {impl.arch}, and not run", *impl.take_build_notes()])
+    return Result(case.id, name, "compiled", reason=reason)
 
 
 def build_for_gpu(cases: Iterable[Case], name: str, impl: Implementation, monitor: Monitor) -> None:

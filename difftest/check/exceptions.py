@@ -15,7 +15,8 @@ from types import TracebackType
 import torch
 
 from ..adapter.load import describe
-from ..emulation.faults import KernelFault
+from ..emulation.emit import Refusal
+from ..emulation.hazards import Hazard, KernelFault
 from ..errors import Unavailable
 from ..results.failures import Code, Failure
 from ..results.records import Result
@@ -37,6 +38,10 @@ class Fitness:
     stage: str = ""  # in which it raised
 
 
+def hazard_failure(hazard: Hazard) -> Failure:
+    return Failure(Code.PROTOCOL, data={"message": str(hazard), "hazard": hazard.name.lower()})
+
+
 def from_exception(
     error: BaseException, case: str, name: str, device: torch.device, stage: str
 ) -> tuple[Result, Fitness]:
@@ -46,12 +51,13 @@ def from_exception(
     fitness = Fitness(lost or memory or isinstance(error, NotRestored), memory, stage)
     if isinstance(error, Unavailable):
         return Result(case, name, "unavailable", reason=str(error)), fitness
-    if in_kernel and not lost and is_unsupported(error):
+    if in_kernel and is_unsupported(error) and (not lost or isinstance(error, Refusal)):
         reason = str(error).strip().partition("\n")[0][:300] or "raised NotImplementedError"
         return Result(case, name, "unsupported", reason=reason), fitness
     if isinstance(error, KernelFault):
-        failure = Failure(Code.PROTOCOL, data={"message": str(error)})
-        return Result.of(case, name, "fail", failure, failed_checks=["contract"], cause="protocol"), fitness
+        result = Result(case, name, "fail", str(error), failed_checks=["contract"], cause="protocol")
+        result.failures = list(map(hazard_failure, error.hazards))
+        return result, fitness
     traceback.print_exception(error)
     failure = describe(error)
     if lost:

@@ -69,7 +69,13 @@ class Explainer:
         found = [
             (str(x.data.get("invariance") or _CAUSES.get(x.code, x.code)), str(x)) for x in called.violations
         ]
-        found = self._only_as_a_server() + found
+        # The emulation goes on past a hazard, so wrong numbers may have another cause.
+        hazards = [line for line in found if line[0] == Code.PROTOCOL]
+        found = found[len(hazards) :]
+        if found or verdict.failures:
+            found = self._only_as_a_server() + found
+        else:
+            hazards.append((str(Code.PROTOCOL), "apart from these hazards, it passes: its numbers are right"))
         if verdict.failures and called.outputs:
             outputs = call.natural(called.outputs)
             if lost := self.oracle.lost_nan(outputs["out"]):
@@ -82,6 +88,7 @@ class Explainer:
             result.error_map = cast(ErrorMap, diagnosis.error_map)
         if called.form and called.form.code == Code.WRONG_RETURN and called.form.data["count"] == 3:
             found.append(("form", "if the third value is each row's largest logit, declare max_logits=True"))
+        found = hazards + found
         result.status, result.cause = "fail", found[0][0] if found else "form"
         result.diagnosis = "\n".join(
             [*(text for _, text in found if text), *map(str, verdict.failures.values())]

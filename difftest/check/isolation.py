@@ -46,7 +46,7 @@ class IsolatedImplementation(Implementation):
     It is given as a spec to load, or as a function that the caller has imported.
     """
 
-    def __init__(self, spec: Spec | Callable[..., Any]) -> None:
+    def __init__(self, spec: Spec | Callable[..., Any], emulate: bool = False) -> None:
         self._modules_before = set(sys.modules)
         self.on_import: settings.Values = {}
         self.changed: settings.Values = {}  # by its calls, since this was last cleared
@@ -54,14 +54,14 @@ class IsolatedImplementation(Implementation):
         self.files: list[str] = []
         self._file, self._is_users = None, isinstance(spec, Spec) and not spec.built_in
         if not isinstance(spec, Spec):
-            super().__init__(spec)
+            super().__init__(spec, emulate)
             return
         self._file = spec.file and spec.file.resolve()
         self.on_import = _set_on_import.setdefault(spec.target.rpartition(":")[0], {})
         if not spec.built_in:
             loaded_sources.watch()
         with self._scoped({}, self.on_import):
-            super().__init__(load_function(spec))
+            super().__init__(load_function(spec), spec.emulate)
         if not spec.built_in:
             loaded_sources.add_package(inspect.unwrap(self.function))
 

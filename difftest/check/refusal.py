@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..adapter.call import Call
 from ..adapter.function import Implementation
-from ..emulation.faults import KernelFault
+from ..emulation.hazards import KernelFault
 from ..inputs.problem import Problem
 from ..results.failures import Code, Failure
 from ..spec.case import Case

@@ -74,13 +74,13 @@ class ReplayedCall(_AfterAnotherStep):
             self._captured = super().__call__()
             if self._graph:
                 self._plan_again()
-                with self._impl.running(), torch.cuda.graph(self._graph):
+                with self._impl.running(expects_a_kernel=False), torch.cuda.graph(self._graph):
                     self._captured = self._run()
             self._restore()
             self._plan_again()
         if not self._graph:
             return super().__call__()
-        with self._impl.running(expects_a_kernel=False):
+        with self._impl.running():
             self._graph.replay()
         return self._captured
 

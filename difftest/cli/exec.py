@@ -11,13 +11,13 @@ from ..errors import Unavailable, UsageError
 from ..flags import add_options
 from ..results.summary import FAILED, NOTHING_CHECKED
 from ..text import plural
-from ..toolchain.frontend import installed_compilers
+from ..toolchain.frontend import require_assembler
 from ..toolchain.modes import EMULATED, choose_mode, hooks_enabled
 from .dsv4_fallback import Dsv4Fallback
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, "delay-seed")
+    add_options(parser, "delay-seed", "emulate", "strict-hazards")
     parser.add_argument("script", type=Path, metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments")
 
@@ -25,17 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not arguments.script.is_file():
         raise UsageError(f"{arguments.script}: no such file. Name a Python script.")
-    try:
-        installed_compilers()
-    except Unavailable as remedy:
-        raise UsageError(f"{remedy}.") from None
     hooks_enabled()  # A bad value is reported on any machine.
     import torch
 
     if not torch.cuda.is_available():
         raise UsageError(f"exec needs a Hopper or Blackwell GPU, and torch {torch.__version__} sees none.")
     try:
-        mode = choose_mode("sm_100a", torch.cuda.get_device_capability())
+        mode = choose_mode("sm_100a", capability := torch.cuda.get_device_capability(), arguments.emulate)
+        if mode == EMULATED:
+            require_assembler()
     except Unavailable as remedy:
         raise UsageError(f"exec {remedy}.") from None
     if mode != EMULATED:
@@ -47,13 +45,20 @@ def execute(arguments: argparse.Namespace) -> int:
     # A script that calls FlashAttention 4 should get its Blackwell kernel too.
     import_module("difftest.impls.flash_attention_4").choose_blackwell_kernel("cuda")
     _say(f"sm_100a kernels run EMULATED on this {torch.cuda.get_device_name()}; timings mean nothing")
-    session = Session(mode, "sm_100a", arguments.delay_seed or 0)
+    session = Session(mode, "sm_100a", arguments.delay_seed or 0, "sm_{}{}a".format(*capability))
     with session.active():
         code = _run(arguments.script, arguments.arguments)
     _say(f"{plural(session.launches, 'call')} of emulated kernels")
-    if code == 0 and session.fault:
-        _say(f"the script went on after: {session.fault}")
-        return FAILED
+    for kernel in session.native:
+        _say(f"ran as Hopper code, and not emulated: {kernel}")
+    if session.blind:
+        _say(session.blind)
+    for hazard in session.hazards:
+        _say(f"{'error' if hazard.is_error else 'warning'}: {hazard}")
+    if session.fault:
+        _say(f"the script {'had' if code else 'went on after'}: {session.fault}")
+    if session.fault or any(hazard.is_error or arguments.strict_hazards for hazard in session.hazards):
+        return code or FAILED
     return code or (0 if session.launches else NOTHING_CHECKED)
 
 

@@ -17,7 +17,7 @@ from ..tools.gate.findings import Comparison, Policy
 from ..tools.gate.outputs import FILES, PAGE, terminal_lines, write_outputs
 from ..tools.gate.revisions import SIDES, Order, run_revisions
 
-_FOR_REVISIONS = ("impl", "suite", "case", "bench", "ledger", "n", *CALL_OPTIONS)
+_FOR_REVISIONS = ("impl", "suite", "case", "bench", "ledger", "n", "emulate", *CALL_OPTIONS)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--impl", action="append", help="what to test in two revisions; may be repeated")
     add("--suite", action="append", help="a shipped suite or FILE.toml; may be repeated (default: pr)")
     add("--bench", action="append", metavar="SUITE", help="also time this suite; may be repeated")
-    add_options(parser, "case", "ledger", "out", "overwrite", *CALL_OPTIONS)
+    add_options(parser, "case", "ledger", "out", "overwrite", "emulate", *CALL_OPTIONS)
     add("-n", metavar="N|auto", help="workers (default: auto)")
     add("--same-bits", action="store_true", help="block unless the outputs are identical, bit for bit")
     add("--max-error-growth", default="10", metavar="PERCENT", help="of RMS error (default: 10)")
@@ -96,7 +96,7 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> Comp
         ledgers=arguments.ledger,
         device=arguments.device,
         limits=read_limits(arguments.timeout, arguments.compile_timeout),
-        options=[*as_words(arguments, ["n"], "-"), *as_words(arguments, CALL_OPTIONS)],
+        options=[*as_words(arguments, ["n"], "-"), *as_words(arguments, ["emulate", *CALL_OPTIONS])],
     )
     return compare(*run_revisions(sides, order, out.resolve(), notes), policy)
 

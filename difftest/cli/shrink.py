@@ -51,6 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.timeout = run.timeout if arguments.timeout is None else arguments.timeout
         if arguments.delay_seed is None and run.impl(stored.result.impl).mode == "emulated":
             arguments.delay_seed = run.delay_seed
+        arguments.strict_hazards |= bool(run.strict_hazards)
         if stored.others:
             say(f"Taking the smallest of {stored.others + 1:,} failures; --case and --impl choose another.")
     elif folder:
@@ -73,9 +74,8 @@ def execute(arguments: argparse.Namespace) -> int:
     sanitizer = (find_sanitizer(), arguments.sanitize) if arguments.sanitize else None
 
     device = "cpu" if arguments.compile_only else arguments.device
-    with closing(
-        StepRunner(spec, device, limits, arguments.delay_seed or 0, arguments.compile_only)
-    ) as runner:
+    options = arguments.delay_seed or 0, arguments.compile_only, arguments.strict_hazards
+    with closing(StepRunner(spec, device, limits, *options)) as runner:
         return Job(runner, case, stored, budget, out, arguments.overwrite, arguments.add_to, sanitizer).run()
 
 

@@ -1,18 +1,22 @@
 """Building the PTX that replaces one instruction."""
 
 import re
+from dataclasses import dataclass, field
 
+from .constants import WARP_BYTES, WARPS_OFFSET, Kernel, Uses
 from .ptx import Instruction, address
 
 # Registers that every lowered kernel gets: its CTA's record, and the state of its current wait.
 CTA, WAIT = "%dt_cta", "%dt_wait"
+_THREAD_INDEX = ("tid.x", "tid.y", "tid.z", "ntid.x", "ntid.y")
 
 
 class Refusal(NotImplementedError):
     """The kernel uses something that the lowering does not model."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"not emulated on Hopper: {what}")
+    def __init__(self, *what: str) -> None:
+        self.what = tuple(dict.fromkeys(what))
+        super().__init__(f"not emulated on Hopper: {'; '.join(self.what)}")
 
 
 class Registers:
@@ -30,13 +34,23 @@ class Registers:
         return self._wide.get(name, self._wide.get(name.rstrip("0123456789"), False))
 
 
+@dataclass
+class Function:
+    """What the rules know of the function that they lower, and what they find in it."""
+
+    launch_registers: int = 0  # of each thread, on Blackwell; 0 if its directives don't say
+    registers: Registers = field(default_factory=Registers)
+    flags: Kernel = Kernel(0)  # noqa: RUF009
+    uses: Uses = Uses(0)  # noqa: RUF009
+
+
 class Block:
     """A scope of new instructions, with temporaries of its own."""
 
-    def __init__(self, registers: Registers) -> None:
-        self._registers, self._count = registers, 0
+    def __init__(self, function: Function) -> None:
+        self.function, self._count = function, 0
         self._lines: list[str] = []
-        self.uses_runtime = False
+        self.uses_record = False
 
     def add(self, *lines: str) -> None:
         self._lines += (f"{line};" for line in lines)
@@ -56,12 +70,29 @@ class Block:
         base, offset = address(operand)
         if generic:
             base = self.compute("cvta.to.shared.u64", base, kind="b64")
-        wide = generic or self._registers.is_wide(base)
+        wide = generic or self.function.registers.is_wide(base)
         return self.compute("add.s32", self.compute("cvt.u32.u64" if wide else "mov.b32", base), offset)
 
     def shared_address(self, instruction: Instruction, index: int) -> str:
         generic = not any(modifier.startswith("shared") for modifier in instruction.modifiers)
         return self.address(instruction.operands[index], generic=generic)
+
+    def wide_address(self, operand: str) -> str:
+        base, offset = address(operand)
+        return self.compute("add.s64", self.compute("mov.b64", base, kind="b64"), offset, kind="b64")
+
+    def word(self, operand: str, bits: int) -> str:
+        """An operand of 8, 16 or 64 bits, as 32."""
+        if bits > 8:
+            operand = self.compute(f"mov.b{bits}", operand, kind=f"b{bits}")
+        return self.compute(f"cvt.u32.u{bits}", operand)
+
+    def warp_record(self) -> str:
+        """The address of this warp's `Warp`, in record.cuh."""
+        x, y, z, width, height = (self.compute("mov.u32", f"%{name}") for name in _THREAD_INDEX)
+        thread = self.compute("mad.lo.u32", self.compute("mad.lo.u32", z, height, y), width, x)
+        offset = self.compute("mad.lo.u32", self.compute("shr.u32", thread, 5), WARP_BYTES, WARPS_OFFSET)
+        return self.compute("mad.wide.u32", offset, 1, CTA, kind="b64")
 
     def call(
         self,
@@ -71,8 +102,8 @@ class Block:
         words: tuple[object, ...] = (),
         result: str | None = None,
     ) -> None:
-        """Call a function of runtime.cu. Its 64-bit parameters come first, and its result has 64 bits."""
-        self.uses_runtime = True
+        """Call a function of the runtime. Its 64-bit parameters come first, and its result has 64 bits."""
+        self.uses_record |= CTA in wide
         parameters = []
         for kind, values in (("b64", wide), ("b32", words)):
             for value in values:

@@ -96,6 +96,6 @@ def vector(operand: str) -> list[str]:
 
 def address(operand: str) -> tuple[str, str]:
     """The base and the offset of `[base + offset]`."""
-    if not (match := re.fullmatch(r"\[([\w$%]+)(?:\+?(-?\w+))?\]", "".join(operand.split()))):
+    if not (match := re.fullmatch(r"\[([\w$%]+)(?:(?:\+|(?=-))(.+))?\]", "".join(operand.split()))):
         raise PtxSyntaxError(f"this is no address: {operand!r}")
     return match[1], match[2] or "0"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ..results.failures import Code
+from ..results.failures import Code, Failure
 from ..results.records import FAILING
 from ..text import clip, plural
 from ..triage.groups import GroupedSummary
@@ -49,8 +49,20 @@ def warnings(summary: GroupedSummary) -> Iterator[str]:
             yield f"{info.name} left {_clipped(names)} changed after a call; difftest restored that"
         if info.untested and any(summary.counts[info.name][status] for status in FAILING):
             yield f"{info.name} {info.version} {info.untested}, so the ledger may lack these failures"
+    yield from _hazard_warnings(summary)
     if names := summary.run.absent_from_run:
         yield f"the ledger has entries for {_clipped(names)}, which this run does not have"
+
+
+def _hazard_warnings(summary: GroupedSummary) -> Iterator[str]:
+    cases: dict[tuple[str, str], dict[str, Failure]] = {}
+    for result in summary.results:
+        for warning in result.warnings:
+            cases.setdefault((result.impl, warning.gist), {}).setdefault(result.case, warning)
+    for (name, _), found in sorted(cases.items()):
+        case, text = min(found), clip(str(found[min(found)]).replace("\n", ", "), 500)
+        count = plural(len(found), "case")
+        yield f"{name} has a hazard that a B200 tolerates, in {count} such as {case}: {text}"
 
 
 def _clipped(names: list[str]) -> str:

@@ -81,6 +81,8 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
     yield from ((f"not checked: {text}", "yellow") for text in not_checked(summary))
     yield from ((text, "yellow") for text in warnings(summary))
+    builds = ((x.impl, x.reason.partition("; ")[2]) for x in summary.results if x.status == "compiled")
+    yield from ((f"{name}: {note}", "yellow") for name, note in dict(x for x in builds if x[1]).items())
     if noted := [result for result in summary.results if result.notes]:
         example = f"{noted[0].impl} on {noted[0].case}: {noted[0].notes[0]}"
         yield f"{plural(len(noted), 'result')} ran more than once; {example}", "yellow"

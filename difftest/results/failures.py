@@ -121,6 +121,7 @@ class Failure:
         """What it shares with the same failure on another case, where only sizes and dtypes differ."""
         # An exception's text is the user's, and all that tells one from another.
         message = str(self.data.get("message", "")).partition("\n")[0][:300]
+        message = str(self.data.get("hazard", message))
         kind = [self.data.get(key) for key in ("invariance", "type", "signal", "status")]
         words = (self.code, *kind, re.sub(r"#([, ]+#)+", "#", _PARTICULARS.sub("#", message)))
         return " ".join(str(word) for word in words if word not in (None, ""))

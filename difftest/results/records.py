@@ -98,6 +98,7 @@ class Result(Record):
     changed: list[str] = field(default_factory=list)  # process settings that its calls changed; all undone
     unchecked: list[str] = field(default_factory=list)  # checks that it declares, but that could not be made
     sources: dict[str, str] = field(default_factory=dict)  # digests of the code files that its process loaded
+    warnings: list[Failure] = field(default_factory=list)  # hazards that a B200 tolerates
 
     @classmethod
     def of(cls, case: str, impl: str, status: str, failure: Failure, **more: Any) -> Self:
@@ -169,6 +170,8 @@ class Run(Record):
     shard_of: str = ""  # a hash of the cases that were split, in their order
     deselected: list[str] = field(default_factory=list)  # cases that pytest left out, as for -k or --lf
     absent_from_run: list[str] = field(default_factory=list)  # implementations that only a user's ledger has
+    emulate: bool | None = None  # whether native Blackwell kernels ran emulated too
+    strict_hazards: bool | None = None  # whether warnings failed
 
     @property
     def capability(self) -> str:

@@ -33,6 +33,8 @@ def replay_options(run: Run, impl: str, status: str) -> str:
     words += ["--compile-only"] if info.mode == "compiled" else ["--device", origin.device]
     if info.mode == "emulated" and origin.delay_seed:
         words += ["--delay-seed", str(origin.delay_seed)]
+    if info.mode == "emulated" and origin.strict_hazards:
+        words += ["--strict-hazards"]
     if status == "timeout" and origin.timeout not in (None, DEFAULT_TIMEOUT):
         words += ["--timeout", f"{origin.timeout:g}"]
     return " ".join(map(_quote, words))

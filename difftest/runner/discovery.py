@@ -52,11 +52,18 @@ def describe_machine(workers: Workers, device: str | None) -> Discovery:
 
 
 def inspect_all(
-    workers: Workers, specs: Sequence[Spec], device: str, compile_only: bool, *, lenient: bool
+    workers: Workers,
+    specs: Sequence[Spec],
+    device: str,
+    compile_only: bool,
+    *,
+    lenient: bool,
+    emulate: bool = False,
 ) -> list[Subject]:
     """Load each spec in a worker that suits it, and return a subject for each variant that it stands for.
 
     If `lenient`, an implementation that does not load is unavailable, even though it was named.
+    With `emulate`, one that would run natively on Blackwell is followed by its emulated form.
     The workers that are left have loaded what they will run, and nothing that broke while it loaded.
     """
     subjects: dict[Spec, Subject] = {}
@@ -84,7 +91,7 @@ def inspect_all(
         if reply.get("own_process"):
             if not spec.built_in:  # Importing it may have changed that process.
                 workers[spec.process].close()
-            reply = inspect(spec := replace(spec, process=spec.target + spec.variant))
+            reply = inspect(spec := replace(spec, process=spec.own_process))
         if not spec.built_in:
             held[spec.process][source] = reply.get("affects_imports", False)
         if "usage" in reply:
@@ -92,6 +99,8 @@ def inspect_all(
         elif "options" in reply:
             asked, *rest = map(asked.as_variant, variants.expand("", asked.variant, reply["options"]))
             waiting.extendleft(reversed(rest))
+        if emulate and reply.get("native_blackwell"):
+            waiting.appendleft(replace(asked, emulate=True))
         subjects.setdefault(asked, _subject(replace(asked, process=spec.process), reply, lenient))
     found = list(subjects.values())
     _check_names(found)
@@ -112,7 +121,8 @@ def _ask(worker: Worker, method: str, **arguments: Any) -> dict[str, Any]:
 def _subject(spec: Spec, reply: dict[str, Any], lenient: bool) -> Subject:
     if "usage" not in reply:
         info = ImplInfo.from_json(reply["info"])
-        info.name, info.argument = spec.name or info.name + spec.variant, spec.argument
+        info.name = (spec.name or info.name + spec.variant) + spec.suffix
+        info.argument = spec.argument + spec.suffix
         declared = {key: reply[key] for key in reply.keys() & {"buildable", "options", "known"}}
         return Subject(spec, info, reply["files"], **declared)
     # In a gate, one revision of a user's adapter may lack an option that the other has.
@@ -120,7 +130,8 @@ def _subject(spec: Spec, reply: dict[str, Any], lenient: bool) -> Subject:
         place = f"{spec.suite}: variants" if spec.suite else f"--impl {spec.argument}"
         raise UsageError(f"{place}: {reply['usage']}")
     # Someone else's broken package must not stop a sweep that did not ask for it.
-    info = ImplInfo(spec.name or spec.argument, spec.argument, spec.named, unavailable=reply["usage"])
+    name, argument = (spec.name or spec.argument) + spec.suffix, spec.argument + spec.suffix
+    info = ImplInfo(name, argument, spec.named, unavailable=reply["usage"])
     return Subject(spec, info, [])
 
 

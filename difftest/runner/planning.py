@@ -75,6 +75,8 @@ def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
         timeout=limits.run,
         compile_only=request.compile_only,
         delay_seed=request.delay_seed or 0,
+        emulate=request.emulate or None,
+        strict_hazards=request.strict_hazards or None,
     )
     if draws:
         run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
@@ -88,9 +90,14 @@ def check_discovered(plan: Plan, folder: Path, earlier: Stored | None) -> None:
     """Make the checks that need the implementations loaded. A resumed run takes on its old description."""
     run = plan.run
     emulated = any(info.mode == "emulated" for info in run.impls)
+    only_built = any(info.mode == "compiled" for info in run.impls)
     unloaded = plan.lenient and any(info.unavailable for info in run.impls)
-    if run.delay_seed and not (emulated or unloaded):
-        raise UsageError("--delay-seed acts on emulated kernels, and this run has none. Leave it out.")
+    for flag, given in (("--delay-seed", run.delay_seed), ("--strict-hazards", run.strict_hazards)):
+        if given and not (emulated or unloaded):
+            lack = "this run only builds them" if only_built else "this run has none"
+            raise UsageError(f"{flag} acts on emulated kernels, and {lack}. Leave it out.")
+    if run.emulate and not (any(info.mode for info in run.impls) or unloaded):
+        raise UsageError('--emulate acts on kernels that declare arch="sm_100a", and this run has none.')
     run.absent_from_run = check_names(plan.ledger, plan.subjects, strict=not unloaded)
     if earlier:
         check_resumable(*earlier, plan, folder)
@@ -151,6 +158,8 @@ def _as_before(request: Request, run: Run) -> Request:
         device=request.device or run.device,
         compile_only=request.compile_only or run.compile_only,
         delay_seed=run.delay_seed if request.delay_seed is None else request.delay_seed,
+        emulate=request.emulate or bool(run.emulate),
+        strict_hazards=request.strict_hazards or bool(run.strict_hazards),
         timeout=run.timeout if request.timeout is None else request.timeout,
     )
 

@@ -43,7 +43,9 @@ def recipe(impl: Implementation, case: Case, device: str, folder: str | None) ->
     return calls
 
 
-def call_bare(function: Callable[..., Any], case_id: str, device: str, delay_seed: int = 0) -> None:
+def call_bare(
+    function: Callable[..., Any], case_id: str, device: str, delay_seed: int = 0, **for_checks: bool
+) -> None:
     """Makes the case's calls with no guard bands and no checks. Scripts import it, for `--bare`."""
     impl, case, place = Implementation(function), Case.parse(case_id), torch.device(device)
     impl.probe(place.type, delay_seed)

@@ -26,6 +26,8 @@ def _run_changes(before: Run, now: Run) -> Iterator[str]:
             yield f"{key} was {was} and is {value}"
     if (before.compile_only, before.delay_seed) != (now.compile_only, now.delay_seed):
         yield "it had another --compile-only or --delay-seed"
+    if before.strict_hazards != now.strict_hazards:
+        yield "it had no --strict-hazards"
     old, new = ({info.name: info for info in run.impls} for run in (before, now))
     if old.keys() != new.keys():
         yield f"it ran {', '.join(old)}, not {', '.join(new)}"

@@ -60,7 +60,12 @@ class Runner:
             self.workers.close()
             found = self._start(slot, found.gpu_free)
         found.subjects = inspect_all(
-            self.workers, plan.specs, found.device, plan.run.compile_only, lenient=plan.lenient
+            self.workers,
+            plan.specs,
+            found.device,
+            plan.run.compile_only,
+            lenient=plan.lenient,
+            emulate=bool(plan.run.emulate),
         )
         return found
 
@@ -137,7 +142,8 @@ class Runner:
             return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
         started, worker = time.monotonic(), self.workers[subject.spec.process]
         try:
-            reply = self._ask(worker, "run", case, subject, save_to=self._tensors_file(case, info.name))
+            save_to, strict = self._tensors_file(case, info.name), bool(self.plan.run.strict_hazards)
+            reply = self._ask(worker, "run", case, subject, save_to=save_to, strict_hazards=strict)
         except WorkerLost as lost:
             before_call = lost.stage == "prepare"
             if before_call and retry and lost.status == "crash":

@@ -27,6 +27,7 @@ from ..check.settings import NotRestored
 from ..errors import Unavailable, UsageError
 from ..results.records import ImplInfo
 from ..spec.case import Case
+from ..toolchain.frontend import holds_blackwell_library
 from ..toolchain.modes import NATIVE, NEEDS_A_GPU
 from ..toolchain.target import named_target
 from ..version import version
@@ -106,7 +107,7 @@ class Server:
         declared: dict[str, Any] = {}
         try:
             impl = IsolatedImplementation(wanted)
-            if impl.declared.own_process and wanted.process != wanted.target + wanted.variant:
+            if (impl.declared.own_process or wanted.emulate) and wanted.process != wanted.own_process:
                 return {"own_process": True}
             declared["options"] = variants.options_of(impl.declared.variants)
             declared["known"] = known_failure_tables(wanted, impl.declared)
@@ -121,6 +122,8 @@ class Server:
             info.version = impl.probe(device)
             if not wanted.named and (skip := impl.declared.skip_unless_named) and (reason := skip(device)):
                 raise Unavailable(f"{reason}; --impl {wanted.argument} runs it too")
+            if impl.mode != NATIVE and wanted.process != wanted.own_process and holds_blackwell_library():
+                return {"own_process": True}
             info.mode = "" if impl.mode == NATIVE else impl.mode
         except Unavailable as remedy:
             info.unavailable = str(remedy) or "its probe gave no reason"
@@ -134,19 +137,26 @@ class Server:
             "info": info.to_json(),
             "files": impl.files,
             **declared,
+            "native_blackwell": impl.declared.arch == "sm_100a" and not impl.lowered,
             "buildable": bool(impl.declared.arch),
             # Two kernels may import one helper, and configure it or find it in different ways.
             "affects_imports": bool(impl.on_import or impl.files[1:]) or impl.mentions("sys.path"),
         }
 
     def run(
-        self, case: str, name: str, device: str, save_to: str | None = None, **source: Any
+        self,
+        case: str,
+        name: str,
+        device: str,
+        save_to: str | None = None,
+        strict_hazards: bool = False,
+        **source: Any,
     ) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
         self._monitor.stage = "prepare"  # The supervisor takes that for granted.
         parsed, place = _parse(case), torch.device(device)
         if self._check is None or self._check.case != parsed:
-            self._check = CaseCheck(parsed, place, self._monitor)
+            self._check = CaseCheck(parsed, place, self._monitor, strict_hazards=strict_hazards)
         result, fitness = check_case(partial(self._impl, name, place, **source), name, self._check, save_to)
         result.sources = loaded_sources.take()
         if impl := self._loaded.get(name):

@@ -28,33 +28,50 @@ class Frontend(Protocol):
 
 class _Compiler(NamedTuple):
     name: str
-    module: str
-    package: str
-    extra: str  # of attention-difftest, which installs the package
+    modules: tuple[str, ...]  # that its front end needs
     frontend: str  # MODULE:CLASS
+    caches: bool = False  # whether it has anything to do in a native run
 
 
 _COMPILERS = (
-    _Compiler("CuTe DSL", "cutlass", "nvidia-cutlass-dsl", "cute", "difftest.toolchain.cute.hooks:Cute"),
+    _Compiler("CuTe DSL", ("cutlass",), "difftest.toolchain.cute.hooks:Cute", caches=True),
+    _Compiler("Triton", ("triton",), "difftest.toolchain.triton:Triton"),
+    _Compiler("CUDA C++", ("cramjam", "elftools"), "difftest.toolchain.cuda.hooks:Cuda"),
 )
-NAMES = " or ".join(compiler.name for compiler in _COMPILERS)
+_UNDER_TEST = "difftest.toolchain.cuda.libraries:under_test"
+REMEDY = "pip install 'attention-difftest[emulation]'"
 
 
-def installed_compilers() -> list[_Compiler]:
-    """Return those that have a front end, without importing any. Raises Unavailable if there is none."""
-    if found := [compiler for compiler in _COMPILERS if find_spec(compiler.module)]:
-        return found
-    first = _COMPILERS[0]
-    raise Unavailable(f"{first.package} is not installed: pip install 'attention-difftest[{first.extra}]'")
+def _installed(*modules: str) -> bool:
+    """A folder of that name, such as a checkout of CUTLASS, does not count."""
+    return all((spec := find_spec(module)) and spec.origin for module in modules)
 
 
-def frontends() -> Iterator[type[Frontend]]:
+def require_assembler() -> None:
+    """Raises Unavailable if PTX cannot be lowered here."""
+    if not (find_spec("cuda") and _installed("cuda.bindings")):
+        raise Unavailable(f"cuda-bindings is not installed: {REMEDY}")
+
+
+def watched_compilers() -> str:
+    """Their names, for the message when no kernel was seen."""
+    names = [compiler.name for compiler in _COMPILERS if _installed(*compiler.modules)]
+    return " or ".join(names) + ("" if _COMPILERS[-1].name in names else f" (for CUDA C++, {REMEDY})")
+
+
+def holds_blackwell_library() -> bool:
+    """Whether this process has a library whose modules the driver will load once, lowered or not."""
+    return _installed(*_COMPILERS[-1].modules) and bool(resolve_name(_UNDER_TEST)())
+
+
+def frontends(native: bool = False) -> Iterator[type[Frontend]]:
     """Import the front end of each installed compiler."""
-    for compiler in installed_compilers():
+    for compiler in _COMPILERS:
         try:
-            yield resolve_name(compiler.frontend)
+            if (compiler.caches or not native) and _installed(*compiler.modules):
+                yield resolve_name(compiler.frontend)
         except ImportError as error:
             raise Unavailable(
                 f"difftest's hooks do not load with this {compiler.name} ({error}): "
-                f"pip install 'attention-difftest[{compiler.extra}]', or set {HOOKS}=0 for a native run"
+                f"pip install 'attention-difftest[cute]', or set {HOOKS}=0 for a native run"
             ) from None

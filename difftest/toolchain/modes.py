@@ -21,12 +21,13 @@ def runs_natively(arch: str, capability: tuple[int, int]) -> bool:
     return arch == "native" or (arch, capability[0]) in (("sm_100a", 10), ("sm_90a", 9))
 
 
-def choose_mode(arch: str, capability: tuple[int, int] | None) -> str:
+def choose_mode(arch: str, capability: tuple[int, int] | None, emulate: bool = False) -> str:
     """Return the mode, or raise Unavailable. `capability` is None when there is no GPU to use."""
     hooks = hooks_enabled()
-    if capability and runs_natively(arch, capability):
+    native = capability and runs_natively(arch, capability)
+    if native and not emulate:
         return NATIVE
-    if capability and (arch, capability[0]) != ("sm_100a", 9):
+    if capability and not native and (arch, capability[0]) != ("sm_100a", 9):
         wanted = "a Blackwell (10.x) or Hopper (9.0) GPU" if arch == "sm_100a" else "a Hopper (9.0) GPU"
         raise Unavailable("needs {}, and this one has compute capability {}.{}".format(wanted, *capability))
     if not hooks:

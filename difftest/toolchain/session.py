@@ -5,7 +5,7 @@ without calling them.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
@@ -14,16 +14,16 @@ import torch
 
 from .. import cache
 from ..emulation.emit import Refusal
-from ..emulation.faults import KernelFault
-from ..emulation.rewrite import lower, target_of
+from ..emulation.hazards import Hazard, KernelFault, Module, distinct
+from ..emulation.lines import SourceLines
+from ..emulation.rewrite import LoweredModule, target_of
 from .frontend import frontends
 from .modes import COMPILED, EMULATED, NATIVE
 
 if TYPE_CHECKING:
     from ..emulation.state import DeviceState
 
-# The PTX files of the emulated kernels that this process has captured into any CUDA graph.
-_in_graphs: set[str] = set()
+lowered_kernels: set[str] = set()  # the names of those that this process has prepared
 
 
 @functools.cache
@@ -33,69 +33,81 @@ def _device_state() -> "DeviceState":
     return DeviceState()
 
 
-def hopper_cubin(ptx: str) -> bytes:
-    """Lower Blackwell PTX, through the cache. Raises Refusal if the kernel cannot be emulated."""
-    from ..emulation.assemble import assemble, identity
-
-    return cache.fetch(cache.key(ptx, identity()), lambda: {"cubin": assemble(lower(ptx))})["cubin"]
-
-
 class Session:
     # The innermost active one. A kernel may be built in one session and launched in another.
     current: "Session | None" = None
 
-    def __init__(self, mode: str, arch: str, delay_seed: int = 0, lowers: bool = True) -> None:
-        """`lowers` is False for a session that only builds, for a GPU that needs no emulation."""
-        self.mode, self.arch, self.delay_seed, self.lowers = mode, arch, delay_seed, lowers
-        self.captured: list[str] = []  # the PTX file of each launch in the capture under way
+    def __init__(
+        self, mode: str, arch: str, delay_seed: int = 0, lowered_for: str | None = "sm_90a", owner: str = ""
+    ) -> None:
+        """`lowered_for` is the GPU that runs lowered kernels, or None if they are to run natively.
+
+        `owner` names the function under test, and is the same for its variants.
+        """
+        self.mode, self.arch, self.delay_seed, self.lowered_for = mode, arch, delay_seed, lowered_for
+        self.owner = owner
+        self.hazards: list[Hazard] = []  # These stay until their reader clears them.
+        self.refusals: list[str] = []  # of kernels that were only built; likewise
+        self.notes: list[str] = []  # on what a build does not show; likewise
+        self._built = False  # by a compiler's front end, which may then skip the launch
+        self._reset()
+        self.frontends = [frontend(self) for frontend in frontends(mode == NATIVE)]
+
+    def _reset(self) -> None:
         self.launches = 0
         self.fault: Exception | None = None  # kept, in case the caller swallows it
-        self._built = False
-        self.frontends = [frontend(self) for frontend in frontends()]
+        self.native: list[str] = []  # kernels of the code under test that were launched as Hopper code
+        self.blind = ""  # why some launches could not be seen
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        self.launches, self.fault, self.captured = 0, None, []
+        self._reset()
         with patch.object(Session, "current", self), ExitStack() as stack:
+            if self.mode == EMULATED:
+                stack.enter_context(self._checking())
             for frontend in self.frontends:
                 stack.enter_context(frontend.hooks())
-            if self.mode == EMULATED:
-                stack.enter_context(self._checking_graphs())
             yield
 
     @contextmanager
-    def _checking_graphs(self) -> Iterator[None]:
-        """Check torch's replays as they happen, and those of any other graph on leaving."""
-        if _in_graphs and not torch.cuda.is_current_stream_capturing():
+    def _checking(self) -> Iterator[None]:
+        """Check torch's replays as they happen, and on leaving, any launch that has not been checked."""
+        if not torch.cuda.is_current_stream_capturing():
             with suppress(KernelFault, Refusal):  # It comes from before this session.
-                _device_state().finish("")
-        # The seed cannot be set during a capture. A replay reads it from memory, as any launch does.
-        if _device_state.cache_info().currsize and not torch.cuda.is_current_stream_capturing():
+                _device_state().finish()
+            # The seed cannot be set during a capture. A replay reads it from memory, as any launch does.
             _device_state().set_seed(self.delay_seed)
         graph = torch.cuda.CUDAGraph
+        tagging: dict[str, Any] = {
+            "capture_begin": _marked(graph.capture_begin),
+            "capture_end": _tagged(graph.capture_end),
+        }
         try:
-            with patch.multiple(graph, capture_end=_tagged(graph.capture_end), replay=_checked(graph.replay)):
+            with patch.multiple(graph, **tagging, replay=_checked(graph.replay)):
                 yield
         finally:
             with suppress(Exception):  # It is kept in `fault`, and must not hide the caller's own error.
-                if _in_graphs and not self.fault and not torch.cuda.is_current_stream_capturing():
-                    self._check(_in_graphs)
+                self.check()
 
-    def launched(self, ptx_files: list[str]) -> None:
-        """Count these launches, and check them unless a graph has only captured them."""
-        self.launches += len(ptx_files)
-        if torch.cuda.is_current_stream_capturing():
-            self.captured += ptx_files
-            _in_graphs.update(ptx_files)
-        else:
-            self._check(ptx_files)
+    def count_launch(self) -> None:
+        self.launches += 1
 
-    def _check(self, ptx_files: Iterable[str]) -> None:
-        """Wait for the GPU, and raise the first fault that a kernel of these files reported."""
+    def note_native(self, kernel: str) -> None:
+        if kernel not in self.native:
+            self.native.append(kernel)
+
+    def keep_fault(self, fault: Exception) -> None:
+        if isinstance(fault, Refusal) and isinstance(self.fault, Refusal):
+            self.fault = Refusal(*self.fault.what, *fault.what)
+        self.fault = self.fault or fault
+
+    def check(self) -> None:
+        """Wait for the GPU and collect hazards, unless a graph is being captured. Raises what ends a call."""
         try:
-            _device_state().finish(" or ".join(sorted(set(ptx_files))))
+            if not torch.cuda.is_current_stream_capturing():
+                self.hazards = distinct([*self.hazards, *_device_state().finish()])
         except Exception as fault:
-            self.fault = self.fault or fault
+            self.keep_fault(fault)
             raise
 
     @property
@@ -103,61 +115,84 @@ class Session:
         """Whether a kernel was launched, or with fake tensors, where a library may skip that, built."""
         return self.launches > 0 or (self.mode == COMPILED and self._built)
 
-    def prepare(self, ptx: str) -> tuple[bytes | None, str]:
-        """Return the cubin to run in place of the compiler's own, if any, and the file that keeps the PTX."""
-        ptx = self.edit(ptx)
-        try:
-            cubin = hopper_cubin(ptx) if self.lowers and target_of(ptx) >= 100 else None
-        except Refusal as refusal:
-            if self.mode != COMPILED:
-                self.fault = refusal
-                raise
+    def lower(self, ptx: str) -> LoweredModule:
+        if not self.lowered_for or target_of(ptx) < 100:
+            return LoweredModule(b"", {})
+        from ..emulation.assemble import lowered_module
+
+        module = lowered_module(ptx, self.lowered_for)
+        if self.mode == COMPILED:
+            self.refusals += module.all_refusals
+        return module
+
+    def prepare(self, ptx: str, errors: tuple[str, ...] = ()) -> LoweredModule:
+        """Lower a module, in which the warnings named in `errors` are errors.
+
+        Its cubin is empty if the compiler's own is to run, or if nothing is.
+        """
+        module = self.lower(ptx := self.edit(ptx))
         if self.mode == COMPILED:
             self._built = True
-            return None, ""
-        if cubin is not None:
-            cubin = _device_state().bind(cubin)
-            _device_state().set_seed(self.delay_seed)  # Its first launch may be captured.
-        return cubin, str(cache.keep_text(f"{cache.key(ptx)}.ptx", ptx))
+            return module._replace(cubin=b"")
+        lowered_kernels.update(module.refusals)
+        lines = SourceLines(ptx, cache.keep_text(f"{cache.key(ptx)}.ptx", ptx))
+        return module._replace(
+            cubin=module.cubin and _device_state().bind(module.cubin, Module(lines, errors))
+        )
+
+    def prepare_whole(self, ptx: str, errors: tuple[str, ...] = ()) -> bytes:
+        """The cubin of a module whose every kernel may be launched. Raises Refusal if one cannot be."""
+        module = self.prepare(ptx, errors)
+        if module.all_refusals and self.mode != COMPILED:
+            self.keep_fault(refusal := Refusal(*module.all_refusals))
+            raise refusal
+        return module.cubin
 
     def edit(self, ptx: str) -> str:
         """Return the PTX unchanged. Tests replace this to plant faults."""
         return ptx
 
 
+def _marked(capture_begin: Callable[..., None]) -> Callable[..., None]:
+    def begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        capture_begin(graph, *args, **kwargs)
+        graph._difftest_before = Session.current.launches if Session.current else 0
+
+    return begin
+
+
 def _tagged(capture_end: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Wrap `capture_end`, so that the graph knows its emulated kernels. They count once it is replayed."""
+    """Wrap `capture_end`, so that the graph knows its emulated launches. They count once it is replayed."""
 
     def end(graph: Any) -> None:
         if session := Session.current:
-            graph._difftest_kernels, session.captured = session.captured, []
-            session.launches -= len(graph._difftest_kernels)
+            before = getattr(graph, "_difftest_before", 0)
+            graph._difftest_launches, session.launches = session.launches - before, before
         capture_end(graph)
 
     return end
 
 
 def _checked(replay: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Wrap `replay`, so that it counts and checks the graph's emulated kernels."""
+    """Wrap `replay`, so that it counts and checks the graph's emulated launches."""
 
     def checked(graph: Any) -> None:
         replay(graph)
-        if (session := Session.current) and (kernels := getattr(graph, "_difftest_kernels", None)):
-            session.launched(kernels)
+        if (session := Session.current) and (launches := getattr(graph, "_difftest_launches", 0)):
+            session.launches += launches
+            session.check()
 
     return checked
 
 
-def launch(ptx_file: str, function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def launch(function: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """Call a prepared kernel in the current session, and check it. Without `function`, only count it."""
     session = Session.current
     if session is None or session.mode == NATIVE:
         raise RuntimeError("an emulated kernel was called by an implementation that is not emulated")
+    session.count_launch()
     if function is None:
-        session.launches += 1
         return None
-    if not torch.cuda.is_current_stream_capturing():
-        _device_state().set_seed(session.delay_seed)
     returned = function(*args, **kwargs)
-    session.launched([ptx_file])
+    session.check()
     return returned

@@ -15,7 +15,7 @@ from gemm import FORMS, Form, Gemm, operands, views
 from support import KERNELS, difftest, impl, results, run, statuses
 
 from difftest.emulation.emit import Refusal
-from difftest.emulation.faults import KernelFault
+from difftest.emulation.hazards import KernelFault
 from difftest.toolchain.session import Session
 
 pytestmark = pytest.mark.hopper
@@ -31,6 +31,8 @@ def multiply(form, edit=None, seed=0):
     a, b, c, d = tensors = operands(form)
     with session.active():
         cute.compile(Gemm(form), *views(tensors))(*views(tensors))
+    if session.hazards:
+        raise KernelFault(session.hazards)
     return d, (c.double() + a.double() @ b.double().T).float()
 
 
@@ -94,7 +96,7 @@ def test_a_second_allocation_starts_after_the_first():
         (
             r"(tcgen05\.(de)?alloc[^,;]*),[^;]*;",
             r"\1, 64;",
-            "outside the allocation: .* columns 0-63 allocated",
+            "outside the allocation: .* columns 64-127 allocated",
         ),
         (r"(tcgen05\.alloc[^,;]*),[^;]*;", r"\1, 96;", "no power of two"),
         (r"(tcgen05\.dealloc[^,;]*),[^;]*;", r"\1, 256;", "which is not an allocation"),
@@ -132,6 +134,13 @@ def test_an_operand_bit_that_is_not_modelled_is_refused():
             r"deadlock[\s\S]*warp \d+ waits for phase 0 of the barrier at shared byte \d+",
         ),
         ("leak", "leaked TMEM allocation"),
+        ("no_proxy_fence", r"^missing fence.proxy.async[\s\S]*its numbers are right"),
+        ("no_store_wait", "missing cp.async.bulk.wait_group"),
+        ("no_wait_for_stores_to_tmem", "missing tcgen05.wait::st"),
+        ("too_many_registers", r"^setmaxnreg asks for 240 registers[\s\S]*its numbers are right"),
+        ("arrive_for_commit", "before warp .* has committed its MMA"),
+        ("address_of_each_lane", r"^TMEM address differs within a warp[\s\S]*its numbers are right"),
+        ("larger_allocation", "a later one may not be larger"),
     ],
 )
 @pytest.mark.parametrize("kernel", [pytest.param("cutlass", marks=needs_cutlass), "fa4_sm100"])
@@ -139,11 +148,21 @@ def test_a_fault_planted_in_the_ptx_fails(project, monkeypatch, kernel, fault, w
     monkeypatch.setenv("PTX_FAULT", fault)
     # FlashAttention walks the keys backward.
     case = RISING if kernel == "cutlass" else RISING.replace("rising", "falling")
-    done = run("--case", case, impl(kernel, "ptx_faults"), "--delay-seed", 1, device="cuda")
+    strict = ["--strict-hazards"] * (fault == "no_wait_for_stores_to_tmem")  # That one is a warning.
+    done = run("--case", case, impl(kernel, "ptx_faults"), "--delay-seed=1", *strict, device="cuda")
     result = results()[case, kernel]
     print(result["diagnosis"])
     assert (done.returncode, result["status"]) == (1, "fail")
     assert re.search(words, result["diagnosis"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [("early_free", "tcgen05.dealloc"), ("early_answer", "try_cancel is read before")]
+)
+def test_a_barrier_that_is_left_out_is_named(project, monkeypatch, fault, words):
+    monkeypatch.setenv("PTX_FAULT", fault)
+    run("--case", case := "bf16-sq256-sk512-d64-causal", impl("fa4_sm100", "ptx_faults"), device="cuda")
+    assert words in results()[case, "fa4_sm100"]["diagnosis"]
 
 
 def test_ctas_really_take_over_each_others_tiles(project, monkeypatch):
@@ -197,7 +216,10 @@ GEMM += " --mnkl 2048,2048,128,1 --use_tma_store"
         ("tutorial/tutorial_gemm/fp16_gemm_0.py --mnk 256,512,256", None),
         (f"{GEMM} --mma_tiler_mn 128,128 --cluster_shape_mn 1,1", None),
         (f"{GEMM} --mma_tiler_mn 64,128 --cluster_shape_mn 2,1 --c_dtype Float16 --c_major m", None),
-        (f"{GEMM} --mma_tiler_mn 256,128 --cluster_shape_mn 2,1 --use_2cta_instrs", "cta_group::2"),
+        (f"{GEMM} --mma_tiler_mn 256,128 --cluster_shape_mn 2,1 --use_2cta_instrs", None),
+        (f"{GEMM} --mma_tiler_mn 128,128 --cluster_shape_mn 2,2 --use_2cta_instrs", None),
+        (f"{GEMM} --mma_tiler_mn 128,128 --cluster_shape_mn 1,1 --ab_dtype Float8E4M3FN --b_major n", None),
+        (f"{GEMM} --mma_tiler_mn 128,128 --cluster_shape_mn 1,1 --ab_dtype TFloat32", "kind::tf32"),
     ],
 )
 def test_exec_runs_nvidias_gemms_or_refuses_by_name(project, command, refusal):

@@ -13,7 +13,6 @@ from cutlass import cute, memory
 from difftest import implementation
 from difftest.adapter.function import Implementation
 from difftest.cli import exec as exec_command
-from difftest.emulation.faults import KernelFault
 from difftest.toolchain import session
 
 pytestmark = pytest.mark.hopper
@@ -72,7 +71,7 @@ def test_a_call_that_only_replays_counts_and_has_its_own_seed(graph):
     with emulated(seed=7).running():
         graph.replay()
     assert graph.state.tolist() == [0, 1]
-    assert session._device_state()._memory[0] == 7
+    assert session._device_state()._seed == 7
 
 
 @pytest.mark.parametrize(
@@ -82,11 +81,13 @@ def test_a_call_that_only_replays_counts_and_has_its_own_seed(graph):
 )
 def test_a_fault_in_a_replay_fails_that_call_and_no_other(graph, replay):
     graph.state[0] = 1
-    with pytest.raises(KernelFault, match=r"leaked TMEM[\s\S]*\.ptx"), emulated().running():
+    with (impl := emulated()).running(expects_a_kernel=False):
         replay(graph)
+    assert [hazard.name for hazard in impl.take_hazards()] == ["LEAK"]
     graph.state[0] = 0
-    with emulated().running():
+    with impl.running():
         graph.replay()
+    assert not impl.take_hazards()
     assert graph.state.tolist() == [0, 2]
 
 
@@ -94,9 +95,9 @@ def test_a_fault_from_outside_any_call_is_not_blamed_on_the_next(graph):
     graph.state[0] = 1
     graph.replay()
     graph.state[0] = 0
-    with emulated().running():
+    with (impl := emulated()).running():
         graph.replay()
-    assert graph.state.tolist() == [0, 2]
+    assert (graph.state.tolist(), impl.take_hazards()) == ([0, 2], [])
 
 
 @pytest.mark.parametrize("leak", [0, 1])
@@ -109,4 +110,7 @@ def test_exec_fails_on_a_fault_in_a_replay(project, monkeypatch, leak):
         f"from {__name__} import capture\ngraph, state = capture()\nstate[0] = {leak}\ngraph.replay()\n"
         "assert state[1] == 2"
     )
-    assert exec_command.execute(argparse.Namespace(script=script, arguments=[], delay_seed=None)) == leak
+    options = argparse.Namespace(
+        script=script, arguments=[], delay_seed=None, emulate=False, strict_hazards=False
+    )
+    assert exec_command.execute(options) == leak

@@ -15,7 +15,6 @@ from support import LUCKY, difftest, results, statuses
 
 from difftest import Unavailable, cache, implementation
 from difftest.adapter.function import Implementation
-from difftest.toolchain import session
 from difftest.toolchain.absent_gpu import absent_gpu
 from difftest.toolchain.cute.hooks import Kernel
 from difftest.toolchain.modes import choose_mode
@@ -82,13 +81,13 @@ def test_fa4_compiles_for_sm_100a_and_lowers_and_assembles():
 def test_the_cache_hits_until_an_imported_helper_is_edited():
     assert build_mine("--compile-only").returncode == 0
     first = entries()
-    assert len(first) == 2
+    assert len(first) == 3  # the PTX, the emulation's runtime, and the cubin
     Path("elsewhere").mkdir()
     with contextlib.chdir("elsewhere"):
         assert build_mine("--compile-only").returncode == 0
     assert entries() == first
     assert build_mine("--compile-only", helper="def value(): return 2.0").returncode == 0
-    assert len(entries()) == 4
+    assert len(entries()) == 5
     assert len(set(stored("cubin"))) == 2
 
 
@@ -102,7 +101,7 @@ def test_compiling_is_no_pass_but_catches_a_kernel_that_does_not_build():
         == 1
     )
     assert "division by zero" in results()[LUCKY, "mine"]["diagnosis"]
-    assert "called no CuTe DSL kernel" in results()[LUCKY, "falls_back"]["diagnosis"]
+    assert results()[LUCKY, "falls_back"]["diagnosis"].endswith("kernel that it had compiled")
 
 
 def test_an_entry_is_built_once_and_again_when_damaged():
@@ -131,7 +130,9 @@ def test_the_mode_follows_the_gpu():
 
 def test_compute_capability_10_gets_the_unlowered_kernel(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
-    monkeypatch.setattr(session, "hopper_cubin", lambda ptx: pytest.fail("lowered on Blackwell"))
+    monkeypatch.setattr(
+        "difftest.emulation.assemble.lowered_module", lambda *_: pytest.fail("lowered on Blackwell")
+    )
 
     def attention(q, k, v):
         with absent_gpu():

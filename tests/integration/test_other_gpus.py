@@ -25,7 +25,7 @@ from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.adapter.registry import resolve
 from difftest.cli import main
-from difftest.emulation.faults import KernelFault
+from difftest.emulation.hazards import Hazard
 from difftest.errors import UsageError
 from difftest.inputs.generate import outline
 from difftest.runner import build_ahead
@@ -218,30 +218,33 @@ def test_a_bad_value_is_a_usage_error(capsys, variable):
 def test_a_replay_of_an_emulated_kernel_is_counted_seeded_and_checked(monkeypatch):
     """The host's side alone, over a mock of the GPU. test_emulation_graphs.py has the real one."""
     fake_gpu(monkeypatch, (9, 0))
-    machine, capturing = Mock(), Mock(return_value=True)
-    graph = type("Graph", (), {"capture_end": lambda _: None, "replay": lambda _: None})()
+    machine, capturing = Mock(finish=Mock(return_value=[])), Mock(return_value=False)
+    graph = type("Graph", (), dict.fromkeys(("capture_begin", "capture_end", "replay"), lambda _: None))()
     monkeypatch.setattr(session, "_device_state", functools.cache(lambda: machine))
-    monkeypatch.setattr(session, "_in_graphs", set(), raising=False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", type(graph))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
     impl = Implementation(declared("sm_100a"))
     impl.probe("cuda", delay_seed=7)
 
     def capture():
-        Kernel(None, (Mock(), Mock()), "kernel.ptx")()
+        graph.capture_begin()
+        capturing.return_value = True
+        Kernel(None, (Mock(), Mock()))()
         capturing.return_value = False
         graph.capture_end()
 
-    with pytest.raises(RuntimeError, match="called no CuTe DSL kernel"), impl.running():
+    with pytest.raises(RuntimeError, match="called no CuTe DSL"), impl.running():
         capture()
     with impl.running():
         graph.replay()
     machine.set_seed.assert_called_with(7)
     # The first of each is left from before the call. The second call's graph is not torch's.
     for replay in (lambda: graph.replay(), lambda: None):
-        machine.finish.side_effect = [KernelFault("stale"), KernelFault("its own")]
-        with pytest.raises(KernelFault, match="its own"), impl.running():
+        stale, own = (Hazard("LEAK", "", "", source, is_error=True) for source in "ab")
+        machine.finish.side_effect = [[stale], [own], []]
+        with impl.running(expects_a_kernel=False):
             replay()
+        assert impl.take_hazards() == [own]
 
 
 def make(project, *words, **variables):

@@ -45,7 +45,7 @@ pytestmark = pytest.mark.usefixtures("project")
 class Local:
     """A runner with no workers."""
 
-    device, delay_seed, limits, longest_run = "cpu", 0, Limits(), 0
+    device, delay_seed, strict_hazards, limits, longest_run = "cpu", 0, False, Limits(), 0
 
     def __init__(self, function, argument="mine:attention"):
         self.function, self.environment = function, {}

@@ -19,12 +19,13 @@ from hypothesis import strategies as st
 from support import copy_fmha_as_dsv4, difftest, python, results, silent_monitor, statuses, suite
 
 from difftest.adapter.registry import resolve
+from difftest.emulation.assemble import lowered_module
 from difftest.errors import UsageError
 from difftest.runner.discovery import inspect_all
 from difftest.runner.server import Server
 from difftest.toolchain.absent_gpu import absent_gpu
 from difftest.toolchain.cute import export
-from difftest.toolchain.session import Session, hopper_cubin
+from difftest.toolchain.session import Session
 
 TILE = "bf16-sq128-sk256-d64"
 
@@ -48,12 +49,14 @@ def test_each_head_dim_and_p_path_compiles_for_sm_100a(session, head_dim, smem_p
     assert ".target sm_100a" in session.frontends[0]._ptx
     assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session.frontends[0]._ptx)) != smem_p
     assert "cp.async.bulk.tensor.4d.global" in session.frontends[0]._ptx
-    assert hopper_cubin(session.frontends[0]._ptx).startswith(b"\x7fELF")
+    assert lowered_module(session.frontends[0]._ptx).cubin.startswith(b"\x7fELF")
+    assert not session.refusals
 
 
 def test_emulation_swaps_in_the_lowered_cubin_and_checks_each_launch(monkeypatch):
     """The host's side alone: the compile and the lowering are real, and the GPU is a mock."""
-    state, function, binaries = Mock(bind=lambda cubin: b"bound" + cubin), Mock(), []
+    state, function, binaries = Mock(finish=Mock(return_value=[])), Mock(), []
+    state.bind.side_effect = lambda cubin, module: b"bound" + cubin
     monkeypatch.setattr(entries, "_compiled", {})
     monkeypatch.setattr("difftest.toolchain.session._device_state", functools.cache(lambda: state))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -64,10 +67,10 @@ def test_emulation_swaps_in_the_lowered_cubin_and_checks_each_launch(monkeypatch
     with absent_gpu(), session.active():
         attention(*empty(3, 1, 1, 128, 64))
     ptx = session.frontends[0]._ptx
-    assert binaries == [b"bound" + hopper_cubin(ptx)]
+    assert binaries == [b"bound" + lowered_module(ptx).cubin]
     assert (function.call_count, session.launches) == (1, 1)
     state.set_seed.assert_called_with(7)
-    assert Path(state.finish.call_args.args[0]).read_text() == ptx
+    assert state.bind.call_args.args[1].lines.path.read_text() == ptx
 
 
 def test_both_call_forms_survive_the_export_that_emulation_needs(session):

@@ -14,8 +14,9 @@ from difftest.impls.fmha.config import HEAD_DIMS, for_hopper
 from difftest.impls.fmha.rows import Rows
 from difftest.impls.fmha.work import Place
 
+from difftest.emulation.assemble import lowered_module
 from difftest.toolchain.absent_gpu import absent_gpu
-from difftest.toolchain.session import Session, hopper_cubin
+from difftest.toolchain.session import Session
 
 
 class Recorded(Session):
@@ -71,7 +72,7 @@ def test_any_number_of_splits_takes_two_kernels(session):
     assert (len(session.programs), session.launches) == (2, 6)
     assert [bool(re.search(r"wgmma|tcgen05", ptx)) for ptx in session.programs] == [True, False]
     if session.arch == "sm_100a":
-        assert all(hopper_cubin(ptx).startswith(b"\x7fELF") for ptx in session.programs)
+        assert all(lowered_module(ptx).cubin.startswith(b"\x7fELF") for ptx in session.programs)
 
 
 def test_splits_are_chosen_only_where_the_gpu_would_idle():

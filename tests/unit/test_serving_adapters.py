@@ -107,6 +107,7 @@ def test_a_missing_library_comes_with_its_remedy(monkeypatch, adapter, module, r
 def test_dsv4_turns_to_production_only_in_a_package_with_no_fmha(project):
     (folder := Path("dsv4/kernels/attention")).mkdir(parents=True)
     (folder / "production.py").touch()
-    assert "needs an NVIDIA GPU" in difftest("impls", "--impl=dsv4", "--device=cpu").stdout
+    assert dsv4_package.has_only_production()
+    assert "dsv4_attention" in difftest("impls", "--impl=dsv4", "--device=cpu").stdout
     (folder / "fmha.py").touch()
     assert not dsv4_package.has_only_production()

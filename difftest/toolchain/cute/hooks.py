@@ -20,6 +20,8 @@ from ..session import Session, launch
 from . import build, export
 
 _NO_PASSES = "builtin.module()"
+# The DSL's copies give each warp its own lanes, so here this means a wrong partition.
+_ERRORS = ("FIRST_WARPS_LANES",)
 
 
 class Cute:
@@ -80,10 +82,10 @@ class Cute:
             raise RuntimeError(
                 "CuTe DSL gave no PTX for this kernel. docs/emulation.md lists the releases that work."
             )
-        cubin, ptx_file = self._session.prepare(self._ptx)
+        cubin = self._session.prepare_whole(self._ptx, _ERRORS)
         if self._session.mode == COMPILED:
-            return Kernel(compiled, (None, None), ptx_file)
-        if cubin is not None:
+            return Kernel(compiled, (None, None))
+        if cubin:
             export.replace_binary(compiled, cubin)
         if dsl.compile_options.enable_tvm_ffi:
             names = ("function_name", "sig", "full_args", "full_kwargs")
@@ -92,14 +94,14 @@ class Cute:
             )
         else:
             calls = export.load_plain(compiled)
-        return Kernel(compiled, calls, ptx_file)
+        return Kernel(compiled, calls)
 
 
 class Kernel:
     """What `cute.compile` returns in a session that is not native."""
 
-    def __init__(self, compiled: Any, calls: tuple[Callable[..., Any] | None, ...], ptx_file: str) -> None:
-        self._compiled, self._calls, self._ptx_file = compiled, calls, ptx_file
+    def __init__(self, compiled: Any, calls: tuple[Callable[..., Any] | None, ...]) -> None:
+        self._compiled, self._calls = compiled, calls
 
     def __getattr__(self, name: str) -> Any:
         if name in ("export_to_c", "dump_to_object"):
@@ -110,7 +112,7 @@ class Kernel:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return launch(self._ptx_file, self._calls[0], *args, **kwargs)
+        return launch(self._calls[0], *args, **kwargs)
 
     def run_compiled_program(self, prepared: list[Any]) -> Any:
-        return launch(self._ptx_file, self._calls[1], prepared)
+        return launch(self._calls[1], prepared)

@@ -78,6 +78,8 @@ def _differences(base: Run, before: ImplInfo, head: Run, after: ImplInfo) -> Ite
         )
     elif before.mode == after.mode == "emulated" and base.delay_seed != head.delay_seed:
         yield f"--delay-seed is {base.delay_seed} in the base and {head.delay_seed} in the head. Use one."
+    elif before.mode == after.mode == "emulated" and base.strict_hazards != head.strict_hazards:
+        yield "Only one side ran with --strict-hazards. Give it to both, or to neither."
 
 
 def _machine(run: Run) -> str:

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlparse
 
 from ...adapter import variants
 from ...adapter.pin import LOADED, OUTSIDE, UNPINNED, Pin
-from ...adapter.registry import split_alias
+from ...adapter.registry import EMULATED_SUFFIX, split_alias
 from ...results.records import Run
 from .git import Repository, Worktree
 
@@ -82,7 +82,7 @@ def attest(run: Run, pin: Pin, side: str) -> None:
 
 def _target(argument: str) -> str:
     """Aliases and variants of one adapter share its imports."""
-    return variants.split(split_alias(argument, lambda _: False)[1])[0]
+    return variants.split(split_alias(argument.removesuffix(EMULATED_SUFFIX), lambda _: False)[1])[0]
 
 
 def _installed_builds(pin: Pin, modules: set[tuple[str, str]]) -> Iterator[str]:

@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ...emulation.faults import KernelFault
 from ...errors import UsageError
 from ...results.failures import Code, Failure
 from ...results.records import Result
@@ -103,8 +102,6 @@ def _kind(failure: Failure) -> tuple[object, ...]:
     if failure.code != Code.EXCEPTION:
         code = _SAME_CODE.get(failure.code, failure.code)
         return code, failure.tensor, data.get("signal"), data.get("status", 0)
-    if data["type"] == KernelFault.__name__:  # The emulator raises what a worker stores as a wrong result.
-        return _kind(Failure(Code.PROTOCOL))
     message = _COLOUR.sub("", data.get("message", "")).strip().partition("\n")[0]
     return failure.code, data["type"], _NUMBER.sub("#", message)[:200]
 

@@ -25,13 +25,26 @@ Steps = tuple[Step, ...]  # the earlier calls, and then the one that fails
 
 class StepRunner:
     def __init__(
-        self, spec: Spec, device: str | None, limits: Limits, delay_seed: int, compile_only: bool
+        self,
+        spec: Spec,
+        device: str | None,
+        limits: Limits,
+        delay_seed: int,
+        compile_only: bool,
+        strict_hazards: bool = False,
     ) -> None:
-        self.limits, self.delay_seed = limits, delay_seed
+        self.limits, self.delay_seed, self.strict_hazards = limits, delay_seed, strict_hazards
         self.runs = 0
         self.longest_call = 0.0  # seconds in a kernel that returned
         self.longest_run = 0.0  # the same, with loading, compiling and judging
-        self.plan = plan = Plan.of([spec], device, limits, compile_only=compile_only, delay_seed=delay_seed)
+        self.plan = plan = Plan.of(
+            [spec],
+            device,
+            limits,
+            compile_only=compile_only,
+            delay_seed=delay_seed,
+            strict_hazards=strict_hazards or None,
+        )
         # A known failure can be shrunk too, so its own status is wanted.
         self._runner = Runner(plan, excuses_known_failures=False)
         if (count := len(plan.subjects)) > 1:

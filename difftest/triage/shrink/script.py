@@ -13,7 +13,6 @@ import jinja2
 
 from ...adapter.declaration import ATTRIBUTE
 from ...errors import UsageError
-from ...results.failures import Code
 from ...results.store import write_atomically
 from ...text import printable
 from .calls import axes, call_lines, import_folder, import_lines, input_comments, input_lines, literal
@@ -76,8 +75,7 @@ class _Writer:
     def tensors_suffice(self) -> bool:
         """Returns whether calling the kernel on stored tensors can show the failure."""
         result, cases = self._result, [step.case for step in self._steps]
-        # The emulator raises a protocol fault, so a plain call shows it.
-        breach = "contract" in result.failed_checks and result.failures[0].code != Code.PROTOCOL
+        breach = "contract" in result.failed_checks or self._runner.subject.spec.emulate
         further_checks = any(c.nan or c.misshape or c.batch_invariant or c.lse_invariant for c in cases)
         as_a_server = any(c.replay or c.side_stream for c in cases)
         elements = sum(
@@ -163,9 +161,14 @@ class _Writer:
     def _text(self, kind: str, run: str, **context: Any) -> bytes | None:
         """Returns the script, with as much of its header as fits, or None if too little does."""
         runner, rate, template = self._runner, self._rate, _templates().get_template(f"{kind}.py.jinja")
+        options = {
+            "delay_seed": runner.delay_seed,
+            "emulate": runner.subject.spec.emulate,
+            "strict_hazards": runner.strict_hazards,
+        }
         body = template.render(
             device="cuda" if runner.subject.info.mode == "compiled" else runner.device,
-            delay_seed=runner.delay_seed,
+            options="".join(f", {name}={value}" for name, value in options.items() if value),
             attempts=rate.tries(_SCRIPT_MISS) if rate.flaky else 1,
             crashes=self._result.status == "crash",
             **context,

@@ -1,0 +1,1 @@
+"""The front end for code that nvcc or NVRTC has built."""
