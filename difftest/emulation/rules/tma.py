@@ -63,7 +63,7 @@ def load_in_software(instruction: Instruction, block: Block) -> None:
     block.call("dt_tensor_load", wide=(CTA, tensor_map), words=words)
 
 
-@rule("cp.async.bulk.prefetch.tensor….tile::gather4…|prefetch(.const|.param)?.tensormap")
+@rule("cp.async.bulk.prefetch.tensor…|prefetch(.const|.param)?.tensormap")
 def prefetch(instruction: Instruction, block: Block) -> None:
     """It is only a hint, and Hopper would fault on a map of a type that it lacks."""
 
