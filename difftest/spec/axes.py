@@ -14,6 +14,7 @@ Choice = dict[str, Any]
 Axis = list[Choice]
 
 MAX_AXES = 64  # more than there are keys
+MAX_CHOICES = 1_000_000
 # A length, and the keys that give it in tiles: count, offset from the edge, and tile size.
 _LENGTHS = {"seqlen_q": ("q_tiles", "q_edges", "tile_m"), "seqlen_k": ("kv_tiles", "kv_edges", "tile_n")}
 _FALLBACK = {"seqlen_q": TILE, "seqlen_k": TILE, "head_dim": 64}
@@ -94,15 +95,33 @@ def read_axes(table: dict[str, Any]) -> list[Axis]:
     return list(named.values())
 
 
-def with_defaults(axes: list[Axis], defaults: list[Axis]) -> list[Axis]:
-    """Add each default axis whose keys the sweep leaves alone."""
-    taken = {key for axis in axes for key in _keys(axis)}
+def _replaces(choice: Choice, default: Axis) -> bool:
+    taken = set(choice)
     for length, (tiles, edges, _) in _LENGTHS.items():
         if length in taken:
             taken |= {tiles, edges}
         elif tiles in taken:
             taken.add(length)
-    return [axis for axis in defaults if not _keys(axis) & taken] + axes
+    return bool(taken & _keys(default))
+
+
+def with_defaults(axes: list[Axis], defaults: list[Axis]) -> list[Axis]:
+    """Add each default axis, except to the choices that set one of its keys."""
+    untouched, axes = [], list(axes)
+    for default in defaults:
+        replaced = [[_replaces(choice, default) for choice in axis] for axis in axes]
+        if not any(map(any, replaced)):
+            untouched.append(default)
+        elif not any(map(all, replaced)):
+            # It joins the first axis that may replace it, so that the later ones still do.
+            first = next(index for index, flags in enumerate(replaced) if any(flags))
+            if len(axes[first]) * len(default) > MAX_CHOICES:
+                raise UsageError(
+                    f"a linked axis has over {MAX_CHOICES:,} values with its defaults. Split it."
+                )
+            pairs = zip(axes[first], replaced[first], strict=True)
+            axes[first] = [other | choice for choice, own in pairs for other in ([{}] if own else default)]
+    return untouched + axes
 
 
 def to_fields(choice: Choice) -> dict[str, Any]:

@@ -396,7 +396,8 @@ class Case:
             drawn = captures.lengths(self.capture, self.batch, longest)
         else:
             drawn = draw(self.lengths, self.batch, longest, self.seed)
-        return drawn if self.packed else [(self.seqlen_q, keys) for _, keys in drawn]
+        fewest = self.seqlen_q if self.lengths == "chunked" else 0
+        return drawn if self.packed else [(self.seqlen_q, max(keys, fewest)) for _, keys in drawn]
 
     @property
     def has_empty_rows(self) -> bool:

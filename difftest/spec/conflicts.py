@@ -45,6 +45,8 @@ def of(case: Case) -> Iterator[str]:
             'mask = "lowest" takes no causal, window, lengths or topk, '
             "since a row that sees only such keys has no right answer."
         )
+    if case.lengths == "chunked" and case.seqlen_k < case.seqlen_q:
+        yield 'lengths = "chunked" needs a seqlen_k of at least seqlen_q.'
     for name in () if case.capture else ("mask", "lengths", "topk_slots"):
         if getattr(case, name) == "captured":
             yield f'{name} = "captured" needs a capture.'

@@ -38,7 +38,15 @@ def decodes(index: int, batch: int, longest: Pair, random: Pair) -> Pair:
     return queries if index % 4 == 1 else 1, keys
 
 
-LENGTHS: dict[str, Rule] = {rule.__name__: rule for rule in (ragged, edges, holes, mostly_empty, decodes)}
+def chunked(index: int, batch: int, longest: Pair, random: Pair) -> Pair:
+    """No fewer keys than queries, as in chunked prefill. Every third sequence has as many of each."""
+    queries, keys = ragged(index, batch, longest, random)
+    return queries, queries if index % 3 == 2 else max(queries, keys)
+
+
+LENGTHS: dict[str, Rule] = {
+    rule.__name__: rule for rule in (ragged, edges, holes, mostly_empty, decodes, chunked)
+}
 
 
 def draw(name: str, batch: int, longest: Pair, seed: int) -> list[Pair]:

@@ -139,6 +139,29 @@ def test_tile_counts_become_lengths(project):
     assert ids(project, "[[sweep]]\nkv_tiles = 3\ntile_n = 64") == ["bf16-sq128-sk192-d64"]
 
 
+def test_a_linked_choice_keeps_the_defaults_that_it_does_not_set(project):
+    found = ids(
+        project,
+        "[defaults]\nhead_dim = [16, 32]\nseqlen_k = 5\n"
+        "[[sweep]]\nlinked.a = [{ head_dim = 8 }, { causal = true }, { head_dim = 8, kv_tiles = 1 }]",
+    )
+    assert [case.removeprefix("bf16-sq128-") for case in found] == [
+        "sk5-d8",
+        "sk5-d16-causal",
+        "sk5-d32-causal",
+        "sk128-d8",
+    ]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_chunked_lengths_have_no_fewer_keys_than_queries(packed):
+    case = Case(batch=50, seqlen_q=40, seqlen_k=90, head_dim=8, lengths="chunked", packed=packed)
+    assert all(1 <= queries <= keys <= 90 for queries, keys in case.sequences)
+    assert {queries == keys for queries, keys in case.sequences} == {False, True}
+    with pytest.raises(ValueError, match="at least seqlen_q"):
+        Case.parse("bf16-sq9-sk8-d8-len_chunked")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_work_as_people_save_them(project, encoding):
     text = (
