@@ -69,7 +69,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "run for this long, such as 90s, 10m or 2h: the suite's cases in a shuffle, and then "
         "new ones drawn from its sweeps",
     },
-    "seed": {"type": _seed, "metavar": "N", "help": "of the sequence of --for (default: a fresh one)"},
+    "seed": {
+        "type": _seed,
+        "metavar": "N",
+        "help": "of --for (default: a fresh one), and of auto (default: 0)",
+    },
     "ledger": {**_LIST, "metavar": "FILE", "help": "your own known failures; may be repeated"},
     "compile-only": {
         "action": "store_true",

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ..adapter.auto import auto_cases
 from ..adapter.function import Implementation
 from ..adapter.load import load_function
 from ..adapter.registry import Spec
@@ -74,6 +75,10 @@ class IsolatedImplementation(Implementation):
     def declines(self, case: Case) -> str | None:
         with self._calling() if self.declared.supports else nullcontext():
             return super().declines(case)
+
+    def auto_cases(self, on_gpu: bool, seed: int, others: list[Case]) -> list[Case]:
+        with self._calling():
+            return auto_cases(self, on_gpu, seed, others)
 
     @contextmanager
     def running(self, expects_a_kernel: bool = True) -> Iterator[None]:

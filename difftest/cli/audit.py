@@ -9,6 +9,8 @@ from typing import Any
 from ..errors import UsageError
 from ..flags import add_suites, check_workers
 from ..results.summary import FAILED, PASSED
+from ..spec.auto import AUTO
+from ..spec.case import Case
 from ..spec.suite import load_suite
 from ..text import plural
 
@@ -18,9 +20,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", default="auto", metavar="N|auto", help="workers (default: auto)")
 
 
+def _cases(suite: str) -> list[Case]:
+    if suite != AUTO:
+        return load_suite(suite).cases
+    from ..tools.audit.sweep import auto_suite
+
+    return auto_suite()
+
+
 def execute(arguments: argparse.Namespace) -> int:
     check_workers(arguments.n)
-    listed = [case for name in arguments.suites or ["pr"] for case in load_suite(name).cases]
+    listed = [case for name in arguments.suites or ["pr"] for case in _cases(name)]
     # torch's CPU matmul is not batch invariant, and no planted fault is about that, or about far offsets.
     # A CPU has no streams or graphs.
     off: dict[str, Any] = {

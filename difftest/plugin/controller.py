@@ -33,7 +33,7 @@ from .xdist_workers import XdistWorkers
 class Controller:
     def __init__(self, config: pytest.Config, request: Request, fork_server: ForkServer) -> None:
         with no_garbage_collection():
-            plan, self._folder, self._earlier = make_plan(request)
+            plan, self._folder, self._earlier = make_plan(request, fork_server)
         self._config, self._request, self.plan = config, request, plan
         self._results = list(self._earlier[1]) if self._earlier else []
         self._store: Store | None = None

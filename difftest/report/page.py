@@ -6,6 +6,7 @@ from pathlib import Path
 from ..results.store import REPORT, Contents, Store, write_atomically
 from ..triage.groups import GroupedSummary
 from . import caveats, figures
+from .auto import auto_lines
 from .payload import pack
 from .render import render
 
@@ -22,6 +23,7 @@ def write_page(summary: GroupedSummary, folder: Path) -> None:
         pairs=figures.pairs(summary),
         skipped=figures.reasons(summary, "unsupported", "inconclusive", "compiled"),
         not_checked=list(caveats.not_checked(summary)),
+        auto=list(auto_lines(summary)),
         warnings=list(caveats.warnings(summary)),
         known=figures.reasons(summary, "known"),
         payload=pack(summary),

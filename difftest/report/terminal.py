@@ -10,6 +10,7 @@ from ..results.summary import PASSED, replay_command
 from ..text import clip, plural, printable
 from ..triage.groups import GroupedSummary
 from . import figures
+from .auto import auto_lines
 from .caveats import not_checked, warnings
 from .text import adopted, left_out, peer_lines, suspicion
 
@@ -79,6 +80,7 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
             yield f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
     for (name, reason), count in summary.fixed.items():
         yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
+    yield from ((text, "") for text in auto_lines(summary))
     yield from ((f"not checked: {text}", "yellow") for text in not_checked(summary))
     yield from ((text, "yellow") for text in warnings(summary))
     builds = ((x.impl, x.reason.partition("; ")[2]) for x in summary.results if x.status == "compiled")

@@ -164,7 +164,7 @@ class Run(Record):
     revision: str = ""  # in a gate: the commit that ran
     doubts: list[str] = field(default_factory=list)  # why it may have tested something else; gates refuse it
     duration: float | None = None  # --for, in seconds
-    seed: Count | None = None  # of the sequence of --for
+    seed: Count | None = None  # of `auto`, and of the sequence of --for
     suite_cases: list[str] = field(default_factory=list)  # under --for: the suites' own, reached or not
     cut_short: bool | None = None  # under --for: true until the run has reached its time limit
     shard_of: str = ""  # a hash of the cases that were split, in their order
@@ -172,6 +172,7 @@ class Run(Record):
     absent_from_run: list[str] = field(default_factory=list)  # implementations that only a user's ledger has
     emulate: bool | None = None  # whether native Blackwell kernels ran emulated too
     strict_hazards: bool | None = None  # whether warnings failed
+    auto: dict[str, Count] | None = None  # for each implementation, the combinations that `auto` planned
 
     @property
     def capability(self) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,16 +17,20 @@ from ..results import store
 from ..results.known_failures import read_ledger
 from ..results.records import Run, Stored
 from ..spec import captures
+from ..spec.auto import AUTO
+from ..spec.auto.search import size_rank
 from ..spec.case import COMPILED, Case
 from ..spec.draws import Draws, captures_of
 from ..spec.suite import MAX_CASES, Suite, load_suite
+from .auto import Chosen, choose_cases
+from .fork_server import ForkServer
 from .known import check_names
 from .plan import Plan, done_from
 from .process import Limits
 from .resume import check_resumable
 
 
-def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
+def make_plan(request: Request, fork_server: ForkServer | None = None) -> tuple[Plan, Path, Stored | None]:
     """The plan, the folder for its results, and what a resumed run already has there."""
     duration = _duration(request)
     folder = _folder(request)
@@ -41,17 +46,10 @@ def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
     elif request.resume and not (request.suites or request.case or request.impl):
         raise UsageError(f"--resume: {folder} holds no run. Check --out.")
     suites = request.suites or ([] if request.case else ["smoke"])
-    loaded = [load_suite(name) for name in suites]
+    loaded = [load_suite(name) for name in suites if name != AUTO]
     named = [Case.parse(case_id) for case_id in request.case]
     own, shard = _gather(loaded, named), _read_shard(request.shard)
-    cases = _select(own, shard)
-    seed, draws = request.seed, None
-    if duration:
-        sources = [*(source for suite in loaded for source in suite.sources), *named]
-        for digest in captures_of(sources):
-            captures.find(digest)
-        seed = secrets.randbelow(2**31) if seed is None else seed
-        draws = Draws(own, sources, seed, shard)
+    seed = secrets.randbelow(2**31) if duration and request.seed is None else request.seed
     specs = resolve(request.impl, _swept(loaded, earlier))
     own_ledger = [entry for path in request.ledger for entry in read_ledger(Path(path))]
     limits = read_limits(request.timeout, request.compile_timeout)
@@ -62,6 +60,20 @@ def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
     # In one side of a gate, a kernel that does not load is a finding, not bad usage.
     if pinned := pin.VARIABLE in os.environ:
         specs = pin.keep_apart(specs)
+    sources = [*(source for suite in loaded for source in suite.sources), *named]
+    for digest in captures_of(sources) if duration else ():
+        captures.find(digest)
+    auto = Chosen([], {})
+    if AUTO in suites:
+        device = "cpu" if request.compile_only else request.device
+        asking = Plan.of(specs, device, limits, compile_only=request.compile_only)
+        asking.lenient = pinned
+        # Shards must split one list, whatever seeds they draw with.
+        auto = choose_cases(asking, (request.seed if request.shard else seed) or 0, fork_server)
+    own = _gather([], [*own, *auto.cases])
+    rank = size_rank if auto.cases else None
+    cases = _select(own, shard, rank)
+    draws = Draws(own, [*sources, *auto.cases], seed or 0, shard, rank) if duration else None
     run = Run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         device="cpu" if request.compile_only else request.device or "",
@@ -77,9 +89,11 @@ def make_plan(request: Request) -> tuple[Plan, Path, Stored | None]:
         delay_seed=request.delay_seed or 0,
         emulate=request.emulate or None,
         strict_hazards=request.strict_hazards or None,
+        seed=seed,
+        auto=auto.combinations or None,
     )
     if draws:
-        run = replace(run, cases=[], suite_cases=cases, duration=duration, seed=seed, cut_short=True)
+        run = replace(run, cases=[], suite_cases=cases, duration=duration, cut_short=True)
     plan = Plan(run, specs, limits, own_ledger, lenient=pinned, draws=draws, out_held=held)
     plan.interactive, plan.done = request.interactive, done_from(earlier[1] if earlier else ())
     plan.tensors_folder = str(folder / "tensors") if request.save_tensors else None
@@ -112,8 +126,10 @@ def check_discovered(plan: Plan, folder: Path, earlier: Stored | None) -> None:
 
 def _duration(request: Request) -> float | None:
     if request.duration is None:
-        if request.seed is not None:
-            raise UsageError("--seed sets the sequence of --for. Add --for, or leave --seed out.")
+        if request.seed is not None and AUTO not in request.suites:
+            raise UsageError(
+                "--seed sets the sequence of --for, or the cases of auto. Add one, or leave it out."
+            )
         return None
     if request.resume:
         raise UsageError("--resume completes a fixed list of cases, and --for has none. Leave one out.")
@@ -161,6 +177,7 @@ def _as_before(request: Request, run: Run) -> Request:
         emulate=request.emulate or bool(run.emulate),
         strict_hazards=request.strict_hazards or bool(run.strict_hazards),
         timeout=run.timeout if request.timeout is None else request.timeout,
+        seed=run.seed if request.seed is None else request.seed,
     )
 
 
@@ -194,12 +211,14 @@ def _read_shard(shard: str | None) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _select(cases: list[Case], shard: tuple[int, int]) -> list[str]:
+def _select(cases: list[Case], shard: tuple[int, int], rank: Callable[[Case], int] | None) -> list[str]:
     cases = cases[shard[0] - 1 :: shard[1]]
     for digest in {case.capture for case in cases if case.capture}:
         captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
     cases.sort(key=likely_kernel)
+    if rank:
+        cases.sort(key=rank)
     return [case.id for case in cases]
 
 

@@ -179,6 +179,12 @@ class Server:
         uuid = str(torch.cuda.get_device_properties(place).uuid) if device == "cuda" else ""
         return {"milliseconds": milliseconds, "gpu": uuid and hashlib.sha256(uuid.encode()).hexdigest()[:8]}
 
+    def auto(self, name: str, device: str, others: list[str], seed: int, **source: Any) -> dict[str, Any]:
+        """The cases of the suite `auto`."""
+        impl = self._impl(name, torch.device(device), delay_seed=0, **source)
+        cases = impl.auto_cases(device == "cuda", seed, list(map(Case.parse, others)))
+        return {"cases": [case.id for case in cases]}
+
     def build(self, cases: list[str], name: str, **source: Any) -> dict[str, Any]:
         """Fill the cache for the first supported one of these cases, for a sweep on another's GPU."""
         try:

@@ -3,7 +3,7 @@
 A seed must give the same sequence in every release, so this draws only on `Random.random`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
@@ -32,13 +32,18 @@ def captures_of(sources: Iterable[Source]) -> set[str]:
 class Draws:
     """Each iteration gives the same ids, and remembers none of them.
 
-    `own` is the cases of all shards, and `shard` is I and N.
+    `own` is the cases of all shards, and `shard` is I and N. Cases of a lower `rank` come first.
     """
 
     def __init__(
-        self, own: Sequence[Case], sources: Iterable[Source], seed: int, shard: tuple[int, int] = (1, 1)
+        self,
+        own: Sequence[Case],
+        sources: Iterable[Source],
+        seed: int,
+        shard: tuple[int, int] = (1, 1),
+        rank: Callable[[Case], int] | None = None,
     ) -> None:
-        self._own, self._seed, self._shard = own, seed, shard
+        self._own, self._seed, self._shard, self._rank = own, seed, shard, rank
         # A suite that is included twice is no likelier for it.
         self._sources = list({s if isinstance(s, Case) else repr(s): s for s in sources}.values())
 
@@ -46,7 +51,8 @@ class Draws:
         index, count = self._shard
         random = Random(self._seed).random
         first_seed = int(random() * _SEEDS)
-        yield from (case.id for case in sorted(self._own[index - 1 :: count], key=lambda _: random()))
+        shuffled = sorted(self._own[index - 1 :: count], key=lambda _: random())
+        yield from (case.id for case in (sorted(shuffled, key=self._rank) if self._rank else shuffled))
         own = set(self._own)
         # Each number has a seed of its own, so no draw equals another, in this shard or the next.
         for number in range(index - 1, _SEEDS, count):

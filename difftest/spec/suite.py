@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import UsageError, shown, suggest
 from . import captures, sampling
+from .auto import AUTO
 from .axes import READERS, Axis, read_axes, to_fields, with_defaults
 from .case import Case, check_details
 from .draws import Source, captures_of
@@ -111,6 +112,10 @@ class _Loader:
 
 
 def _find(name: str, folder: Path) -> Path:
+    if name == AUTO:
+        raise UsageError(
+            f"{AUTO} depends on the kernel, so only run, pytest, gate, cases and audit can name it."
+        )
     if name in shipped_suites():
         return shipped(f"{name}.toml")
     if stat.S_ISREG(mode := file_mode(folder / name)):
@@ -120,7 +125,7 @@ def _find(name: str, folder: Path) -> Path:
             "is a folder, pipe or device. Name a suite file" if mode else "no such suite file. Check the path"
         )
         raise UsageError(f"{folder / name}: {why}.")
-    raise UsageError(f"no suite is named {shown(name)}. {suggest(name, shipped_suites())}")
+    raise UsageError(f"no suite is named {shown(name)}. {suggest(name, [*shipped_suites(), AUTO])}")
 
 
 def _read_defaults(table: Any) -> list[Axis]:

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 
 import torch
 
+from ...adapter.auto import auto_cases
 from ...adapter.call import Call, Outputs
 from ...adapter.declaration import Declaration
 from ...adapter.function import Implementation
@@ -18,6 +19,7 @@ from .rules import ALLCLOSE, COSINE, FLASH, usual_rules
 
 OURS = "difftest"
 RULES = (OURS, COSINE, ALLCLOSE, FLASH)
+_KERNELS = ("serving", "sparse", "plain")
 Failed = dict[str, set[str]]  # for each kernel, the rules that have failed it
 
 
@@ -28,10 +30,18 @@ def outputs_of(check: CaseCheck, impl: Implementation) -> Outputs:
     return call.natural(call())
 
 
+def auto_suite() -> list[Case]:
+    """The cases of `auto` for the kernels that the faults are planted in."""
+    cases: list[Case] = []
+    for name in _KERNELS:
+        cases += auto_cases(Implementation(CORRECT[name]), others=cases)
+    return list(dict.fromkeys(cases))
+
+
 def audit_case(case: Case, failed: Failed) -> Failed:
     torch.set_num_threads(1)
     check = CaseCheck(case, torch.device("cpu"), Monitor(), details=False)
-    correct = map(Implementation, map(CORRECT.__getitem__, ("serving", "sparse", "plain")))
+    correct = map(Implementation, map(CORRECT.__getitem__, _KERNELS))
     if (plain := next((impl for impl in correct if not impl.declines(case)), None)) is None:
         return {}
     rules, found = usual_rules(check.problem(Declaration()), check.oracle(Declaration()).exact), {}

@@ -14,6 +14,7 @@ from ...results.known_failures import read_ledger
 from ...results.records import Stored
 from ...results.store import RUN_FILES
 from ...runner.process import Limits
+from ...spec.auto import AUTO
 from ...spec.case import Case
 from ...spec.files import at
 from ...spec.suite import load_suite
@@ -76,13 +77,14 @@ def run_revisions(
         notes += _absent_submodules(base, head)
         _check_committed(order, base, head)
         shares = {side: _share(side, order, notes) for side in (base, head)}
-        if not shares[head].cases:
+        auto = _auto_cases(shares, order, notes) if AUTO in order.suites else []
+        if not (shares[head].cases or auto):
             raise UsageError("the head has none of the suites, so it would check nothing. Restore them.")
         timer = RevisionTimer(order.device, order.limits, stack)
         for side, share in shares.items():
             if order.benches and share.impls:
                 timer.load(side, share.impls, share.ledgers)
-        sweeps = _sweep(shares, shares[head].cases, order, out)
+        sweeps = _sweep(shares, [*shares[head].cases, *auto], order, out)
         if order.benches:
             timer.run({base: [*shares[base].timed, *shares[head].timed], head: shares[head].timed}, sweeps)
             for side, (run, results) in sweeps.items():
@@ -104,13 +106,27 @@ def _sweep(shares: dict[Side, _Share], wanted: Sequence[str], order: Order, out:
         if not sweeps:
             for path in (out / name / file for name in SIDES for file in RUN_FILES):
                 path.unlink(missing_ok=True)
-        sweeps[side] = replace(run, suites=share.suites), results
+        sweeps[side] = replace(run, suites=share.suites + [AUTO] * (AUTO in order.suites)), results
         write_run(GroupedSummary(*sweeps[side]), out / side.name)
     for side in shares.keys() - sweeps.keys():
         ((run, _),) = sweeps.values()
         sweeps[side] = replace(run, impls=[], revision=side.tree.commit, doubts=[]), []
         write_run(GroupedSummary(*sweeps[side]), out / side.name)
     return sweeps
+
+
+def _auto_cases(shares: dict[Side, _Share], order: Order, notes: list[str]) -> list[str]:
+    """Those of both revisions, so that a head which supports less is seen to check less."""
+    cases, errors = [], []
+    for side, share in shares.items():
+        try:
+            cases += side.auto_cases(share.impls, order.device) if share.impls else []
+        except UsageError as error:
+            errors.append(f"In the {side.name}: {error}")
+    if not cases:
+        raise UsageError(" ".join(errors))
+    notes += errors
+    return cases
 
 
 def _absent_submodules(base: Side, head: Side) -> Iterator[str]:
@@ -154,7 +170,7 @@ def _share(side: Side, order: Order, notes: list[str]) -> _Share:
         return [case.id for case in load_suite(suite, side.cwd).cases]
 
     impls, cases = list(filter(None, map(side.impl, order.impls))), [Case.parse(x).id for x in order.cases]
-    suites = list(readable(map(side.suite, order.suites), case_ids))
+    suites = list(readable((side.suite(name) for name in order.suites if name != AUTO), case_ids))
     cases += [case for _, ids in suites for case in ids]
     timed = [case for _, ids in readable(map(side.suite, order.benches), case_ids) for case in ids]
     ledgers = readable(map(side.place, order.ledgers), lambda name: read_ledger(side.cwd / name))

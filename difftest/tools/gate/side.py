@@ -7,12 +7,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ...adapter import pin
 from ...adapter.registry import split_alias
 from ...errors import UsageError
 from ...results.records import Run, Stored
 from ...results.store import RUN, read_folder
+from ...spec.auto import AUTO
 from ...spec.suite import shipped_suites
 from .git import Repository, Worktree, environment
 from .proof import attest, make_pin
@@ -47,10 +49,12 @@ class Side:
         if not (file := self.tree.root / inside).is_file():
             return None
         relative = os.path.relpath(file, self.cwd)
-        return f"./{relative}" if relative.startswith("-") or relative in shipped_suites() else relative
+        return (
+            f"./{relative}" if relative.startswith("-") or relative in (*shipped_suites(), AUTO) else relative
+        )
 
     def suite(self, name: str) -> str | None:
-        return name if name in shipped_suites() else self.place(name)
+        return name if name in (*shipped_suites(), AUTO) else self.place(name)
 
     def impl(self, argument: str) -> str | None:
         alias, target = split_alias(argument, self.place)
@@ -65,23 +69,32 @@ class Side:
     def run(self, words: Sequence[str]) -> Stored:
         """`difftest run` with these words."""
         folder, log = self.home / "run", self.home / "output.txt"
-        command = [sys.executable, "-P", "-m", "difftest", "run", f"--out={folder}", *words]
         with log.open("wb") as output:
-            # An interruption kills it, and its workers end with it.
-            child = subprocess.run(
-                command,
-                cwd=self.cwd,
-                env={**environment(), **python_path(), **self.variables},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
+            child = self._command(["run", f"--out={folder}", *words], stdout=output, stderr=output)
         if not (folder / RUN).is_file():
             said = log.read_text(errors="replace").strip()[-2000:].removeprefix("ERROR: ")
             raise UsageError(f"the {self.name} did not run: {said or f'it ended with {child.returncode}'}")
         run, results = read_folder(folder)
         self.attest(run)
         return run, results
+
+    def auto_cases(self, impls: Sequence[str], device: str | None) -> list[str]:
+        """The ids of the suite `auto` for this revision's kernels. Raises UsageError if there are none."""
+        words = [f"--impl={impl}" for impl in impls] + [f"--device={device}"] * bool(device)
+        child = self._command(["cases", AUTO, "--ids", *words], capture_output=True, text=True)
+        if child.returncode:
+            raise UsageError(child.stderr.strip()[-2000:].removeprefix("ERROR: "))
+        return list(child.stdout.split())
+
+    def _command(self, words: Sequence[str], **streams: Any) -> subprocess.CompletedProcess[Any]:
+        """An interruption kills it, and its workers end with it."""
+        return subprocess.run(
+            [sys.executable, "-P", "-m", "difftest", *words],
+            cwd=self.cwd,
+            env={**environment(), **python_path(), **self.variables},
+            stdin=subprocess.DEVNULL,
+            **streams,
+        )
 
     def attest(self, run: Run) -> None:
         run.revision = self.tree.commit
