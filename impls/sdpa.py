@@ -1,4 +1,4 @@
-"""The four backends of torch's scaled_dot_product_attention.
+"""torch's scaled_dot_product_attention, and each of its four backends.
 
 The fused ones are called through their aten operators. That pins the backend, and is the only way to
 get the LSE. torch's own `can_use_*` functions say which cases each takes.
@@ -105,6 +105,46 @@ def math(
     _announce("_scaled_dot_product_attention_math", bias)
     with sdpa_kernel(SDPBackend.MATH), difftest.timed():
         return scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=True)
+
+
+# It takes no packed sequences, so it cannot reach the hang that `_cudnn_supports` avoids.
+@difftest.implementation(
+    dtypes=ALL_DTYPES,
+    backward=True,
+    deterministic=False,  # It may choose cuDNN.
+    supports=fits,  # It may choose the math backend.
+    probe=needs.torch_version,
+    known_failures="../cases/known.toml",
+    dispatches_to={
+        "MATH": "sdpa-math",
+        "FLASH_ATTENTION": "sdpa-flash",
+        "EFFICIENT_ATTENTION": "sdpa-efficient",
+        "CUDNN_ATTENTION": "sdpa-cudnn",
+    },
+)
+def public(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    top_left: bool,
+    window: masks.Window,
+    mask: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> Tensor:
+    bias, is_causal = _mask_arguments(q, k, causal, window, top_left, mask, indices)
+    shared = q.shape[1] != k.shape[1]
+    backend = SDPBackend(
+        torch._fused_sdp_choice(q, k, v, bias, 0.0, is_causal, scale=scale, enable_gqa=shared)
+    )
+    release = f" (cuDNN {torch.backends.cudnn.version()})" if backend == SDPBackend.CUDNN_ATTENTION else ""
+    difftest.report_backend(backend.name + release + ("" if bias is None else ", with an additive mask"))
+    with difftest.timed():
+        return scaled_dot_product_attention(
+            q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=shared
+        )
 
 
 def _flash_on_a_cpu(

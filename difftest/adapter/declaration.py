@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from ..inputs.formats import KVFormat
 from ..oracle.numerics import read_numerics
 from ..spec import values
 from ..spec.axes import READERS
-from ..spec.case import DTYPES, TILE, Case
+from ..spec.case import DTYPES, KEYWORDS, TILE, Case
 from ..spec.features import KV_FORMATS
 from ..toolchain.modes import ARCHS
 from .variants import options_of
@@ -24,6 +24,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "_difftest_declaration"
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 _NAMED_FORMATS = [name for name in KV_FORMATS if name != "own"]
+# No case turns these on or off, so they cannot be required.
+_NOT_FEATURES = {"scale", "return_lse", "plan", "max_seqlen_q", "max_seqlen_k", "kv_format", "head_dim_v"}
+REQUIRABLE = [name for name in KEYWORDS if name not in _NOT_FEATURES and "physical" not in name]
 MAX_VALUES = 2**16
 MAX_TILE = 2**63 - 1  # what run.json holds
 
@@ -63,6 +66,9 @@ class Declaration:
     out_of_range_indices: bool = False
     cuda_graph: bool = False
     plan: Callable[..., Any] | None = None
+    requires: tuple[str, ...] = ()
+    interpretable: bool = False
+    dispatches_to: tuple[tuple[str, str], ...] = ()  # (backend, adapter)
 
     def conventions(self, case: Case) -> Conventions:
         """Only those that matter in this case, so that kernels share its reference where they can."""
@@ -115,6 +121,9 @@ def implementation(
     out_of_range_indices: bool = False,
     cuda_graph: bool = False,
     plan: Callable[..., Any] | None = None,
+    requires: Iterable[str] = (),
+    interpretable: bool = False,
+    dispatches_to: Mapping[str, str] | None = None,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
@@ -155,6 +164,10 @@ def implementation(
         out_of_range_indices: It ignores an index past the last key, as it ignores -1.
         cuda_graph: It can be captured in a CUDA graph.
         plan: Its planning step, a function that is called like it. What that returns is passed as `plan`.
+        requires: Keywords that it cannot do without, such as "page_table". Other cases are skipped.
+        interpretable: Its kernels are all Triton's, so with TRITON_INTERPRET=1 it runs on a CPU too.
+        dispatches_to: For each backend that it reports, the adapter in `known_failures` whose entries
+            then apply to it.
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
@@ -220,7 +233,14 @@ def implementation(
         out_of_range_indices=values.truth("out_of_range_indices", out_of_range_indices),
         cuda_graph=values.truth("cuda_graph", cuda_graph),
         plan=plan or None,
+        requires=_required(requires),
+        interpretable=values.truth("interpretable", interpretable),
+        dispatches_to=_backends(dispatches_to),
     )
+    if interpretable and declaration.arch:
+        raise UsageError("an interpreted kernel is built for no arch. Leave interpretable=True out.")
+    if dispatches_to and not known_failures:
+        raise UsageError("dispatches_to names adapters in a file of known failures. Add known_failures.")
     if max(declaration.tile_m, declaration.tile_n) > MAX_TILE:
         raise UsageError(f"a tile is too large. Use a tile_m and a tile_n of up to {MAX_TILE:,}.")
     if (batch_invariant or lse_invariant) and not deterministic:
@@ -257,6 +277,20 @@ def with_declaration(function: F, declaration: Declaration) -> F:
 
 def checked_numerics(names: Any) -> frozenset[str]:
     return read_numerics([values.text("numerics", name) for name in _several("numerics", names)])
+
+
+def _required(given: Any) -> tuple[str, ...]:
+    for name in (names := _several("requires", given)):
+        if isinstance(name, str) and name in KEYWORDS and name not in REQUIRABLE:
+            raise UsageError(f"requires: no case turns {name!r} on or off. Use `supports` instead.")
+    return _chosen("requires", names, REQUIRABLE)
+
+
+def _backends(given: Any) -> tuple[tuple[str, str], ...]:
+    pairs = tuple(given.items()) if isinstance(given, Mapping) else ()
+    if not isinstance(given, Mapping | None) or not all(isinstance(x, str) and x for p in pairs for x in p):
+        raise values.invalid("dispatches_to", given, "a dict from backends to the names of adapters")
+    return pairs
 
 
 def _format(key: str, value: Any) -> KVFormat | str | None:

@@ -20,6 +20,7 @@ from ..toolchain.frontend import require_assembler, watched_compilers
 from ..toolchain.modes import COMPILED, NATIVE, NEEDS_A_GPU, choose_mode, hooks_enabled, runs_natively
 from ..toolchain.session import Session
 from ..toolchain.target import H100, local_target, named_target
+from . import interpreter
 from .support import Support
 
 
@@ -30,22 +31,37 @@ class Implementation(Support):
         self.mode, self._emulate, self.lowered = NATIVE, emulate, False
         self.target, self.arch = H100, self.declared.arch  # what it is built for, if it is only built
         self._session: Session | None = None
-        self._on_cpu = False
+        self._on_cpu = self._interpreted = False
 
     def probe(self, device: str, delay_seed: int = 0) -> str | None:
         """The kernel's version. Raises Unavailable if it can neither run nor be built on this device."""
         if self._emulate and self.declared.arch != "sm_100a":
             raise Unavailable('only a kernel that declares arch="sm_100a" can be emulated')
+        if self.declared.arch == "sm_100a" and interpreter.enabled():
+            raise Unavailable(f"Triton's interpreter runs no Blackwell code: unset {interpreter.VARIABLE}")
         if arch := self.declared.arch:
             self._make_session(arch, device, delay_seed)
-        elif device not in self.declared.devices:
-            raise Unavailable(NEEDS_A_GPU if device == "cpu" else "runs only on a CPU: use --device cpu")
+        else:
+            self._check_device(device)
         with self._on_target(), self._session.active() if self._session else nullcontext():
             version = self.declared.probe(device) if self.declared.probe else None
         self._on_cpu = device == "cpu" and self.mode != COMPILED
         if self.mode != COMPILED:
             self._check_formats(torch.device(device))
-        return None if version is None else str(version)
+        text = None if version is None else str(version)
+        return interpreter.labelled(text) if self._interpreted else text
+
+    def _check_device(self, device: str) -> None:
+        """Raise Unavailable if it cannot run there, and note whether it will be interpreted."""
+        interpretable = self.declared.interpretable
+        if device not in self.declared.devices:
+            if device != "cpu":
+                raise Unavailable("runs only on a CPU: use --device cpu")
+            if not (interpretable and interpreter.enabled()):
+                raise Unavailable(NEEDS_A_GPU + f", or {interpreter.VARIABLE}=1" * interpretable)
+        if interpreter.enabled() and (interpretable or interpreter.has_kernel_beside(self.function)):
+            interpreter.require_working()
+            self._interpreted = True
 
     def _check_formats(self, device: torch.device) -> None:
         declared = self.declared
@@ -84,7 +100,8 @@ class Implementation(Support):
     def running(self, expects_a_kernel: bool = True) -> Iterator[None]:
         """Activate the session around a call or its backward pass, and raise any fault that it kept."""
         if (session := self._session) is None:
-            yield
+            with interpreter.running() if self._interpreted else nullcontext():
+                yield
             return
         try:
             with self._on_target(), session.active():
@@ -128,6 +145,8 @@ class Implementation(Support):
     def declines(self, case: Case) -> str | None:
         with self._on_target():
             reason = super().declines(case)
+        if not reason and self._interpreted:
+            reason = interpreter.declines(case)
         if not reason and self._on_cpu and (case.side_stream or case.replay == "graph"):
             return "streams and CUDA graphs need a GPU"
         return reason

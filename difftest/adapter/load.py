@@ -58,7 +58,7 @@ def _variant(spec: Spec, plain: Callable[..., Any]) -> Callable[..., Any]:
         raise UsageError(f"its variants function raised {describe(error)}. {_remedy(error)}") from None
     if not callable(function):
         raise UsageError(f"its variants function returned {shown(function)}. Return the adapter.")
-    shared = ("name", "variants", "own_process", "known_failures", "skip_unless_named")
+    shared = ("name", "variants", "own_process", "known_failures", "dispatches_to", "skip_unless_named")
     inherited = {key: getattr(base, key) for key in shared}
     return with_declaration(function, replace(declaration_of(function), **inherited))
 
@@ -70,11 +70,20 @@ def known_failure_tables(spec: Spec, declared: Declaration) -> dict[str, list[di
     """
     names = {declared.name, spec.target.rpartition(":")[2]}
     names |= {name for name, target in registered() if target == spec.target}
-    return {
-        kind: [table for table in _read_once(declared.known_failures, kind) if table["impl"] in names]
+    if not (file := declared.known_failures):
+        return {}
+    tables = {
+        kind: [table for table in _read_once(file, kind) if table["impl"] in names]
         for kind in ("known", "tested")
-        if declared.known_failures
     }
+    # A dispatcher may pad or convert its arguments first, so a pass through it is no news.
+    tables["known"] += [
+        table | {"backend": backend, "sometimes": True}
+        for backend, adapter in declared.dispatches_to
+        for table in _read_once(file, "known")
+        if table["impl"] == adapter and table.get("backend", "") in backend
+    ]
+    return tables
 
 
 def describe(error: BaseException) -> Failure:

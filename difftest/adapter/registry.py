@@ -34,6 +34,16 @@ BUILT_IN = {
     "fmha-sm90": "difftest.impls.fmha_sm90_adapter:fmha_sm90",
     "dsv4": "difftest.impls.dsv4_adapter:dsv4",
 }
+# These have not run on a GPU, so a run with no `--impl` leaves them out, and does not import their libraries.
+ONLY_IF_NAMED = {
+    "sdpa": "difftest.impls.sdpa:public",
+    "vllm": "difftest.impls.vllm_triton:unified",
+    "vllm-decode": "difftest.impls.vllm_triton:decode",
+    "vllm-prefill": "difftest.impls.vllm_triton:prefill",
+    "sglang-decode": "difftest.impls.sglang_triton:decode",
+    "sglang-extend": "difftest.impls.sglang_triton:extend",
+}
+BUILT_IN |= ONLY_IF_NAMED
 
 
 @dataclass(frozen=True)
@@ -84,12 +94,13 @@ def registered() -> list[tuple[str, str]]:
 
 
 def resolve(arguments: Sequence[str], swept: Mapping[str, str] | None = None) -> list[Spec]:
-    """The implementations that `--impl` arguments name or, with none, every registered one.
+    """The implementations that `--impl` arguments name or, with none, those that run by default.
 
     `swept` maps variants to the suites that list them. Each joins them if its adapter is among them.
     """
     if not arguments:
-        specs = [Spec(name, target, name, named=False) for name, target in registered()]
+        default = [pair for pair in registered() if pair not in ONLY_IF_NAMED.items()]
+        specs = [Spec(name, target, name, named=False) for name, target in default]
     else:
         named = (_resolve(argument, f"--impl {argument}") for argument in dict.fromkeys(arguments))
         specs = _keep_apart([spec for each in named for spec in each])

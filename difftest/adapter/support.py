@@ -29,6 +29,9 @@ class Support:
             raise UsageError("it declares lse_invariant, so it needs a `return_lse` parameter. Add one.")
         if self.declared.plan and "plan" not in self.parameters:
             raise UsageError("it declares a plan, so it needs a `plan` parameter. Add one.")
+        for name in self.declared.requires:
+            if name not in self.parameters:
+                raise UsageError(f"it requires `{name}`, so it needs a `{name}` parameter. Add one.")
         try:
             self.planner = Support(self.declared.plan) if self.declared.plan else None
         except UsageError as error:
@@ -63,6 +66,9 @@ class Support:
                 if case.kv_format
                 else "takes only a quantised cache"
             )
+        for name in declared.requires:
+            if not KEYWORDS[name](case):
+                return f"takes only cases with `{name}`"
         taken = set(self.parameters)
         if case.topk and "physical_indices" in taken:
             taken |= {"indices", *(() if case.window or case.mask or case.alibi else _IN_PHYSICAL_INDICES)}

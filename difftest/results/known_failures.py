@@ -16,7 +16,7 @@ from ..spec.predicate import parse_predicate
 from .records import FAILING, Result
 
 CHECKS = ("form", "element", "bias", "lse", "max_logits", "contract", "dq", "dk", "dv", "dsinks")
-_TEXT_KEYS = ("impl", "when", "reason", "versions", "device", "match", "link", "control")
+_TEXT_KEYS = ("impl", "when", "reason", "versions", "device", "match", "backend", "link", "control")
 _SM = re.compile(r"sm_?([1-9][0-9]?)([0-9])[af]?")
 
 
@@ -59,6 +59,7 @@ class Entry(Scope):
     match: str
     control: Case | None  # a near case that passes, which shows that the adapter is not at fault
     sometimes: bool = False  # not all of its cases fail, so a pass is no news
+    backend: str = ""  # text that the reported backend must contain
 
     def describes(self, result: Result) -> bool:
         return (
@@ -138,13 +139,14 @@ def parse_entry(table: dict[str, Any]) -> Entry:
         match=table.get("match", ""),
         control=control,
         sometimes=table.get("sometimes", False),
+        backend=table.get("backend", ""),
     )
 
 
 def consult(entries: Sequence[Entry], case: Case, result: Result) -> Result:
     """The result, given the entries that apply to its implementation."""
     for entry in entries:
-        if not entry.when(case):
+        if not entry.when(case) or entry.backend not in (result.backend or ""):
             continue
         if entry.describes(result):
             return replace(result, status="known", known_as=result.status, reason=entry.reason, output="")
