@@ -28,6 +28,7 @@ def fits(case: difftest.Case) -> str | None:
     varlen_indices=True,
     out_of_range_indices=True,
     backward=True,
+    any_last_stride=True,
     supports=fits,
     probe=needs.torch_version,
 )

@@ -85,6 +85,7 @@ def _tokens_first(*tensors: Tensor) -> list[Tensor]:
 @difftest.implementation(
     dtypes=ALL_DTYPES,
     backward=True,
+    any_last_stride=True,
     supports=fits,
     probe=needs.torch_version,
     known_failures="../cases/known.toml",
@@ -111,6 +112,7 @@ def math(
 @difftest.implementation(
     dtypes=ALL_DTYPES,
     backward=True,
+    any_last_stride=True,
     deterministic=False,  # It may choose cuDNN.
     supports=fits,  # It may choose the math backend.
     probe=needs.torch_version,

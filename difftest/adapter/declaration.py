@@ -68,6 +68,7 @@ class Declaration:
     plan: Callable[..., Any] | None = None
     requires: tuple[str, ...] = ()
     interpretable: bool = False
+    any_last_stride: bool = False
     dispatches_to: tuple[tuple[str, str], ...] = ()  # (backend, adapter)
 
     def conventions(self, case: Case) -> Conventions:
@@ -123,6 +124,7 @@ def implementation(
     plan: Callable[..., Any] | None = None,
     requires: Iterable[str] = (),
     interpretable: bool = False,
+    any_last_stride: bool = False,
     dispatches_to: Mapping[str, str] | None = None,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
@@ -166,6 +168,7 @@ def implementation(
         plan: Its planning step, a function that is called like it. What that returns is passed as `plan`.
         requires: Keywords that it cannot do without, such as "page_table". Other cases are skipped.
         interpretable: Its kernels are all Triton's, so with TRITON_INTERPRET=1 it runs on a CPU too.
+        any_last_stride: It takes tensors whose last stride is not 1, as in the layout "bhds".
         dispatches_to: For each backend that it reports, the adapter in `known_failures` whose entries
             then apply to it.
     """
@@ -235,8 +238,11 @@ def implementation(
         plan=plan or None,
         requires=_required(requires),
         interpretable=values.truth("interpretable", interpretable),
+        any_last_stride=values.truth("any_last_stride", any_last_stride),
         dispatches_to=_backends(dispatches_to),
     )
+    if any_last_stride and contiguous:
+        raise UsageError("a contiguous tensor has a last stride of 1. Leave any_last_stride=True out.")
     if interpretable and declaration.arch:
         raise UsageError("an interpreted kernel is built for no arch. Leave interpretable=True out.")
     if dispatches_to and not known_failures:

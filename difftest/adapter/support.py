@@ -78,6 +78,7 @@ class Support:
         for name, needs in (
             ("varlen_indices", case.topk and case.packed and "physical_indices" not in taken),
             ("out_of_range_indices", case.out_of_range),
+            ("any_last_stride", case.layout == "bhds"),
             ("cuda_graph", case.replay == "graph"),
         ):
             if needs and not getattr(declared, name):

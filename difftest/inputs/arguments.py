@@ -125,6 +125,8 @@ class Arguments:
             # With a head stride of 0 elsewhere too, the heads stay one.
             shared = self._case.layout == "stride0" and name != "q"
             return far._replace(strides=(far.strides[0], 0, *far.strides[2:])) if shared else far
+        if self._case.layout == "bhds" and not self._contiguous:
+            return layouts.bhds(name, shape)
         # Layouts align in units of 2 bytes, so one-byte elements are placed in pairs.
         pair = 2 if itemsize == 1 else 1
         units = (*shape[:3], shape[3] // pair)

@@ -52,6 +52,13 @@ def stride0(name: str, shape: Shape) -> Placement:
     return Placement((length * dim, 0, dim, 1)) if name in ("k", "v") else bhsd(name, shape)
 
 
+def bhds(name: str, shape: Shape) -> Placement:
+    """Each head is transposed, so the last stride is not 1. Its columns are padded to keep the alignment."""
+    _, heads, length, dim = shape
+    column = (length // 16 + 1) * 16
+    return Placement((heads * dim * column, dim * column, 1, column))
+
+
 def far_stride(size: int) -> int:
     """The least stride that puts the last eighth of an axis past 2^32 elements."""
     return 2**32 * 8 // 7 // max(1, size - 1)
@@ -70,7 +77,7 @@ def far(shape: Shape, axis: int) -> Placement:
 
 
 def of_mask(layout: str, shape: Shape) -> Placement:
-    """Axes of size 1 are expanded afterwards. Only here may the last stride differ from 1."""
+    """Axes of size 1 are expanded afterwards."""
     _, heads, rows, keys = shape
     if layout == "transposed":
         return Placement((heads * rows * keys, rows * keys, 1, rows))
@@ -78,5 +85,5 @@ def of_mask(layout: str, shape: Shape) -> Placement:
 
 
 LAYOUTS: dict[str, Callable[[str, Shape], Placement]] = {
-    layout.__name__: layout for layout in (bhsd, bshd, padded, offset, mixed, stride0)
+    layout.__name__: layout for layout in (bhsd, bshd, padded, offset, mixed, stride0, bhds)
 }

@@ -76,6 +76,6 @@ def test_layouts_move_the_same_values_to_different_places():
         p = generate(case, CPU)
         given = Call(Implementation(lambda q, k, v: None), case, p).arguments
         assert all(map(torch.equal, given, (p.q, p.k, p.v)))
-        assert all(x.stride(3) == 1 and x.data_ptr() % 16 == 0 for x in given)
+        assert all((x.stride(3) == 1) == (layout != "bhds") and x.data_ptr() % 16 == 0 for x in given)
         places.add(tuple((x.stride(), x.data_ptr() % 64) for x in given))
     assert len(places) == len(LAYOUTS)
