@@ -1,6 +1,7 @@
 """SGLang's Triton kernels: decode and extend. The limits are those of release 1.0.1.
 
-Both read a pool of (slots, heads, head dim), through a list of each sequence's slots.
+Both read a pool of (slots, heads, head dim), through a list of each sequence's slots. With a window,
+SGLang's backend lists only the keys that a query can see, and so do these adapters.
 """
 
 from collections.abc import Callable
@@ -27,15 +28,18 @@ def _probe(kernels: str) -> Callable[[str], str]:
     return probe
 
 
-def _slots(page_table: Tensor, page_size: int, start: Tensor | int, stop: Tensor) -> Tensor:
+def _slots(page_table: Tensor, page_size: int, start: Tensor, stop: Tensor) -> Tensor:
     """The slots of each sequence's keys from `start` to `stop`, end to end, in int64 as SGLang has them."""
     positions = torch.arange(page_table.shape[1] * page_size, device=page_table.device)
     slots = page_table[:, positions // page_size].long() * page_size + positions % page_size
     return slots[((positions[:, None] >= start) & (positions[:, None] < stop)).T]
 
 
-def _indptr(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
+def _key_lists(page_table: Tensor, page_size: int, stop: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
+    """(kv_indptr, kv_indices) of each sequence's keys before `stop`, or of the last `most` of them."""
+    lengths = stop if most is None else stop.clamp(max=min(most, page_table.shape[1] * page_size))
+    indptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
+    return indptr, _slots(page_table, page_size, stop - lengths, stop)
 
 
 def _decode_supports(case: Case) -> str | None:
@@ -62,6 +66,7 @@ def decode(
     *,
     scale: float,
     causal: bool,  # One query sees every key either way.
+    window: masks.Window,
     sinks: Tensor | None,
     softcap: float | None,
     page_table: Tensor,
@@ -73,7 +78,7 @@ def decode(
     keys = k.flatten(0, 1)
     values = keys[..., :dim_v] if mla else v.flatten(0, 1)
     out, lse = q.new_empty(batch, heads, dim_v), q.new_empty((batch, heads), dtype=torch.float32)
-    lists = _indptr(seqlens_k), _slots(page_table, page_size, 0, seqlens_k)
+    lists = _key_lists(page_table, page_size, seqlens_k, window[0] + 1 if window else None)
     partials = lse.new_empty(batch, heads, num_splits, dim_v), lse.new_empty(batch, heads, num_splits)
     splits = torch.full_like(seqlens_k, num_splits)
     kind = "normal" if heads == k.shape[2] else "grouped" + " (MLA)" * mla
@@ -130,7 +135,7 @@ def extend(
     prefix = seqlens_k - starts.diff()
     own = _slots(page_table, page_size, prefix, seqlens_k)
     new_keys, new_values = keys[own], values[own]
-    lists = _indptr(prefix), _slots(page_table, page_size, 0, prefix)
+    lists = _key_lists(page_table, page_size, prefix, window[0] if window else None)
     out = q.new_empty(*queries.shape[:2], v.shape[-1])
     lse = q.new_empty(queries.shape[:2], dtype=torch.float32)
     difftest.report_backend("extend_attention_fwd")

@@ -72,7 +72,7 @@ def test_what_the_interpreter_cannot_judge_is_skipped(case, reason):
     assert reason in interpreter.declines(Case.parse(case))
 
 
-DECODE = ["b2-h4-hkv2-sq1-sk70-d64-cap5-len_ragged-page16", "h4-hkv1-sq1-sk40-d64-page16"]
+DECODE = ["b2-h4-hkv2-sq1-sk70-d64-cap5-len_ragged-page16", "h4-hkv1-sq1-sk70-d64-win20_0-page16-spare_nan"]
 EXTEND = ["b3-h2-sq20-sk70-d64-causal-win9_0-sinks-len_ragged-packed-page16", *DECODE]
 SERVING = {
     "vllm": EXTEND,
