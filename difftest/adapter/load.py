@@ -19,6 +19,7 @@ from ..results.failures import Code, Failure
 from ..results.known_failures import read_ledger
 from . import pin, variants
 from .declaration import Declaration, declaration_of, with_declaration
+from .overrides import overridden
 from .registry import Spec, import_root, registered, split_alias
 
 _FRAMEWORK = Path(__file__).resolve().parents[1]
@@ -41,7 +42,8 @@ def load_function(spec: Spec) -> Callable[..., Any]:
         raise UsageError(f"{source} has no function {attribute!r}. {advice}") from None
     if not callable(function):
         raise UsageError(f"{attribute} is a {type(function).__name__}. Name a function.")
-    return _variant(spec, function) if spec.variant else function
+    function = _variant(spec, function) if spec.variant else function
+    return overridden(function, spec.overrides) if spec.overrides else function
 
 
 def _variant(spec: Spec, plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,6 +56,7 @@ class Spec:
     variant: str = ""  # its options, as in +smem_p+unpacked; only a worker can check or expand them
     suite: str = field(default="", compare=False)  # the one that asked for this variant, for messages
     emulate: bool = False  # even on a GPU that would run it natively
+    overrides: str = ""  # options to try in place of its own; see overrides.py
 
     @property
     def suffix(self) -> str:

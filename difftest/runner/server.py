@@ -17,6 +17,7 @@ from ..adapter import pin, variants
 from ..adapter.call import Call
 from ..adapter.function import Implementation
 from ..adapter.load import describe, known_failure_tables
+from ..adapter.overrides import read_decorator
 from ..adapter.registry import Spec
 from ..adapter.sources import fingerprint
 from ..check.case_check import CaseCheck, check_case
@@ -150,13 +151,14 @@ class Server:
         device: str,
         save_to: str | None = None,
         strict_hazards: bool = False,
+        details: bool = True,
         **source: Any,
     ) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
         self._monitor.stage = "prepare"  # The supervisor takes that for granted.
         parsed, place = _parse(case), torch.device(device)
         if self._check is None or self._check.case != parsed:
-            self._check = CaseCheck(parsed, place, self._monitor, strict_hazards=strict_hazards)
+            self._check = CaseCheck(parsed, place, self._monitor, details, strict_hazards)
         result, fitness = check_case(partial(self._impl, name, place, **source), name, self._check, save_to)
         result.sources = loaded_sources.take()
         if impl := self._loaded.get(name):
@@ -202,6 +204,10 @@ class Server:
         impl = IsolatedImplementation(Spec(**spec))
         impl.probe(device)
         return {"calls": recipe(impl, Case.parse(case), device, folder)}
+
+    def declaration(self, spec: dict[str, Any]) -> dict[str, Any]:
+        """What the implementation's decorator says."""
+        return read_decorator(IsolatedImplementation(Spec(**spec)).function)
 
     def release_inputs(self) -> dict[str, Any]:
         """The case is over."""

@@ -1,0 +1,1 @@
+"""`difftest init`: tries a kernel on small inputs, and writes the decorator that fits it."""
