@@ -42,8 +42,8 @@ def load_function(spec: Spec) -> Callable[..., Any]:
         raise UsageError(f"{source} has no function {attribute!r}. {advice}") from None
     if not callable(function):
         raise UsageError(f"{attribute} is a {type(function).__name__}. Name a function.")
-    function = _variant(spec, function) if spec.variant else function
-    return overridden(function, spec.overrides) if spec.overrides else function
+    chosen = _variant(spec, function) if spec.variant else function
+    return overridden(chosen, spec.overrides) if spec.overrides else chosen
 
 
 def _variant(spec: Spec, plain: Callable[..., Any]) -> Callable[..., Any]:

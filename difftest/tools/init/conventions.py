@@ -15,12 +15,13 @@ from .trials import Options, Trials, is_right
 
 LAYOUTS = ("bhsd", "bshd")
 # The wrong value of one of these gives a gross error, so each can be found while others are still wrong.
-_GROSS: dict[str, tuple[object, ...]] = {
-    "max_logits": (False, True),
-    "lse_base": (math.e, 2, 10),
-    "normalized": (True, False),
-    "lse_sink": (True, False),
-    "empty_lse": (-math.inf, math.inf),
+# Each has the check that it then fails, and its values.
+_GROSS: dict[str, tuple[str, tuple[object, ...]]] = {
+    "max_logits": ("form", (False, True)),
+    "lse_base": ("lse", (math.e, 2, 10)),
+    "normalized": ("element", (True, False)),
+    "lse_sink": ("lse", (True, False)),
+    "empty_lse": ("lse", (-math.inf, math.inf)),
 }
 SEARCHED = ("layout", *_GROSS, "deterministic", "numerics")
 _MOST_NUMERICS = 3  # at once
@@ -63,8 +64,10 @@ def closest(trials: Trials, case: Case, options: Options, passed: Sequence[Case]
     if run(options).status != "fail":
         return options
     fitted = options
-    for name, values in _GROSS.items():
-        if _could_explain(name, case, _failing(run(fitted)), first=not passed):
+    # `normalized` shows in every case, and these two only in some.
+    shows = {"normalized": not passed, "lse_sink": case.sinks, "empty_lse": case.has_empty_rows}
+    for name, (check, values) in _GROSS.items():
+        if shows.get(name, True) and (check in _failing(run(fitted)) or name == "empty_lse"):
             best = min((fitted | {name: x} for x in values if x != value_of(fitted, name)), key=far)
             if (not far(best) or far(best) < far(fitted) - _CLEARLY_BETTER) and holds(best):
                 fitted = best
@@ -77,29 +80,15 @@ def closest(trials: Trials, case: Case, options: Options, passed: Sequence[Case]
             for candidate in filter(holds, sorted(passing, key=lambda each: _worst_ratio(run(each)))):
                 return candidate
     # A smaller error/bound may only be a wider bound, and would spoil the diagnosis.
-    for name in _GROSS:
-        undone = fitted | {name: value_of(options, name)}
-        if value_of(fitted, name) != undone[name] and not _failing(run(fitted)) < _failing(run(undone)):
-            fitted = undone
-    return fitted
+    failing = _failing(run(fitted))
+    return fitted | {name: value_of(options, name) for name, (check, _) in _GROSS.items() if check in failing}
 
 
 def _failing(result: Result) -> set[str]:
-    """The checks that it fails. An output of the wrong form fails them all."""
+    """The checks that it fails. An output of the wrong form has no ratios."""
     if not result.ratios:
-        return {"form", "element", "bias", "lse", "max_logits"}
+        return {"form"}
     return {check for check, ratio in result.ratios.items() if ratio is None or ratio > 1}
-
-
-def _could_explain(option: str, case: Case, failing: set[str], first: bool) -> bool:
-    if "form" in failing:
-        return option == "max_logits" and first
-    return {
-        "lse_base": "lse" in failing,
-        "normalized": "element" in failing and first,
-        "lse_sink": "lse" in failing and case.sinks,
-        "empty_lse": case.has_empty_rows,
-    }.get(option, False)
 
 
 def _small_changes(options: Options) -> Iterator[list[Options]]:

@@ -46,8 +46,9 @@ class Findings:
 
     def changed(self, **changes: Any) -> Case | None:
         """The base case with these fields, or None if that is no case, or is beyond a known limit."""
+        changes.setdefault("top_left", self.top_left)
         try:
-            case = replace(self.base, **{"top_left": self.top_left} | changes)
+            case = replace(self.base, **changes)
         except UsageError:
             return None
         return None if self.excludes(case) else case

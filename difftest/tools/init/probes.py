@@ -245,10 +245,8 @@ def _multiple(found: Findings, names: tuple[str, ...]) -> int | None:
     odd = _MULTIPLES[-1] + 1
     if not (first := result(odd)) or is_right(first):
         return None
-    if first.status in ("timeout", "crash"):  # A search would repeat that many times.
-        size = None
-    else:
-        size = next(filter(takes, _MULTIPLES), None)
+    # After a hang, a search would wait for the timeout many times.
+    size = None if first.status == "timeout" else next(filter(takes, _MULTIPLES), None)
     changes = dict.fromkeys(names, odd)
     if size:
         limit = Limit(f"case.{names[0]} % {size}", f"needs a {names[0]} that is a multiple of {size}")

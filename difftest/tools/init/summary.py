@@ -71,7 +71,8 @@ def next_step(found: Findings, confirmed: int, flags: str) -> str:
             f"  difftest run --case {shlex.quote(found.bugs[0].case.id)} {flags}"
         )
     if confirmed:
-        return f"So decorated, it passes {plural(confirmed, 'case')} of {SUITE}. Next:\n  difftest run pr {flags}"
+        count = plural(confirmed, "case")
+        return f"So decorated, it passes {count} of {SUITE}. Next:\n  difftest run pr {flags}"
     return (
         f"It takes no case of {SUITE}. Choose or write a suite with its shapes, or start with:\n"
         f"  difftest run --case {shlex.quote(found.base.id)} {flags}"
