@@ -11,6 +11,7 @@ from torch import Tensor
 from ..inputs.arguments import Arguments
 from ..inputs.outputs import Outputs as Outputs
 from ..inputs.problem import Problem
+from ..oracle.empty_rows import EmptyRowFiller
 from ..results.failures import OF_EACH_ROW, Failure
 from ..spec.case import Case
 from . import facts
@@ -26,6 +27,8 @@ class Call:
         self._offered = given.keywords | {"return_lse": return_lse}
         self.options = impl.keywords(self._offered)
         self._plans: list[Any] = []  # all are kept, since a graph may read an earlier one's memory
+        undefined = self.declared.undefined_empty_rows and case.has_empty_rows and not problem.q.is_meta
+        self._fill_empty_rows = EmptyRowFiller(given.outputs) if undefined else None
         self._leaves: dict[str, Tensor] = {}
         if problem.dout is not None and case.backward:
             inputs = dict(zip("qkv", self.arguments, strict=True))
@@ -55,7 +58,10 @@ class Call:
             outputs = self._named(self._impl.function(*self.arguments, **self.options | planned))
         outputs |= self._gradients(outputs["out"])
         view = self.given.outputs.view
-        return {name: view(name, x) if isinstance(x, Tensor) else x for name, x in outputs.items()}
+        outputs = {name: view(name, x) if isinstance(x, Tensor) else x for name, x in outputs.items()}
+        if self._fill_empty_rows:
+            self._fill_empty_rows(outputs)
+        return outputs
 
     def _named(self, returned: Any) -> dict[str, Any]:
         """A result of the wrong length is kept whole as "out", for the check of its form to report."""
@@ -78,6 +84,8 @@ class Call:
     def natural(self, outputs: Outputs) -> Outputs:
         """Returns the outputs with the problem's dense shapes, and any logarithm in base e."""
         converted, base = dict(outputs), self.declared.lse_base
+        if "lse" in outputs:
+            converted["lse"] = outputs["lse"].float()
         for name in filter(outputs.__contains__, OF_EACH_ROW if base != math.e else ()):
             converted[name] = (outputs[name].double() * math.log(base)).float()
         return self.given.outputs.dense(converted)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from ..errors import UsageError, shown, suggest
 from ..inputs.conventions import NO_KEY, Conventions
 from ..inputs.formats import KVFormat
-from ..oracle.numerics import read_numerics
+from ..oracle.numerics import BOUNDED_NUMERICS, WITH_GRADIENTS, read_numerics
 from ..spec import values
 from ..spec.axes import READERS
 from ..spec.case import DTYPES, KEYWORDS, TILE, Case
@@ -61,6 +61,7 @@ class Declaration:
     q_format: KVFormat | str | None = None
     lse_sink: bool = True
     empty_lse: float = NO_KEY
+    undefined_empty_rows: bool = False
     max_logits: bool = False
     varlen_indices: bool = False
     out_of_range_indices: bool = False
@@ -79,6 +80,7 @@ class Declaration:
             q_format=self.q_format if quantizes_q else None,
             lse_sink=self.lse_sink or not case.sinks,
             empty_lse=self.empty_lse if self.empty_lse != NO_KEY and case.has_empty_rows else NO_KEY,
+            blackwell_fp8=self.arch == "sm_100a" and bool(DTYPES[case.dtype].quantized),
         )
 
     def may_vary(self, output: str) -> bool:
@@ -126,6 +128,7 @@ def implementation(
     interpretable: bool = False,
     any_last_stride: bool = False,
     dispatches_to: Mapping[str, str] | None = None,
+    undefined_empty_rows: bool = False,
 ) -> Callable[[F], F]:
     """Declare what an attention function supports and how it differs from the one convention.
 
@@ -171,6 +174,7 @@ def implementation(
         any_last_stride: It takes tensors whose last stride is not 1, as in the layout "bhds".
         dispatches_to: For each backend that it reports, the adapter in `known_failures` whose entries
             then apply to it.
+        undefined_empty_rows: A row that sees no key may hold anything, or be left unwritten.
     """
     if function is not None:
         raise UsageError("@difftest.implementation needs parentheses: write @difftest.implementation().")
@@ -231,6 +235,7 @@ def implementation(
         q_format=_format("q_format", q_format),
         lse_sink=values.truth("lse_sink", lse_sink),
         empty_lse=empty_lse,
+        undefined_empty_rows=values.truth("undefined_empty_rows", undefined_empty_rows),
         max_logits=values.truth("max_logits", max_logits),
         varlen_indices=values.truth("varlen_indices", varlen_indices),
         out_of_range_indices=values.truth("out_of_range_indices", out_of_range_indices),
@@ -251,10 +256,12 @@ def implementation(
         raise UsageError(f"a tile is too large. Use a tile_m and a tile_n of up to {MAX_TILE:,}.")
     if (batch_invariant or lse_invariant) and not deterministic:
         raise UsageError("an invariance needs the same bits in every call. Leave deterministic=False out.")
-    if backward and (not normalized or declaration.numerics & {"round_qk", "round_logits"}):
-        raise UsageError("backward=True has no bounds for an unnormalised output, or for rounded logits.")
-    if q_format and (backward or declaration.numerics):
-        raise UsageError("q_format has no bounds beside backward=True or numerics. Leave one out.")
+    if backward and (not normalized or declaration.numerics - WITH_GRADIENTS):
+        raise UsageError(
+            "backward=True has no bounds for an unnormalised output, rounded logits or quantised operands."
+        )
+    if q_format and (backward or declaration.numerics.difference(BOUNDED_NUMERICS)):
+        raise UsageError("q_format has no bounds beside backward=True or these numerics. Leave one out.")
 
     def decorate(function: F) -> F:
         if not callable(function):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..adapter.declaration import Declaration, checked_numerics
 from ..inputs.conventions import NO_KEY
+from ..oracle.numerics import BOUNDED_NUMERICS
 from ..results.failures import OF_EACH_ROW
 from ..spec import values
 from ..spec.case import TILE
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
     from ..inputs.formats import KVFormat
 
-_OWN_KEYWORDS = (*OF_EACH_ROW, "normalized", "numerics", "q_format", "lse_sink", "empty_lse")
+_DECLARED = ("normalized", "numerics", "q_format", "lse_sink", "empty_lse", "undefined_empty_rows")
+_OWN_KEYWORDS = (*OF_EACH_ROW, *_DECLARED)
 
 
 def assert_attention_close(
@@ -40,13 +42,15 @@ def assert_attention_close(
     q_format: KVFormat | str | None = None,
     lse_sink: bool = True,
     empty_lse: float = NO_KEY,
+    undefined_empty_rows: bool = False,
     **keywords: Any,
 ) -> None:
     """Assert that rounding alone explains how `out` (and `lse`) differ from attention over q, k and v.
 
     Pass q, k, v and any keywords as an adapter gets them, such as `page_table` or `kv_format`.
     `out` may be what the adapter returned: `(out, lse)` or `(out, lse, max_logits)`. `normalized`,
-    `numerics`, `q_format`, `lse_sink` and `empty_lse` are as for `difftest.implementation`.
+    `numerics`, `q_format`, `lse_sink`, `empty_lse` and `undefined_empty_rows` are as for
+    `difftest.implementation`.
 
     Dense tensors are (batch, heads, length, head dim), and `causal` aligns bottom-right. Raises
     AssertionError for a wrong output, and also when the inputs prove nothing because zeros would
@@ -58,15 +62,16 @@ def assert_attention_close(
     from ..diagnosis.context import Context
     from ..diagnosis.diagnose import diagnose
     from ..inputs.from_call import check_finite, check_keywords, read_call
-    from ..oracle.checks import form_fault
+    from ..oracle.checks import form_fault, lse_dtype
+    from ..oracle.empty_rows import EmptyRowFiller
     from ..oracle.fused.oracle import Oracle
 
     check_keywords("assert_attention_close", keywords, _OWN_KEYWORDS)
     keywords.update(scale=scale, causal=causal, top_left=top_left, window=window, softcap=softcap)
     keywords.update(sinks=sinks, mask=mask, q_format=q_format, lse_sink=lse_sink, empty_lse=empty_lse)
     declared, normalized = checked_numerics(numerics), values.truth("normalized", normalized)
-    if declared and q_format is not None:
-        raise ValueError("q_format has no bounds beside numerics. Leave one out.")
+    if declared.difference(BOUNDED_NUMERICS) and q_format is not None:
+        raise ValueError("q_format has no bounds beside these numerics. Leave one out.")
     outputs = _named(out, {"lse": lse, "max_logits": max_logits})
     call = read_call(q, k, v, **keywords)
     problem, stored = call.problem, call.outputs
@@ -74,9 +79,14 @@ def assert_attention_close(
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():
         for name, x in outputs.items():
             shape, dtype = stored.form(name)
+            dtype = lse_dtype(x, problem.q.dtype, declared) if name == "lse" else dtype
             if fault := form_fault(name, x, stored.own_shape(name, shape), dtype, q):
                 raise AssertionError(str(fault))
-        outputs = stored.dense({name: stored.view(name, x) for name, x in outputs.items()})
+        outputs = {name: stored.view(name, x if name == "out" else x.float()) for name, x in outputs.items()}
+        if values.truth("undefined_empty_rows", undefined_empty_rows):
+            outputs = {name: x.clone() for name, x in outputs.items()}
+            EmptyRowFiller(stored)(outputs)
+        outputs = stored.dense(outputs)
         oracle = Oracle(problem, declared, normalized, TILE)
         if not (verdict := oracle.clear_pass(outputs)):
             check_finite(problem)

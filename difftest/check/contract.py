@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..adapter.call import Call, Outputs
-from ..oracle.checks import any_set, as_bits, form_fault
+from ..oracle.checks import any_set, as_bits, form_fault, lse_dtype
 from ..oracle.locate import locate
 from ..results.failures import OF_EACH_ROW, Code, Failure
 from .monitor import Monitor
@@ -123,6 +123,8 @@ def _form(returned: dict[str, Any], call: Call) -> Failure | None:
         if isinstance(x, torch.Tensor) and x.shape != shape:
             got, right = call.own_shape(name, x.shape), call.own_shape(name, shape)
             return Failure(Code.WRONG_SHAPE, name, {"got": str(got), "expected": str(right)})
+        if name == "lse":
+            dtype = lse_dtype(x, call.form("out")[1], call.declared.numerics)
         if fault := form_fault(name, x, shape, dtype, call.arguments[0]):
             return fault
     return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..adapter.call import Call, Outputs
 from ..adapter.function import Implementation
 from ..diagnosis.context import Context
+from ..diagnosis.declarable import EMPTY_ROWS_HINT, hint, only_empty_rows
 from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
 from ..inputs.formats import parts_of
 from ..inputs.problem import Problem
@@ -83,11 +84,18 @@ class Explainer:
             elif not found:
                 found += self._rounds_unpacked(outputs) or self._leak(outputs)
             diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
+            if called.violations and only_empty_rows(self.oracle, outputs):
+                found.append(("empty_rows", f"only rows that see no key are wrong: {EMPTY_ROWS_HINT}"))
             # The verdict already says where a NaN is lost.
             found += [(diagnosis.cause, line) for line in diagnosis.lines if not lost]
             result.error_map = cast(ErrorMap, diagnosis.error_map)
         if called.form and called.form.code == Code.WRONG_RETURN and called.form.data["count"] == 3:
             found.append(("form", "if the third value is each row's largest logit, declare max_logits=True"))
+        if called.form and (called.form.tensor, called.form.data.get("got")) == (
+            "lse",
+            str(self.problem.q.dtype),
+        ):
+            found.append(("form", hint(sorted(self.impl.declared.numerics | {"round_lse"}))))
         found = hazards + found
         result.status, result.cause = "fail", found[0][0] if found else "form"
         result.diagnosis = "\n".join(

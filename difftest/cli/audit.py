@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..flags import add_suites, check_workers
+from ..oracle.numerics import BOUNDED_NUMERICS
 from ..results.summary import FAILED, PASSED
 from ..spec.auto import AUTO
 from ..spec.case import Case
@@ -18,6 +19,12 @@ from ..text import plural
 def configure(parser: argparse.ArgumentParser) -> None:
     add_suites(parser, "pr")
     parser.add_argument("-n", default="auto", metavar="N|auto", help="workers (default: auto)")
+    parser.add_argument(
+        "--declare",
+        choices=[*BOUNDED_NUMERICS, "undefined_empty_rows"],
+        metavar="CHOICE",
+        help="what would be missed in kernels that declare this design choice, such as round_partials",
+    )
 
 
 def _cases(suite: str) -> list[Case]:
@@ -60,7 +67,9 @@ def execute(arguments: argparse.Namespace) -> int:
         if sys.stderr.isatty():
             print(f"{done:,} of {len(cases):,}", end="\r", file=sys.stderr)
 
-    kernels = runnable(cases)
+    choice, rules = arguments.declare, (OURS,) if arguments.declare else RULES
+    # A wider bound fails no correct kernel.
+    kernels = [name for name in runnable(cases, choice) if not choice or name in FAULTS]
     faults, correct = ([name for name in kernels if name in names] for names in (FAULTS, CORRECT))
     print(
         f"{plural(len(faults), 'planted fault')} and {plural(len(correct), 'correct kernel')}, "
@@ -71,16 +80,16 @@ def execute(arguments: argparse.Namespace) -> int:
             f"{plural(len(absent), 'fault')} left out, for want of a case: {'; '.join(dict.fromkeys(absent))}"
         )
     print(flush=True)
-    failed = audit(cases, kernels, workers, progress)
+    failed = audit(cases, kernels, workers, progress, choice)
     kinds = {
         kind: [name for name in faults if FAULTS[name] == kind] for kind in map(FAULTS.__getitem__, faults)
     }
     groups = {**kinds, "all faults": faults, "correct kernels (false alarms)": correct}
     rows = [
-        [label, f"{len(names)}", *(f"{sum(rule in failed[name] for name in names)}" for rule in RULES)]
+        [label, f"{len(names)}", *(f"{sum(rule in failed[name] for name in names)}" for rule in rules)]
         for label, names in groups.items()
     ]
-    print("\n".join(columns([["failed by", "of", *RULES], *rows])), end="\n\n")
+    print("\n".join(columns([["failed by", "of", *rules], *rows])), end="\n\n")
     missed = {kind: [name for name in names if OURS not in failed[name]] for kind, names in kinds.items()}
     alarms = [name for name in correct if OURS in failed[name]]
     lists = {f"missed, {kind}": names for kind, names in missed.items()} | {"false alarms": alarms}

@@ -16,6 +16,7 @@ from ..oracle.locate import place
 from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES
 from . import (
     cache_format,
+    declarable,
     fp8,
     gather,
     gradients,
@@ -120,6 +121,7 @@ def diagnose(
     of_rows = [name for name in OF_EACH_ROW if name in forward]
     name = wrong[0] if not forward else of_rows[0] if forward == set(of_rows) else "out"
     of = "output" if name == "out" else name
+    on_device = problem
     if forward and max(x.numel() for x in (outputs["out"], *problem.tensors.values())) <= _ON_THE_CPU:
         problem = problem.cpu()
 
@@ -140,11 +142,40 @@ def diagnose(
     if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
     try:
-        others = map(evidence_of, wrong[1:])
-        cause, lines = _explain(evidence) if forward else _explain_gradients(evidence, others)
+        if forward:
+            cause, lines = _explain(evidence)
+        elif finding := declarable.prescaled_k(problem, oracle, outputs, declared):
+            cause, lines = finding.cause, [finding.text]
+        else:
+            cause, lines = _explain_gradients(evidence, map(evidence_of, wrong[1:]))
+        cause, lines = _with_choices(cause, lines, on_device, oracle, verdict, outputs, declared)
     except (MemoryError, torch.OutOfMemoryError):
         cause, lines = UNEXPLAINED, [_NO_MEMORY]
     return Diagnosis(cause, [*lines, where], picture)
+
+
+def _with_choices(
+    cause: str,
+    lines: list[str],
+    problem: Problem,
+    oracle: ExactOracle,
+    verdict: Verdict,
+    outputs: dict[str, Tensor],
+    declared: Declaration,
+) -> tuple[str, list[str]]:
+    """Adds any declaration under which the outputs would pass."""
+    if declarable.only_empty_rows(oracle, outputs):
+        if cause == UNEXPLAINED:
+            cause, lines = "empty_rows", ["only the rows that see no key are wrong"]
+        return cause, [*lines, declarable.EMPTY_ROWS_HINT]
+    if cause not in (UNEXPLAINED, "precision") or any("declare" in line for line in lines):
+        return cause, lines
+    if not (choices := declarable.passing_choices(problem, oracle, verdict, outputs, declared)):
+        return cause, lines
+    added = declarable.choice_lines(choices, declared)
+    if cause == UNEXPLAINED and len(lines) == 1 and choices[0].everywhere:
+        return "precision", [f"precision is lost: {added[0]}", *added[1:]]
+    return cause, lines + added
 
 
 def _explain(evidence: Evidence) -> tuple[str, list[str]]:
@@ -172,6 +203,10 @@ def _explain(evidence: Evidence) -> tuple[str, list[str]]:
 
 def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidence]) -> tuple[str, list[str]]:
     """The cause for the first wrong gradient. Its text names each other one that it explains too."""
+    if not first.wrong.any():
+        gain = float((first.got.double() * first.right).sum() / first.right.square().sum())
+        text = f"{OUTPUT_NAMES[first.name]}: on average, the values are {gain:.4f} times the right ones"
+        return UNEXPLAINED, [f"unexplained: {text}"]
     hypotheses = [] if first.name == "dsinks" else [x for family in gradients.FAMILIES for x in family(first)]
     found = _fitting(hypotheses, first.test)
     for finding in sink_gradient.findings(first) if first.name == "dsinks" else ():
@@ -180,7 +215,10 @@ def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidenc
     cause, lines = _conclusion(findings, OUTPUT_NAMES[first.name].removeprefix("the "), "it")
     if cause != UNEXPLAINED:
         same = [hypothesis for hypothesis in hypotheses if hypothesis.text == findings[0].text]
-        named = [first, *(x for x in others if x.name != "dsinks" and any(map(x.test, same)))]
+        named = [
+            first,
+            *(x for x in others if x.name != "dsinks" and x.wrong.any() and any(map(x.test, same))),
+        ]
         lines[0] = f"{', '.join(OUTPUT_NAMES[x.name] for x in named)}: {lines[0]}"
     return cause, lines
 

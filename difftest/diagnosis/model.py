@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from ..inputs.problem import Problem
 from ..oracle.logits import Band, Logits, Modifiers, compute_logits, modifiers_of, precision_of
+from ..oracle.numerics import Precision
 from ..oracle.reference import reference_block
 
 _LOGIT_FIELDS = {"q", "k", "hidden", "scale", "softcap", "biases", "numerics"}
@@ -57,6 +58,7 @@ class Model:
 class Rows(Model):
     head: int
     numerics: frozenset[str]
+    precision: Precision
     normalized: bool
     q: Tensor  # in the input dtype
     k: Tensor  # in float64, as is v
@@ -92,7 +94,7 @@ class Rows(Model):
 
     @cached_property
     def logits(self) -> Logits:
-        options = (self.scale, self.softcap, self.numerics, precision_of(self.problem))
+        options = (self.scale, self.softcap, self.numerics, self.precision)
         return compute_logits(self.q, self.k, *options, self.hidden, self.biases)
 
     @property
@@ -145,8 +147,8 @@ class Rows(Model):
         """How far rounding can take a kernel with these faults from `predict`."""
         for_o, _, divisor = self._weights()
         logits = self.logits._replace(values=for_o, visible=for_o.isfinite().sum(-1, keepdim=True))
-        moments, precision = (self.v, self.v.abs(), self.v.square()), precision_of(self.problem)
-        plain = reference_block(logits, moments, None, precision, True, 0)
+        moments = (self.v, self.v.abs(), self.v.square())
+        plain = reference_block(logits, moments, None, self.precision, True, 0)
         if of != "output":
             # A maximum in other units has its error in those units.
             units = (self.predict(of) / plain.row_max).abs().nan_to_num(1.0).clamp(1, 1024)
@@ -167,7 +169,8 @@ def rows_of(
     at, group = modifiers_of(problem, batch, head, positions), problem.q.shape[1] // problem.k.shape[1]
     k, v = (x[batch, head // group].double() for x in (problem.k, problem.v))
     inputs = (problem.multiplied_q[batch, head, positions], k, v, problem.scale, problem.softcap, at.sink)
-    return Rows(problem, batch, positions, at, head, numerics, normalized, *inputs, **_effects(at))
+    precision = precision_of(problem, numerics)
+    return Rows(problem, batch, positions, at, head, numerics, precision, normalized, *inputs, **_effects(at))
 
 
 def running_maxima(s: Tensor, tile: int, backward: bool, threshold: float) -> Tensor:

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..oracle.numerics import NUMERICS
+from ..oracle.numerics import EXACT_NUMERICS, NUMERICS
+from .declarable import hint
 from .evidence import Evidence, Finding, Hypothesis, evenly_spaced
 from .model import Rows, running_maxima
 from .softmax import LAZY
@@ -48,12 +49,11 @@ def _narrowed(rows: Rows, names: str, rounding: Rounding) -> Rows:
 def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
     """Roundings of inputs or logits. They change the reference in a known way, so need no replay."""
     problem = evidence.problem
-    for names in () if evidence.numerics or problem.quantized_q is not None else _DECLARABLE:
-        text = (
-            f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; "
-            f"if that is intended, declare numerics={list(names)} in @difftest.implementation"
-        )
-        yield Hypothesis("precision", text, numerics=frozenset(names))
+    exact = evidence.numerics.intersection(EXACT_NUMERICS)
+    for names in () if exact or problem.quantized_q is not None else _DECLARABLE:
+        both = evidence.numerics.union(names)
+        text = f"precision is lost: {', and '.join(NUMERICS[name] for name in names)}; {hint(sorted(both))}"
+        yield Hypothesis("precision", text, numerics=both)
     for (words, dtype), which in itertools.product(_NARROW.items(), ("qkv", "qk", "kv", "v", "k", "q")):
         # What a cache format unpacks to may be wider than Q.
         if torch.finfo(dtype).eps > max(torch.finfo(getattr(problem, name).dtype).eps for name in which):

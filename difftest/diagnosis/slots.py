@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
-from ..oracle.logits import listed_keys, modifiers_of
+from ..oracle.logits import listed_keys, modifiers_of, precision_of
 from .evidence import Evidence, worst_rows, wrong_and_right
 from .model import Rows
 
@@ -84,7 +84,16 @@ class SlotEvidence(Evidence):
         """The first of these rows."""
         problem, positions, none = self.problem, positions[:1], positions[:0]
         at = modifiers_of(problem, batch, head, positions, none)
-        place = (problem, batch, positions, at, head, self.numerics, self.normalized)
+        place = (
+            problem,
+            batch,
+            positions,
+            at,
+            head,
+            self.numerics,
+            precision_of(problem, self.numerics),
+            self.normalized,
+        )
         q, scale, softcap = problem.multiplied_q[batch, head, positions], problem.scale, problem.softcap
         keyless = SlotRows(*place, q, none, none, scale, softcap, at.sink, none, {}, listed=none)
         # Physical indices leave a kernel no position to mask by.

@@ -14,6 +14,7 @@ class Conventions:
     q_format: KVFormat | str | None = None
     lse_sink: bool = True
     empty_lse: float = NO_KEY
+    blackwell_fp8: bool = False  # its FP8 sums are in fp32, even where Hopper emulates it
 
     @property
     def inputs_key(self) -> tuple[int, int | str]:
@@ -23,7 +24,7 @@ class Conventions:
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for kernels that share a problem and its reference."""
-        return self.inputs_key, self.lse_sink, self.empty_lse
+        return self.inputs_key, self.lse_sink, self.empty_lse, self.blackwell_fp8
 
 
 USUAL = Conventions()

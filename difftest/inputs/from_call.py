@@ -19,7 +19,7 @@ from .conventions import NO_KEY
 from .format_values import round_trip
 from .formats import KVFormat
 from .outputs import OutputStorage
-from .problem import OPTIONS, TENSOR_FIELDS, Problem
+from .problem import OPTIONS, TENSOR_FIELDS, Problem, has_narrow_fp8_sums
 from .storage import SEQUENCE_KEYWORDS, Quantized, Storage
 
 # These are valid in a call, and have no bearing on the right answer.
@@ -322,4 +322,5 @@ def _dequantized(problem: Problem, dtypes: DType) -> Problem:
     real: dict[str, Any] = {name: Quantized(factors[name]).load(getattr(problem, name)) for name in "qkv"}
     real["q"] = real["q"].to(getattr(torch, dtypes.out))
     real |= {f"{name}_scale": scales[name] for name in dtypes.quantized}
+    real["hopper_fp8"] = has_narrow_fp8_sums(problem.q.device)
     return replace(problem, **real, quantized={name: problem.dtype_of(name) for name in dtypes.quantized})

@@ -14,7 +14,7 @@ from . import captured, extras, format_values, noise
 from .conventions import USUAL, Conventions
 from .formats import KVFormat
 from .pools import pools_of, shared_keys
-from .problem import OPTIONS, TENSOR_FIELDS, Form, Problem
+from .problem import OPTIONS, TENSOR_FIELDS, Form, Problem, has_narrow_fp8_sums
 from .raw import Normal, RawInputs, operand_dtype
 
 # Correct fp16 kernels may overflow from 2^15 on.
@@ -120,6 +120,7 @@ def _assemble(case: Case, tensors: dict[str, Any], conventions: Conventions) -> 
         batch, heads, length, dim = tensors[case.nan].shape
         nan = case.nan, (batch - 1, heads - 1, (length * 2 // 3 + case.seed) % length, dim // 3)
     options: dict[str, Any] = {name: getattr(case, name) for name in OPTIONS} | {"scale": case.softmax_scale}
+    in_fp8 = bool(DTYPES[case.dtype].quantized)
     problem = Problem(
         **tensors | options,
         infinite_sinks=case.inf_sinks,
@@ -127,6 +128,7 @@ def _assemble(case: Case, tensors: dict[str, Any], conventions: Conventions) -> 
         extra_keys=case.extra_keys,
         kv_format=_kv_format(case, conventions),
         quantized={name: operand_dtype(case, name) for name in DTYPES[case.dtype].quantized} or None,
+        hopper_fp8=in_fp8 and not conventions.blackwell_fp8 and has_narrow_fp8_sums(tensors["q"].device),
         nan=nan,
         lse_sink=conventions.lse_sink,
         empty_lse=conventions.empty_lse,

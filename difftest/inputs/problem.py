@@ -116,6 +116,7 @@ class Problem:
     q_scale: Tensor | None = _scale("q")
     k_scale: Tensor | None = _scale("k")
     v_scale: Tensor | None = _scale("v")
+    hopper_fp8: bool = False  # whether their products go through tensor cores that keep 14 bits of a sum
     dout: Tensor | None = None
     nan: tuple[str, tuple[int, ...]] | None = None  # the tensor, and the element, where a kernel gets a NaN
     # As the kernel declares them
@@ -168,6 +169,11 @@ class Problem:
             if name not in TENSOR_FIELDS or TENSOR_FIELDS[name].axes(x)[0] == "batch"
         }
         return replace(self, **picked, sequences=self.sequences and [self.sequences[index]] * copies)
+
+
+def has_narrow_fp8_sums(device: torch.device) -> bool:
+    """Whether this is a Hopper or Ada GPU."""
+    return device.type == "cuda" and (8, 9) <= torch.cuda.get_device_capability(device) < (10, 0)
 
 
 def _read_window(key: str, value: object) -> tuple[int, int]:

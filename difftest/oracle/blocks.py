@@ -33,7 +33,7 @@ def by_kv_head(problem: Problem, x: Tensor) -> Tensor:
 def blocks(problem: Problem, numerics: frozenset[str]) -> Iterator[Block]:
     heads_q, seqlen_q, head_dim = problem.q.shape[1:]
     heads_kv, seqlen_k, head_dim_v = problem.v.shape[1:]
-    device, precision = problem.q.device, precision_of(problem)
+    device, precision = problem.q.device, precision_of(problem, numerics)
     q, k, v = (by_kv_head(problem, x) for x in (problem.multiplied_q, problem.k, problem.v))
     heads, rows = q.shape[:2]
     owners, row = torch.arange(heads, device=device)[:, None], torch.arange(rows, device=device)

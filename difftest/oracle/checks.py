@@ -41,6 +41,16 @@ def bias_bound(distinct_rows: int) -> float:
     return 0.1 + 3 / math.sqrt(distinct_rows)
 
 
+def lse_dtype(lse: object, output: torch.dtype, numerics: frozenset[str]) -> torch.dtype:
+    """The dtype that this LSE must have. One that is declared to be rounded may stay in the output's."""
+    rounded = "round_lse" in numerics and isinstance(lse, Tensor) and lse.dtype == output
+    return output if rounded else torch.float32
+
+
+def noise_bound(distinct_rows: int) -> float:
+    return 1 + 1 / math.sqrt(distinct_rows)
+
+
 def form_fault(
     name: str, x: object, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor
 ) -> Failure | None:

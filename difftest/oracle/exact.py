@@ -9,30 +9,41 @@ from torch import Tensor
 from ..inputs.conventions import NO_KEY
 from ..inputs.problem import Problem
 from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES, Code, Failure
-from .checks import Verdict, bias_bound, excess_error, form_fault, record
-from .gradients import Expected, compute_gradients
+from .checks import Verdict, bias_bound, excess_error, form_fault, noise_bound, record
+from .gradients import Expected, Gradients, compute_gradients
 from .locate import count, locate
 from .nan_spread import nan_spread
+from .numerics import precision_of
 from .reference import compute_reference
+
+
+def _biased(name: str, ratio: float) -> Failure:
+    return Failure(
+        Code.BIASED, name, {"direction": "away from" if ratio > 0 else "toward", "ratio": abs(ratio)}
+    )
 
 
 class ExactOracle:
     """Checks one call's outputs, given by name and in the one convention. A NaN fails every comparison."""
 
     def __init__(self, problem: Problem, numerics: frozenset[str], normalized: bool, tile_n: int) -> None:
-        self._problem, self._numerics = problem, numerics
+        self._problem, self.numerics = problem, numerics
         self.reference = compute_reference(problem, numerics, normalized, tile_n)
         self._nan = problem.nan and nan_spread(problem, *problem.nan)
 
     @cached_property
+    def _gradients(self) -> Gradients:
+        return compute_gradients(self._problem, self.reference, self.numerics)
+
+    @property
     def gradients(self) -> dict[str, Expected]:
-        return compute_gradients(self._problem, self.reference, self._numerics)
+        return self._gradients.expected
 
     @cached_property
     def _returned_lse(self) -> Expected:
         problem, ref = self._problem, self.reference
         if problem.sinks is not None and not problem.lse_sink:
-            ref = compute_reference(replace(problem, sinks=None, v=problem.v[..., :1]), self._numerics)
+            ref = compute_reference(replace(problem, sinks=None, v=problem.v[..., :1]), self.numerics)
         return Expected(
             ref.lse.masked_fill(ref.lse == NO_KEY, problem.empty_lse)[..., 0], ref.lse_bound[..., 0]
         )
@@ -79,6 +90,7 @@ class ExactOracle:
         for name in sorted(clean, key=lambda name: name not in OF_EACH_ROW):
             if name in OF_EACH_ROW or (name != "out" and self._problem.dout is not None):
                 record(verdict, name, self.ratios(name, clean[name]), clean[name], self.expected(name).exact)
+                self._check_gradient_bias(verdict, name, clean[name])
         if lost := self.lost_nan(outputs["out"]):
             verdict.failures["form"] = lost
         return verdict
@@ -91,8 +103,33 @@ class ExactOracle:
         bias, bound = float(signed[ref.averaged[..., 0]].mean()), bias_bound(self.distinct_rows)
         verdict.ratios["bias"] = abs(bias) / bound
         if not abs(bias) <= bound:
-            data = {"direction": "away from" if bias > 0 else "toward", "ratio": abs(bias) / bound}
-            verdict.failures["bias"] = Failure(Code.BIASED, "out", data)
+            verdict.failures["bias"] = _biased("out", bias / bound)
+        elif precision_of(self._problem, self.numerics).fp8_p:
+            # An element's bound is nine deviations, which leaves room for a P with a bit less.
+            rms = float((excess / ref.rms)[ref.averaged[..., 0]].square().mean().sqrt())
+            if (ratio := rms / noise_bound(self.distinct_rows)) > 1:
+                verdict.ratios["bias"] = ratio
+                verdict.failures["bias"] = Failure(Code.NOISY, "out", {"ratio": ratio})
+
+    def _check_gradient_bias(self, verdict: Verdict, name: str, x: Tensor) -> None:
+        if name not in verdict.failures and abs(ratio := self.gradient_bias(name, x)) > 1:
+            verdict.ratios[name], verdict.failures[name] = abs(ratio), _biased(name, ratio)
+
+    def gradient_bias(self, name: str, x: Tensor) -> float:
+        """The bias of dQ, dK or dV over its limit, or 0 if this output or problem cannot show one."""
+        if name not in ("dq", "dk", "dv") or not self.distinct_rows:
+            return 0.0
+        ref, exact, deviation = self.reference, self.gradients[name].exact, self._gradients.deviations[name]
+        lines = ref.averaged[..., 0]
+        if name != "dq":
+            # Where most keys tie, all of P rounds one way. So a KV head needs mostly rows of many keys.
+            averaged, rows = (f.reshape(*exact.shape[:2], -1).sum(-1) for f in (lines, ~ref.empty))
+            lines = (averaged >= 0.75 * rows)[..., None] & exact.any(-1)
+        lines = lines & (x.abs() < torch.finfo(x.dtype).max).all(-1)
+        if not (count := min(self.distinct_rows, int(lines.sum())) if name == "dq" else int(lines.sum())):
+            return 0.0
+        signed = (x.double() - exact).sign_() * exact.sign() * excess_error(x, exact) / deviation
+        return float(signed[lines].mean()) / bias_bound(count)
 
     @cached_property
     def distinct_rows(self) -> int:

@@ -3,6 +3,7 @@
 Several sums are bounded by their 2-norms. That holds because dO is noise, which no rounding error follows.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from ..inputs.problem import Problem
 from .blocks import Block, blocks, by_kv_head
-from .logits import precision_of
+from .logits import LOG2E, precision_of
+from .narrow import DEVIATIONS
 from .numerics import Precision
 from .reference import Reference, tie_masses
 
@@ -18,6 +20,13 @@ from .reference import Reference, tie_masses
 class Expected(NamedTuple):
     exact: Tensor
     bound: Tensor  # on an element's error, beyond the result's own rounding
+
+
+class Gradients(NamedTuple):
+    """By name: dq, dk, dv, and dsinks if there are sinks. When k is v, dk is the sum of both."""
+
+    expected: dict[str, Expected]
+    deviations: dict[str, Tensor]  # the unit of the bias check, which dsinks has too few values for
 
 
 class _Rows(NamedTuple):
@@ -30,14 +39,14 @@ class _Rows(NamedTuple):
     weight_error: Tensor  # rho: relative, and shared by all the P of a row
 
 
-def compute_gradients(
-    problem: Problem, reference: Reference, numerics: frozenset[str]
-) -> dict[str, Expected]:
-    """dq, dk, dv, and dsinks if there are sinks. When k is v, dk is the sum of both."""
+def compute_gradients(problem: Problem, reference: Reference, numerics: frozenset[str]) -> Gradients:
     assert problem.dout is not None
+    k_is_v = problem.k is problem.v
+    if "backward_prescale_k" in numerics and (factor := problem.scale * LOG2E):
+        problem = replace(problem, k=(problem.k.float() * factor).to(problem.q.dtype).double() / factor)
     precision, rows = precision_of(problem), _rows(problem, reference)
     u, group = precision.rounding, problem.q.shape[1] // problem.k.shape[1]
-    dq = torch.zeros(2, *by_kv_head(problem, problem.q).shape, dtype=torch.float64, device=problem.q.device)
+    dq = torch.zeros(3, *by_kv_head(problem, problem.q).shape, dtype=torch.float64, device=problem.q.device)
     dk, dv = (
         dq.new_zeros(parts, *by_kv_head(problem, x).shape) for parts, x in ((6, problem.k), (4, problem.v))
     )
@@ -60,12 +69,22 @@ def compute_gradients(
         "dk": of_keys(dk, problem.k, _sum_bound(dk[4], dk[5], 1.5)),
         "dv": of_keys(dv, problem.v),
     }
-    if problem.k is problem.v:
+    steady = {"dq": dq[2], "dk": dk[3], "dv": dv[3]}
+    if k_is_v:
+        steady["dk"] = steady["dk"] + steady.pop("dv")
         (a, a_bound), (b, b_bound) = found["dk"], found.pop("dv")
         found["dk"] = Expected(a + b, a_bound + b_bound + u * (a.abs() + b.abs()) + 2 * precision.underflow)
     if problem.sinks is not None:
-        found["dsinks"] = _of_sinks(problem, problem.sinks, rows, precision)
-    return found
+        found["dsinks"] = _of_sinks(problem, problem.sinks, rows, reference)
+    # A bound is 4 times the 2-norm of its random terms. The rest may be all bias, of which a tenth passes.
+    deviations = {
+        name: found[name].bound / 4 + 10 * (x.view(found[name].bound.shape) + precision.underflow * group)
+        for name, x in steady.items()
+    }
+    if "round_lse" in numerics:  # Rows with nearly one LSE round it the same way.
+        shared = 10 * u * reference.lse.nan_to_num(neginf=0.0).abs().max()
+        deviations = {name: x + shared * found[name].exact.abs() for name, x in deviations.items()}
+    return Gradients(found, deviations)
 
 
 def _sum_bound(l1: Tensor, squares: Tensor, deviations: float) -> Tensor:
@@ -89,7 +108,7 @@ def _rows(problem: Problem, reference: Reference) -> _Rows:
 def gradient_block(
     block: Block, rows: _Rows, problem: Problem, precision: Precision, regrouped: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dq with its bound; and for dk and dv, these rows' part of the gradient and of its bound's sums."""
+    """dq, its bound and that bound's steady part; and for dk and dv, these rows' part of their sums."""
     s, k, (v, v_abs, _), scale = block.logits, block.k, block.moments, problem.scale
     q, dout, u, size = block.q.double(), rows.dout, precision.rounding, abs(scale)
     p = (s.values - rows.lse).exp_()
@@ -112,7 +131,8 @@ def gradient_block(
 
     dq = ds @ k
     copies = (tie_masses(s.values, p) / p).nan_to_num_(nan=0.0).clamp_(max=k.shape[1])
-    dq_bound = _sum_bound(random @ k.abs(), (copies * random.square()) @ k.square(), 4) + floor @ k.abs()
+    dq_floor = floor @ k.abs()
+    dq_bound = _sum_bound(random @ k.abs(), (copies * random.square()) @ k.square(), 4) + dq_floor
     # A wrong delta also passes through the rounding of dS, where the keys no longer cancel.
     dq_bound += rows.delta_error * ((weights @ k).abs() + (2 * u + steady) * (weights @ k.abs()))
     dq_bound += rows.weight_error * dq.abs()
@@ -131,11 +151,12 @@ def gradient_block(
         *over_rows((u + precision.exp + rows.weight_error + regrouped) * p, dout),
         (steady * p + lost).mT @ dout.abs(),
     ]
-    return torch.stack([dq * scale, dq_bound * size]), torch.stack(dk), torch.stack(dv)
+    return torch.stack([dq * scale, dq_bound * size, dq_floor * size]), torch.stack(dk), torch.stack(dv)
 
 
-def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision) -> Expected:
-    _, lse, delta, delta_error, weight_error = (x.reshape(*problem.q.shape[:3], -1) for x in rows)
+def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, reference: Reference) -> Expected:
+    precision = precision_of(problem)
+    dout, lse, delta, delta_error, weight_error = (x.reshape(*problem.q.shape[:3], -1) for x in rows)
     share = (sinks.double()[:, None, None] - lse).exp()
     terms = share * delta
 
@@ -146,6 +167,10 @@ def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, precision: Precision
     random, wrong_delta = terms.abs() * (weight_error + precision.exp), share * delta_error
     bound = _sum_bound(total(random), total(random.square()), 4) + steady * total(terms.abs())
     underflow = 2.0**-120 * (1 + total(delta.abs()))
-    bound += _sum_bound(total(wrong_delta), total(wrong_delta.square()), 1.5) + underflow
+    # Over all rows and columns, dO makes the errors of the output one Gaussian.
+    variance = reference.deviation.square() + (precision.rounding * reference.out).square() / 3
+    summed = DEVIATIONS * total((share * dout).square() * variance).sqrt()
+    summed += (dout.shape[-1] / 2 + 4) * 2.0**-23 * total(share * (dout * reference.out).abs())
+    bound += summed.minimum(_sum_bound(total(wrong_delta), total(wrong_delta.square()), 1.5)) + underflow
     # Sinks that a kernel keeps in the input dtype get a gradient in it too.
     return Expected(-total(terms), bound + precision.rounding * total(terms).abs())

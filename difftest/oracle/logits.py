@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..inputs.problem import Problem
+from .narrow import logit_scatter
 from .numerics import Precision
 from .numerics import precision_of as precision_of
 
@@ -207,6 +208,7 @@ class Logits(NamedTuple):
     flips: Tensor | None  # (heads, rows, keys): how far a declared rounding may go the other way
     noise: Tensor | None  # (heads, rows, 1): e_n, from a narrow accumulator
     bias: Tensor | float  # the part of `values` that was added after the softcap
+    scatter: Tensor | None  # (heads, rows, keys): e_j, from rounded or quantised operands
 
     def slope(self, softcap: float, precision: Precision) -> tuple[Tensor | float, Tensor]:
         """The softcap's derivative, and the error that a correct kernel's may have."""
@@ -241,6 +243,10 @@ def compute_logits(
     if numerics & {"round_qk", "round_logits"}:
         flips = (finish(products + relative * sizes) - finish(products - relative * sizes)).abs_()
 
+    scatter = None
+    if precision.products or precision.qk:
+        scatter = logit_scatter(q, k, products, sizes, precision).mul_(abs(scale))
+
     visible = torch.full((q.shape[-2], 1), k.shape[-2], device=q.device)
     if hidden is not None:
         visible = visible - hidden.sum(-1, keepdim=True)
@@ -248,16 +254,17 @@ def compute_logits(
         values.masked_fill_(hidden, -math.inf)
     magnitude = sizes.amax(-1, keepdim=True) * abs(scale)
     error = relative * magnitude
-    noise = (q.shape[-1] / 4 + 4) * precision.narrow * magnitude if precision.narrow else None
+    in_fp8 = precision.narrow and not precision.v  # A kernel that quantises P and V may have a 16-bit Q.
+    noise = (q.shape[-1] / 4 + 4) * precision.narrow * magnitude if in_fp8 else None
     if softcap:
         # tanh has a slope of at most 1. When built from exp, it also has an absolute error.
         largest = values.nan_to_num(neginf=0.0).abs_().amax(-1, keepdim=True)
         error = error + precision.tanh * largest + 2.0**-22 * softcap
     if not biases:
-        return Logits(values, visible, magnitude, error, flips, noise, 0.0)
+        return Logits(values, visible, magnitude, error, flips, noise, 0.0, scatter)
     bias, size = reduce(torch.add, biases.values()), reduce(torch.add, map(torch.abs, biases.values()))
     values += bias
     # Only keys that can carry weight count, or one entry at the dtype's minimum would excuse anything.
     floor = values.amax(-1, keepdim=True) - 2 * error - _NEGLIGIBLE
     added = (size * (values + 2.0**-20 * size > floor)).amax(-1, keepdim=True)
-    return Logits(values, visible, magnitude + added, error + 2.0**-21 * added, flips, noise, bias)
+    return Logits(values, visible, magnitude + added, error + 2.0**-21 * added, flips, noise, bias, scatter)

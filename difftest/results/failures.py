@@ -34,6 +34,7 @@ class Code(StrEnum):
     # Its numbers
     BEYOND_BOUND = auto()
     BIASED = auto()
+    NOISY = auto()
     # The contract
     INPUT_CHANGED = auto()
     GUARD_WRITTEN = auto()
@@ -73,7 +74,8 @@ _SENTENCES = {
     Code.BEYOND_BOUND: (
         "{elements} beyond rounding: {count}; at {index} it gave {got:.6g} for {expected:.6g}{times}"
     ),
-    Code.BIASED: "the output is biased {direction} zero, by {ratio:.3g} times what unbiased rounding allows",
+    Code.BIASED: "{name} is biased {direction} zero, by {ratio:.3g} times what unbiased rounding allows",
+    Code.NOISY: "the RMS error of {name} is {ratio:.3g} times what rounding P allows",
     Code.INPUT_CHANGED: "the kernel changed its input {tensor}",
     Code.GUARD_WRITTEN: "the kernel wrote outside its tensors, into the guard band or padding of {tensor}",
     Code.OVERRUN: "the kernel wrote past the end of {name}",

@@ -39,6 +39,7 @@ def recipe(impl: Implementation, case: Case, device: str, folder: str | None) ->
             | {"out_dtype": str(call.form("out")[1]), "axes": declared.layout}
             | {"has_probe": declared.probe is not None, "cute_arch": declared.arch}
             | {"has_plan": declared.plan is not None, "max_logits": declared.max_logits}
+            | {"converts_outputs": declared.undefined_empty_rows or "round_lse" in declared.numerics}
         )
     return calls
 

@@ -54,7 +54,7 @@ _CAUGHT = {
     ),
     "fp8-b2-h4-hkv2-sq72-sk300-d128": (
         "k_scale_ignored v_scale_ignored v_takes_k_scale scales_of_first_entry scales_by_query_head "
-        "lse_keeps_the_256"
+        "lse_keeps_the_256 p_in_e5m2 fp8_output_a_tenth_large"
     ),
     "fp8-b2-h4-hkv2-sq72-sk300-d128-scale0.03-v_offset": (
         "scales_in_powers_of_two p_saturates fp8_p_truncated"
@@ -69,7 +69,7 @@ _CAUGHT = {
     ),
     "bf16-b2-h4-sq130-sk200-d64-causal-win100_0-sinks-bwd": (
         "backward_ignores_window backward_without_sink dsinks_sign dsinks_is_zero dsinks_scaled "
-        "dsinks_in_base_2 dsinks_of_first_tile dsinks_of_last_entry"
+        "dsinks_in_base_2 dsinks_of_first_tile dsinks_of_last_entry dsinks_4_percent_large ds_an_ulp_small"
     ),
     "bf16-h2-sq130-sk200-d128-cap2-bwd": ("delta_of_64_columns softcap_derivative_omitted"),
     "fp16-h2-sq130-sk200-d64-bwd-repeated_keys": ("ds_always_bf16"),

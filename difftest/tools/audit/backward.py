@@ -80,6 +80,7 @@ def _tiles(
     p, slope = _weights(options, seq, lse)
     early, late = (options.scale, 1.0) if on("ds_scaled_first") else (1.0, options.scale)
     ds = (rounded(p) if on("ds_from_rounded_p") else p) * (dout @ seq.v.mT - delta) * slope * early
+    ds = ds * (1 - torch.finfo(dtype).eps) if on("ds_an_ulp_small") else ds
     p, ds = rounded(p, on("backward_p_always_bf16")), rounded(ds, on("ds_always_bf16"))
     if on("backward_p_in_fp8"):
         p = p.to(torch.float8_e4m3fn).float()
@@ -123,5 +124,6 @@ def _of_sinks(options: Options, sinks: Tensor, delta: Tensor, lse: Tensor) -> Te
     terms = torch.exp((sinks[:, None, None] - lse) / (LOG2E if on("dsinks_in_base_2") else 1)) * delta
     if on("dsinks_of_first_tile"):
         terms = terms[:, :_TILE_M]
-    factor = 0 if on("dsinks_is_zero") else 1 if on("dsinks_sign") else -1
+    factor: float = 0 if on("dsinks_is_zero") else 1 if on("dsinks_sign") else -1
+    factor *= 1.04 if on("dsinks_4_percent_large") else 1
     return terms.sum((1, 2)) * factor * (options.scale if on("dsinks_scaled") else 1)

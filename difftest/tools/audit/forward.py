@@ -24,6 +24,7 @@ def forward(options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | N
         if on("output_through_fp8"):
             unit = descale(options, "v", seq)
             o = _rounded(o / unit, torch.float8_e4m3fn) * unit
+        o = o * 1.1 if on("fp8_output_a_tenth_large") else o
         if on("keyless_lse_is_zero") and not seq.length:
             total = torch.zeros_like(total)
         part(out, options.cu_seqlens_q, seq.number).copy_(o)
@@ -53,6 +54,8 @@ def _round_p(options: Options, p: Tensor, dtype: torch.dtype) -> Tensor:
         return _rounded(p, dtype)
     # FlashAttention 3 moves P up by 2^8, to use more of e4m3's range.
     lift = 256 if on("p_times_256") else 1024 if on("p_saturates") else 1
+    if on("p_in_e5m2"):
+        return _rounded(p, torch.float8_e5m2)
     if on("fp8_p_truncated"):
         p = (p.view(torch.int32) & -(1 << 20)).view(torch.float32)
     return _rounded(p * lift, dtype) / lift

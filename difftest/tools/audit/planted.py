@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...adapter.declaration import implementation
+from ...adapter.declaration import declaration_of, implementation, with_declaration
 from ...adapter.function import Implementation
+from ...oracle.numerics import WITH_GRADIENTS
 from ...spec.case import DTYPES, TILE, Case
 from ...spec.coverage import FEATURES
 from . import serving, sparse
@@ -80,7 +82,7 @@ _KINDS |= {
     "FP8": (
         "k_scale_ignored v_scale_ignored v_takes_k_scale scales_of_first_entry scales_by_query_head "
         "scales_in_powers_of_two descaled_after_softcap lse_keeps_the_256 p_saturates "
-        "fp8_p_truncated output_through_fp8"
+        "fp8_p_truncated output_through_fp8 p_in_e5m2 fp8_output_a_tenth_large"
     ),
     "the backward pass": (
         "dq_scale_missing dq_last_tile_dropped dq_accumulated_in_dtype padded_keys_unmasked "
@@ -90,7 +92,7 @@ _KINDS |= {
         "backward_ignores_causal backward_ignores_window backward_ignores_mask_tensor "
         "backward_diagonal_off_by_one backward_without_sink backward_empty_rows_nan saved_lse_rounded "
         "dout_assumed_dense dsinks_sign dsinks_is_zero dsinks_scaled dsinks_in_base_2 dsinks_of_first_tile "
-        "dsinks_of_last_entry"
+        "dsinks_of_last_entry dsinks_4_percent_large ds_an_ulp_small"
     ),
     "a lost NaN": "nan_logits_masked nan_sum_gives_zeros",
     "a missing refusal": "shapes_unchecked",
@@ -234,7 +236,21 @@ SERVING = {
 CORRECT = DENSE | SERVING
 
 
-def runnable(cases: Sequence[Case]) -> list[str]:
+def planted(name: str, choice: str | None = None) -> Implementation:
+    """A fault or a correct kernel, which may declare a design choice."""
+    function = CORRECT.get(name) or faulty(name)
+    declared = declaration_of(function)
+    if choice == "undefined_empty_rows":
+        declared = replace(declared, undefined_empty_rows=True)
+    elif choice:
+        backward = declared.backward and choice in WITH_GRADIENTS
+        declared = replace(declared, numerics=frozenset([choice]), backward=backward)
+    return Implementation(with_declaration(function, declared) if choice else function)
+
+
+def runnable(cases: Sequence[Case], choice: str | None = None) -> list[str]:
     """The faults and correct kernels that take at least one of these cases."""
-    impls = {name: Implementation(CORRECT.get(name) or faulty(name)) for name in (*FAULTS, *CORRECT)}
+    impls = {name: planted(name, choice) for name in (*FAULTS, *CORRECT)}
+    if not impls["serving"].declared.backward:
+        impls = {name: impl for name, impl in impls.items() if "backward pass" not in FAULTS.get(name, "")}
     return [name for name, impl in impls.items() if not all(map(impl.declines, cases))]

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from functools import partial
 
 import torch
 
@@ -14,7 +15,7 @@ from ...adapter.function import Implementation
 from ...check.case_check import CaseCheck
 from ...check.monitor import Monitor
 from ...spec.case import Case
-from .planted import CORRECT, FAULTS, faulty
+from .planted import CORRECT, FAULTS, planted
 from .rules import ALLCLOSE, COSINE, FLASH, usual_rules
 
 OURS = "difftest"
@@ -49,7 +50,7 @@ def audit_case(case: Case, failed: Failed) -> Failed:
     right = outputs_of(check, plain)
     sound = {rule for rule, passes in rules.items() if passes(right)}
     for name, done in failed.items():
-        impl = Implementation(CORRECT.get(name) or faulty(name))
+        impl = planted(name)
         if impl.declines(case):
             continue
         found[name] = {OURS} if OURS not in done and check.check(name, impl).status == "fail" else set()
@@ -59,19 +60,31 @@ def audit_case(case: Case, failed: Failed) -> Failed:
     return found
 
 
+def audit_declared(choice: str, case: Case, failed: Failed) -> Failed:
+    """As `audit_case`, with only our rule, for kernels that declare this choice."""
+    torch.set_num_threads(1)
+    check = CaseCheck(case, torch.device("cpu"), Monitor(), details=False)
+    taken = {name: impl for name in failed if not (impl := planted(name, choice)).declines(case)}
+    return {name: {OURS} for name, impl in taken.items() if check.check(name, impl).status == "fail"}
+
+
 def audit(
-    cases: Sequence[Case], kernels: Sequence[str], workers: int, progress: Callable[[int], None]
+    cases: Sequence[Case],
+    kernels: Sequence[str],
+    workers: int,
+    progress: Callable[[int], None],
+    choice: str | None = None,
 ) -> Failed:
     """Small cases go first, since a kernel that all the rules have failed need not run again."""
     failed: Failed = {name: set() for name in kernels}
     waiting = iter(sorted(cases, key=lambda c: c.batch * c.heads_q * c.seqlen_q * c.seqlen_k * c.repeats))
+    each, count_of_rules = (partial(audit_declared, choice), 1) if choice else (audit_case, len(RULES))
     running: set[Future[Failed]] = set()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for count in itertools.count():
-            undecided = {name: set(rules) for name, rules in failed.items() if len(rules) < len(RULES)}
+            undecided = {name: set(rules) for name, rules in failed.items() if len(rules) < count_of_rules}
             running |= {
-                pool.submit(audit_case, c, undecided)
-                for c in itertools.islice(waiting, workers - len(running))
+                pool.submit(each, c, undecided) for c in itertools.islice(waiting, workers - len(running))
             }
             if not running:
                 break

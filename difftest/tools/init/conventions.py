@@ -8,7 +8,7 @@ from typing import Any
 from ...adapter.declaration import Declaration, implementation
 from ...adapter.overrides import IGNORES_TOP_LEFT
 from ...errors import UsageError
-from ...oracle.numerics import NUMERICS
+from ...oracle.numerics import BOUNDED_NUMERICS, EXACT_NUMERICS
 from ...results.records import Result
 from ...spec.case import Case
 from .trials import Options, Trials, is_right
@@ -23,7 +23,7 @@ _GROSS: dict[str, tuple[str, tuple[object, ...]]] = {
     "lse_sink": ("lse", (True, False)),
     "empty_lse": ("lse", (-math.inf, math.inf)),
 }
-SEARCHED = ("layout", *_GROSS, "deterministic", "numerics")
+SEARCHED = ("layout", *_GROSS, "deterministic", "undefined_empty_rows", "numerics")
 _MOST_NUMERICS = 3  # at once
 _MOST_ROUNDING = 100  # error/bound
 _CLEARLY_BETTER = math.log(8)
@@ -73,9 +73,12 @@ def closest(trials: Trials, case: Case, options: Options, passed: Sequence[Case]
                 fitted = best
     if not far(fitted):
         return fitted
+    for change in _small_forms(case, fitted):
+        if not far(change) and holds(change):
+            return change
     # In plain noise, no rounding is far beyond the bound.
     if run(fitted).ratios and (case.pattern != "randn" or _worst_ratio(run(fitted)) < _MOST_ROUNDING):
-        for group in _small_changes(fitted):
+        for group in _small_changes(fitted, run(fitted)):
             passing = [candidate for candidate in group if not far(candidate)]
             for candidate in filter(holds, sorted(passing, key=lambda each: _worst_ratio(run(each)))):
                 return candidate
@@ -91,12 +94,27 @@ def _failing(result: Result) -> set[str]:
     return {check for check, ratio in result.ratios.items() if ratio is None or ratio > 1}
 
 
-def _small_changes(options: Options) -> Iterator[list[Options]]:
+def _small_changes(options: Options, result: Result) -> Iterator[list[Options]]:
     """Groups of options that count only if they pass outright, with the fewest claims first."""
     yield [options | {"deterministic": False}]
     for count in range(_MOST_NUMERICS + 1):
-        chosen = (sorted(names) for names in combinations(NUMERICS, count))
+        chosen = (sorted(names) for names in combinations(EXACT_NUMERICS, count))
         yield [options | {"numerics": names} for names in chosen if names != value_of(options, "numerics")]
+    # A wide bound would pass a bug too, so the diagnosis must have found errors like rounding's.
+    for name in BOUNDED_NUMERICS if result.cause == "precision" else ():
+        if f"{name!r}" in result.diagnosis:
+            yield [_with_numerics(options, name)]
+
+
+def _with_numerics(options: Options, name: str) -> Options:
+    return options | {"numerics": sorted({*value_of(options, "numerics"), name})}
+
+
+def _small_forms(case: Case, options: Options) -> Iterator[Options]:
+    """Options that mend the form of an output."""
+    yield _with_numerics(options, "round_lse")
+    if case.has_empty_rows:
+        yield options | {"undefined_empty_rows": True}
 
 
 def _worst_ratio(result: Result) -> float:

@@ -26,6 +26,10 @@ def observations(found: Findings) -> Iterator[str]:
         )
     if not value_of(options, "normalized"):
         seen["output"] = "not divided by the row sum. Declare that only if it is intended"
+    if value_of(options, "undefined_empty_rows"):
+        seen["empty rows"] = (
+            "not zeros where a row sees no key. Declare that only if such rows are never read"
+        )
     if value_of(options, "deterministic") != value_of(found.trials.declared, "deterministic"):
         seen["repeats"] = "they differ, within rounding. Unless it sums with atomics, that is a race"
     refusals = [("refuses", f"{result.case} ({why(result)})") for result in found.refusals]

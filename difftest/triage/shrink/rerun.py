@@ -40,6 +40,7 @@ _SAME_CODE: dict[str, str] = {
     **dict.fromkeys(_FORM, "wrong_form"),
     Code.COMPILE_TIMEOUT: Code.HUNG,
     Code.BIASED: Code.BEYOND_BOUND,
+    Code.NOISY: Code.BEYOND_BOUND,
 }
 
 

@@ -13,6 +13,7 @@ import jinja2
 
 from ...adapter.declaration import ATTRIBUTE
 from ...errors import UsageError
+from ...results.failures import Code
 from ...results.store import write_atomically
 from ...text import printable
 from .calls import axes, call_lines, import_folder, import_lines, input_comments, input_lines, literal
@@ -87,7 +88,10 @@ class _Writer:
         )
         large = elements > _MAX_ELEMENTS or any(c.far for c in cases) or len(cases) > len(_TENSOR_FILES)
         only_built = self._runner.subject.info.mode == "compiled"
-        return not (breach or further_checks or as_a_server or large or only_built)
+        statistics = any(
+            x.code == Code.NOISY or (x.code == Code.BIASED and x.tensor != "out") for x in result.failures
+        )
+        return not (breach or further_checks or statistics or as_a_server or large or only_built)
 
     def standalone(self) -> Script | None:
         """Returns the script that needs only torch, safetensors and the kernel, if it fits."""
@@ -98,7 +102,9 @@ class _Writer:
                 for call in self._runner.recipe(impl, case, folder):
                     calls.append(call | {"impl": impl, "variable": self._variables[impl]})
                     calls[-1]["data"] = Path(call["file"]).read_bytes()
-        if len(calls) > len(_TENSOR_FILES) or any(call["has_plan"] for call in calls):
+        if len(calls) > len(_TENSOR_FILES) or any(
+            call["has_plan"] or call["converts_outputs"] for call in calls
+        ):
             return None
         for call, name in zip([calls[-1], *calls[:-1]], _TENSOR_FILES, strict=False):
             call["name"], files[name] = name, call["data"]
