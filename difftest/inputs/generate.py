@@ -111,14 +111,24 @@ def _unpacked(case: Case, problem: Problem, name: str, format: KVFormat) -> Tens
     return narrow if torch.equal((narrow := exact.to(x.dtype)).float(), exact) else exact
 
 
+def _nan_index(case: Case, shape: torch.Size) -> tuple[int, ...]:
+    """The element that holds the NaN. Stored ids depend on these places: add one, and never change one."""
+    match case.nan_at:
+        case "first":
+            return (0,) * len(shape)
+        case "last":
+            return tuple(size - 1 for size in shape)
+        case "random":
+            return tuple(noise.key_of(case.seed, f"nan {axis}") % size for axis, size in enumerate(shape))
+    batch, heads, length, dim = shape
+    return batch - 1, heads - 1, (length * 2 // 3 + case.seed) % length, dim // 3
+
+
 def _assemble(case: Case, tensors: dict[str, Any], conventions: Conventions) -> Problem:
     if case.shares_kv:
         of_k = {name[1:]: x for name, x in tensors.items() if name in ("k", "k_scale")}
         tensors = tensors | {f"v{suffix}": x for suffix, x in of_k.items()}
-    nan = None
-    if case.nan:
-        batch, heads, length, dim = tensors[case.nan].shape
-        nan = case.nan, (batch - 1, heads - 1, (length * 2 // 3 + case.seed) % length, dim // 3)
+    nan = (case.nan, _nan_index(case, tensors[case.nan].shape)) if case.nan else None
     options: dict[str, Any] = {name: getattr(case, name) for name in OPTIONS} | {"scale": case.softmax_scale}
     in_fp8 = bool(DTYPES[case.dtype].quantized)
     problem = Problem(

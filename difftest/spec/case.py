@@ -274,6 +274,14 @@ class Case:
         covers="offsets past 2^32",
     )
     nan: str | None = option("nan_", choices=("q", "k", "v"), covers="NaN in an input")
+    nan_at: str = declare(
+        "nanat_",
+        "inner",
+        choices=("inner", "first", "last", "random"),
+        only_with=("nan", "nan"),
+        covers="NaN at an edge or a random place",
+        simpler=("inner", "first", "last"),
+    )
     misshape: str | None = option(
         "bad_",
         choices=("more_values", "more_keys", "wider_keys", "more_heads", "larger_batch"),

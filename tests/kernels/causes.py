@@ -98,7 +98,7 @@ _OF_FEATURES = {
     "gradient_group": "last_head_of_group",
     "wrong_strides": "dout_assumed_dense",
     "wrong_batch": "dsinks_of_last_entry",
-    "nan_lost": "nan_logits_masked nan_sum_gives_zeros",
+    "nan_lost": "nan_logits_masked nan_sum_gives_zeros nan_lost_in_rope_columns",
     "not_refused": "shapes_unchecked",
     "cache_scale": (
         "cache_scales_ignored scale_of_next_block scale_of_first_block scales_of_neighbour_token "

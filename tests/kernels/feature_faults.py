@@ -81,6 +81,7 @@ _CAUGHT = {
     "bf16-sq8300-sk16-d64-scale0.03-bwd": ("dkv_accumulated_in_dtype"),
     "bf16-h2-sq72-sk200-d64-nan_q": ("nan_logits_masked"),
     "bf16-h2-sq72-sk200-d64-nan_k": ("nan_sum_gives_zeros"),
+    "bf16-h2-sq72-sk200-d64-nan_k-nanat_last": ("nan_lost_in_rope_columns"),
     "bf16-b3-h4-hkv2-sq5-sk600-d64-causal-win200_0-len_holes-page128-spare_nan": ("evicted_pages_read"),
     "bf16-b2-h64-hkv1-sq1-sk200-d576-dv512-vink-kv_v32-page64-spare_nan-topk128": (
         "cache_scales_ignored scale_of_next_block scale_of_first_block scales_of_neighbour_token "

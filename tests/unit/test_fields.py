@@ -29,6 +29,7 @@ def pair(field):
         replace(PLAIN, causal=True, mask="random", page_size=16),
         SPARSE,
         replace(SPARSE, extra_topk=4),
+        replace(PLAIN, nan="k"),
     ):
         for value in field.choices or SAMPLES[field.type]:
             if (other := changed(base, {field.name: value})) not in (None, base):

@@ -359,4 +359,6 @@ def extremes(on_gpu: bool) -> list[tuple[Change, int]]:
     ]
     far = _each("far", *(f"{name}_{axis}" for name in "qkv" for axis in ("batch", "heads", "rows")))
     costly = [(change, 1) for change in far] + [({"repeats": 200}, 4)]
-    return [(change, 8) for change in usual] + costly * on_gpu
+    places = {"random": 8, "last": 4, "first": 2}
+    nans = [(change, most) for at, most in places.items() for change in _each("nan", *"qkv", nan_at=at)]
+    return [(change, 8) for change in usual] + nans + costly * on_gpu

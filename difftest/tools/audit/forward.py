@@ -14,6 +14,8 @@ def forward(options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | N
     on, dtype = options.on, q.dtype if q.element_size() > 1 else torch.bfloat16
     out = torch.empty(*q.shape[:-1], v.shape[-1], dtype=dtype, device=q.device)
     lse = torch.empty(q.shape[:-1], dtype=torch.float32, device=q.device)
+    if on("nan_lost_in_rope_columns"):
+        q, k = map(_without_rope_nan, (q, k))
     for seq in sequences(options, q, k, v):
         s = masked(options, seq, unmasked(options, seq))
         if on("nan_logits_masked"):
@@ -32,6 +34,13 @@ def forward(options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | N
     if on("packed_lse_transposed") and options.cu_seqlens_q is not None:
         lse = lse.T.reshape(lse.shape)
     return out, lse
+
+
+def _without_rope_nan(x: Tensor) -> Tensor:
+    """A NaN becomes 0 in the last third of the columns, where MLA has its RoPE part."""
+    start, wide = x.shape[-1] * 2 // 3 + 1, x.to(torch.float32, copy=True)
+    wide[..., start:].nan_to_num_(0.0)
+    return wide.to(x.dtype)
 
 
 def _splits(options: Options, length: int) -> list[range]:

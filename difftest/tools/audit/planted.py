@@ -94,7 +94,7 @@ _KINDS |= {
         "dout_assumed_dense dsinks_sign dsinks_is_zero dsinks_scaled dsinks_in_base_2 dsinks_of_first_tile "
         "dsinks_of_last_entry dsinks_4_percent_large ds_an_ulp_small"
     ),
-    "a lost NaN": "nan_logits_masked nan_sum_gives_zeros",
+    "a lost NaN": "nan_logits_masked nan_sum_gives_zeros nan_lost_in_rope_columns",
     "a missing refusal": "shapes_unchecked",
 }
 # These are switches of sparse.py.
