@@ -15,6 +15,16 @@ _BITS = 0x7FED
 _TAIL_BYTES = 4096
 _FLOATS = {torch.bfloat16: torch.int16, torch.float16: torch.int16, torch.float32: torch.int32}
 _PATTERN = {torch.int16: _BITS, torch.int32: _BITS << 16 | _BITS}
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+# What each 16 bits of a new tensor hold. Integers get the floats' NaN, since a workspace of bytes is often
+# cast to floats. As an int32 it is positive, and 1.2 million short of overflow: so a tile counter that was
+# never cleared ends the kernel's loop, where a negative one would send it to write outside its tensors.
+_FILLS = {
+    **dict.fromkeys((*_FLOATS, *_INTEGERS, *_UNSIGNED), _BITS),
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), 0x7F7F),
+    torch.bool: 0x0101,  # Any byte but 0 and 1 is undefined behaviour in a bool.
+}
 _OPERATORS = ("empty.memory_format", "empty_strided")
 
 
@@ -32,7 +42,7 @@ def poison(x: Tensor) -> None:
 
 
 class Allocations:
-    """While `poisoned`, each new float tensor is full of NaN and has a guard band behind it.
+    """While `poisoned`, each new tensor is full of its dtype's `_FILLS`, and so is a guard band behind it.
 
     The hook replaces the kernels of `aten::empty`, so it also sees the outputs and scratch that
     C++ extensions allocate, and it costs other operators nothing.
@@ -40,7 +50,7 @@ class Allocations:
 
     def __init__(self, device: torch.device) -> None:
         self._key = device.type.upper()
-        self._sizes: dict[StorageWeakRef, int] = {}
+        self._blocks: dict[StorageWeakRef, tuple[int, int]] = {}  # the bytes before each band, and its fill
 
     @contextmanager
     def poisoned(self) -> Iterator[None]:
@@ -58,12 +68,12 @@ class Allocations:
     def _hook(self, kernel: Any, empty: Any) -> Callable[..., Tensor]:
         def allocate(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
             x: Tensor = kernel.call_boxed(keys, *args, **kwargs)
-            if x.dtype not in _FLOATS or not x.numel() or kwargs.get("pin_memory"):
+            if x.dtype not in _FILLS or not x.numel() or kwargs.get("pin_memory"):
                 return x
-            size = x.untyped_storage().nbytes()
+            size = (x.untyped_storage().nbytes() + 1) // 2 * 2
             block = empty.call_boxed(keys, [(size + _TAIL_BYTES) // 2], dtype=torch.int16, device=x.device)
-            storage = block.fill_(_BITS).untyped_storage()
-            self._sizes[StorageWeakRef(storage)] = size
+            storage = block.fill_(_FILLS[x.dtype]).untyped_storage()
+            self._blocks[StorageWeakRef(storage)] = size, _FILLS[x.dtype]
             return x.set_(storage, 0, x.shape, x.stride())
 
         # Between the graphs of a compiled kernel, Dynamo would try to trace the hook.
@@ -72,10 +82,10 @@ class Allocations:
     def overrun(self, x: Tensor) -> Tensor:
         """Flags for what was written just past the end of the allocation that holds `x`."""
         storage = x.untyped_storage()
-        size = self._sizes.get(StorageWeakRef(storage))
+        size, fill = self._blocks.get(StorageWeakRef(storage), (0, 0))
         last = x.storage_offset() + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        resized = size is None or storage.nbytes() != size + _TAIL_BYTES or last * x.element_size() >= size
-        if size is None or resized:
+        resized = storage.nbytes() != size + _TAIL_BYTES or last * x.element_size() >= size
+        if not size or resized:
             return x.new_zeros((), dtype=torch.bool)
         tail = x.new_empty(0, dtype=torch.int16).set_(storage, size // 2, (_TAIL_BYTES // 2,), (1,))
-        return tail != _BITS
+        return tail != fill

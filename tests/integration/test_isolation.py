@@ -62,6 +62,11 @@ def test_each_mishap_costs_one_result(project, workers):
     assert "<script>" not in Path("out/report.html").read_text()
 
 
+def test_a_wait_on_a_semaphore_that_was_never_cleared_ends_in_the_timeout(project):
+    run(*THREE_CASES, impl("waits_on_a_new_semaphore"), impl("good"), "--timeout", 2, "-n", 0)
+    assert_only_the_unlucky_case_suffers({"waits_on_a_new_semaphore": ("timeout", "unruly.py")})
+
+
 @pytest.mark.gpu
 def test_each_mishap_on_a_gpu_costs_one_result(project):
     expected = {

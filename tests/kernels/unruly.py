@@ -46,6 +46,12 @@ def _compile_slowly():
             time.sleep(4)
 
 
+def _wait_for_zero():
+    semaphore, end = torch.empty(1, dtype=torch.int32), time.monotonic() + 60
+    while semaphore and time.monotonic() < end:
+        time.sleep(0.01)
+
+
 def _stall_with_a_child():
     """Until the test removes the file `stall`, or a minute has passed."""
     if Path("stall").exists():
@@ -65,6 +71,7 @@ out_of_memory = _when_13(lambda: torch.empty(2**50, dtype=torch.uint8))
 hangs = _when_13(lambda: time.sleep(60))
 hangs_holding_the_gil = _when_13(lambda: ctypes.PyDLL(None).sleep(60))
 hangs_once = _when_13(lambda: _first_time("hung") and time.sleep(60))
+waits_on_a_new_semaphore = _when_13(_wait_for_zero)
 noisy = _when_13(_print_noise)
 compiles_slowly = _when_13(_compile_slowly)
 stalls = _when_13(_stall_with_a_child)

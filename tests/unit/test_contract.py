@@ -1,5 +1,7 @@
 """The checks on a kernel's conduct, on the CPU and on a GPU."""
 
+import copy
+
 import pytest
 import torch
 from support import bench, check
@@ -9,6 +11,7 @@ from torch import empty_like
 import difftest
 from difftest.adapter.declaration import Declaration
 from difftest.adapter.function import Implementation
+from difftest.check.poison import Allocations
 
 CASE = "bf16-h2-sq20-sk50-d16"
 good = kernel()
@@ -42,6 +45,65 @@ def test_scratch_that_was_never_cleared_shows(device):
         return q.new_empty(q.shape).add_(good(q, k, v, scale=scale, causal=False))
 
     assert check(accumulates, CASE, device).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64])
+def test_a_counter_that_was_never_cleared_shows(device, dtype):
+    def counting(clears):
+        def attention(q, k, v, *, scale):
+            right, out = good(q, k, v, scale=scale, causal=False), empty_like(q)
+            counter = q.new_empty(1, dtype=dtype)
+            first = int(counter.zero_() if clears else counter)
+            out[:, first:] = right[:, first:]
+            return out
+
+        return attention
+
+    assert "left unwritten" in check(counting(clears=False), CASE, device).diagnosis
+    assert check(counting(clears=True), CASE, device).status == "pass"
+
+
+@pytest.mark.parametrize("size", [4, 7])
+@pytest.mark.parametrize("read_as", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_workspace_of_bytes_and_its_guard_band_hold_nan(device, size, read_as):
+    with Allocations(torch.device(device)).poisoned():
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+    assert workspace.shape == (size,)
+    assert workspace.as_strided((4096,), (1,)).view(read_as).isnan().all()
+
+
+def test_new_fp8_is_nan_and_a_new_bool_is_a_valid_true():
+    with Allocations(torch.device("cpu")).poisoned():
+        floats = [torch.empty(3, dtype=dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+        flags = torch.empty(3, dtype=torch.bool)
+    assert all(x.float().isnan().all() for x in floats)
+    assert flags.view(torch.uint8).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("beyond", [0, 4])
+def test_an_output_in_a_workspace_of_bytes_has_its_guard_band(device, beyond):
+    def attention(q, k, v, *, scale):
+        workspace = q.new_empty(q.nbytes + 1, dtype=torch.uint8)
+        workspace.as_strided((len(workspace) + beyond,), (1,)).zero_()
+        return workspace[:-1].view(q.dtype).view(q.shape).copy_(good(q, k, v, scale=scale, causal=False))
+
+    assert check(attention, CASE, device).cause == ("stray_write" if beyond else "")
+
+
+def test_poison_changes_no_result_of_torchs_integer_operators(device):
+    def results():
+        x = torch.tensor([3, 1, 3, 0, 2], device=device)
+        grown = x.new_empty(1).resize_(5).copy_(x)
+        with torch.random.fork_rng():
+            torch.set_rng_state(torch.get_rng_state().clone())
+            drawn = torch.randperm(5, device=device)
+        found = [*x.sort(stable=True), *x.unique(return_counts=True), x.nonzero(), x.bincount(), x[x > 1]]
+        found += [x.repeat_interleave(x), x.cumsum(0, dtype=torch.int32), x.new_zeros(3), x.bool().all()]
+        return [each.tolist() for each in (*found, grown, drawn, copy.deepcopy(x.byte()))]
+
+    with Allocations(torch.device(device)).poisoned():
+        poisoned = results()
+    assert poisoned == results()
 
 
 def test_a_write_past_the_output_shows(device):
