@@ -14,6 +14,7 @@ from ..inputs.problem import Problem
 from ..oracle.empty_rows import EmptyRowFiller
 from ..results.failures import OF_EACH_ROW, Failure
 from ..spec.case import Case
+from ..toolchain.modes import NATIVE
 from . import facts
 from .function import Implementation
 
@@ -21,6 +22,7 @@ from .function import Implementation
 class Call:
     def __init__(self, impl: Implementation, case: Case, problem: Problem, return_lse: bool = True) -> None:
         self._impl, self.declared = impl, impl.declared
+        self.is_native = impl.mode == NATIVE
         self.given = given = Arguments(case, problem, impl.declared.layout, impl.declared.contiguous)
         self.buffers, self.form, self.own_shape = given.buffers, given.outputs.form, given.outputs.own_shape
         self.arguments = (given.q, given.k, given.v)

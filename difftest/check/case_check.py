@@ -112,7 +112,7 @@ class CaseCheck:
             verdict = check_numbers(called.outputs)
 
         outputs, problem, oracle = call.natural(called.outputs), self.problem(declared), self.oracle(declared)
-        result = Result(case.id, name, "pass", ratios=dict(verdict.ratios))
+        result = Result(case.id, name, "pass", ratios=dict(verdict.ratios), undisturbed=called.undisturbed)
         if not (verdict.failures or called.violations):
             result.unchecked = self._check_invariances(impl, outputs, called)
             called.violations += check_refusal(impl, case, problem, self.monitor)

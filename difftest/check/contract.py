@@ -1,6 +1,7 @@
 """Calling a kernel, and the checks of its contract: inputs, guard bands, written outputs and repeats."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from ..adapter.call import Call, Outputs
 from ..oracle.checks import any_set, as_bits, form_fault, lse_dtype
 from ..oracle.locate import locate
 from ..results.failures import OF_EACH_ROW, Code, Failure
+from .interference import Interference, interference_for
 from .monitor import Monitor
 from .poison import Allocations, poison, unwritten
 
@@ -22,6 +24,7 @@ class CallResult:
     outputs: Outputs = field(default_factory=dict)  # our own copies; empty if their form was wrong
     form: Failure | None = None
     violations: list[Failure] = field(default_factory=list)
+    undisturbed: str = ""  # why it had no dirty shared memory and no load, if it should have
 
 
 def synchronize(device: torch.device) -> None:
@@ -39,6 +42,9 @@ def call_and_probe(
     """
     device, called = call.arguments[0].device, CallResult()
     allocations = Allocations(device)
+    interference, called.undisturbed = interference_for(call)
+    if interference:
+        interference.dirty_shared_memory()
     monitor.enter("kernel")
     with allocations.poisoned():
         returned = call()
@@ -52,7 +58,7 @@ def call_and_probe(
     _release(returned, call)
     del returned
     if not called.violations:
-        _repeat(called, call, repeats - 1, monitor, accept)
+        _repeat(called, call, repeats - 1, monitor, accept, interference)
     return called
 
 
@@ -72,19 +78,33 @@ def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[
 
 
 def _repeat(
-    called: CallResult, call: Call, count: int, monitor: Monitor, accept: Callable[[Outputs], bool]
+    called: CallResult,
+    call: Call,
+    count: int,
+    monitor: Monitor,
+    accept: Callable[[Outputs], bool],
+    interference: Interference | None,
 ) -> None:
-    """A deterministic kernel is launched back to back, with no wait for the GPU, as races need."""
+    """A deterministic kernel is launched back to back, with no wait for the GPU, as races need.
+
+    The later half of the repeats run under load. An ordinary case has one repeat, and so costs no more.
+    """
     device, names = call.arguments[0].device, list(called.outputs)
     steady = {name: x for name, x in called.outputs.items() if not call.declared.may_vary(name)}
     varies = len(steady) < len(names)
     differing: Outputs = {}
     gaps: Outputs = {}
-    for _ in range(count):
+    differing_unloaded: Outputs = {}
+    load = interference.loader() if interference and count > 1 else None
+    loaded = 0
+    for number in range(count):
         if varies and not accept(called.outputs):
             break
+        if load and number >= count - count // 2:
+            loaded += 1
         monitor.enter("kernel")
-        returned = call()
+        with load(loaded) if load and loaded else nullcontext():
+            returned = call()
         if list(returned) != names or _form(returned, call):
             called.violations.append(Failure(Code.REPEAT_MALFORMED))
             break
@@ -95,6 +115,8 @@ def _repeat(
                 (returned[name].float() - original).abs(),
             )
             differing[name], gaps[name] = flags | differing.get(name, flags), gap.maximum(gaps.get(name, gap))
+        if not loaded:
+            differing_unloaded = dict(differing)
         if varies:
             synchronize(device)
             monitor.enter("judge")
@@ -112,6 +134,8 @@ def _repeat(
                 "deterministic=False" if name in ("out", *OF_EACH_ROW) else f"nondeterministic=[{name!r}]"
             )
             data = {"calls": count + 1, "where": locate(flags), "gap": float(gaps[name][flags].max())}
+            if loaded and not differing_unloaded[name].any():
+                data["loaded"] = loaded
             called.violations.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
 
 

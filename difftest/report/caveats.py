@@ -17,10 +17,11 @@ def not_checked(summary: GroupedSummary) -> Iterator[str]:
     if count := summary.deselected:
         yield f"{plural(count, 'case')} that -k, --lf or another option of pytest deselected"
     no_lse, too_big, known_errors = Counter[str](), Counter[str](), Counter[str]()
-    unchecked = Counter[tuple[str, str]]()
+    unchecked, undisturbed = Counter[tuple[str, str]](), Counter[str]()
     for result in summary.results:
         if result.status == "pass":
             no_lse[result.impl] += "lse" not in result.ratios
+            undisturbed[result.undisturbed] += bool(result.undisturbed)
             for reason in result.unchecked:
                 unchecked[result.impl, reason] += 1
         elif result.status == "unsupported":
@@ -34,6 +35,8 @@ def not_checked(summary: GroupedSummary) -> Iterator[str]:
         yield f"the LSE of {name}, in {plural(count, 'case')}: it returned no LSE"
     for (name, reason), count in unchecked.items():
         yield f"an invariance of {name}, in {plural(count, 'case')}: {clip(reason, 300)}"
+    for reason, count in (+undisturbed).items():
+        yield f"dirty shared memory and repeats under load, in {plural(count, 'result')}: {clip(reason, 300)}"
     for name, count in (+known_errors).items():
         yield f"{plural(count, 'case')} of {name}, in which it raised, crashed or hung as the ledger says"
     for name, count in (+too_big).items():

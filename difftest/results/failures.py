@@ -81,8 +81,8 @@ _SENTENCES = {
     Code.OVERRUN: "the kernel wrote past the end of {name}",
     Code.UNWRITTEN: "{name} was left unwritten, or made from unwritten memory: {where}",
     Code.NONDETERMINISTIC: (
-        "{name} changed between {calls} identical calls: {where}, by up to {gap:.3g}; this is a race or "
-        "leftover state, unless the kernel should declare {remedy}"
+        "{name} changed between {calls} identical calls{loaded}: {where}, by up to {gap:.3g}; this is a race "
+        "or leftover state, unless the kernel should declare {remedy}"
     ),
     Code.REPEAT_MALFORMED: "a repeat of the call returned tensors of another form",
     Code.LSE_VARIANCE: "{name} has other bits {call}: {where}, by up to {gap:.3g}",
@@ -102,6 +102,7 @@ _SENTENCES = {
 # Parts of a sentence that may be absent, with what leads into each.
 _OPTIONAL = {
     Code.BEYOND_BOUND: {"times": ", {:.3g} times the bound"},
+    Code.NONDETERMINISTIC: {"loaded": ", but only under load from another stream, in the last {}"},
     Code.EXCEPTION: {"message": ": {}", "place": " ({})"},
     Code.CONTEXT_LOST: {"message": ": {}", "place": " ({})"},
     Code.KILLED: {"hint": ", {}"},

@@ -99,6 +99,7 @@ class Result(Record):
     unchecked: list[str] = field(default_factory=list)  # checks that it declares, but that could not be made
     sources: dict[str, str] = field(default_factory=dict)  # digests of the code files that its process loaded
     warnings: list[Failure] = field(default_factory=list)  # hazards that a B200 tolerates
+    undisturbed: str = ""  # why a kernel on a GPU had no dirty shared memory and no load
 
     @classmethod
     def of(cls, case: str, impl: str, status: str, failure: Failure, **more: Any) -> Self:

@@ -30,14 +30,15 @@ def _checked(status: Any, *values: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def build(arch: str) -> bytes:
+def build(arch: str, source: str = SOURCE) -> bytes:
+    """Returns the cubin of a source, which may include the files of this folder."""
     from cuda.bindings import nvrtc
 
     files = headers()
     names, texts = [name.encode() for name in files], list(files.values())
 
     def compile_source() -> cache.Entry:
-        program = _checked(*nvrtc.nvrtcCreateProgram(SOURCE.encode(), b"fused.cu", len(files), texts, names))
+        program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"fused.cu", len(files), texts, names))
         try:
             if nvrtc.nvrtcCompileProgram(program, 2, [f"-arch={arch}".encode(), b"-std=c++17"])[0]:
                 log = b" " * _checked(*nvrtc.nvrtcGetProgramLogSize(program))
@@ -50,7 +51,7 @@ def build(arch: str) -> bytes:
             nvrtc.nvrtcDestroyProgram(program)
 
     version = str(_checked(*nvrtc.nvrtcVersion()))
-    return cache.fetch(cache.key(arch, version, SOURCE, *texts), compile_source)["cubin"]
+    return cache.fetch(cache.key(arch, version, source, *texts), compile_source)["cubin"]
 
 
 def to_c(value: Any) -> Any:
@@ -72,28 +73,38 @@ def grid(count: int) -> tuple[int, int]:
 class Kernels:
     """The loaded kernels of one GPU, which must be the current one when they are called."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, source: str = SOURCE) -> None:
         from cuda.bindings import driver
 
         self.device, self._driver = device, driver
         torch.cuda.synchronize(device)
-        cubin = build("sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+        cubin = build("sm_{}{}".format(*torch.cuda.get_device_capability(device)), source)
         self._module = _checked(*driver.cuModuleLoadData(cubin))
         self._functions: dict[str, Any] = {}
         self.memory = torch.cuda.get_device_properties(device).total_memory
 
-    def __call__(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
+    def _function(self, name: str) -> Any:
         if name not in self._functions:
             self._functions[name] = _checked(*self._driver.cuModuleGetFunction(self._module, name.encode()))
-            limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(*self._driver.cuFuncSetAttribute(self._functions[name], limit, MOST_SHARED))
+            self.set_attribute(name, "MAX_DYNAMIC_SHARED_SIZE_BYTES", MOST_SHARED)
+        return self._functions[name]
+
+    def set_attribute(self, name: str, attribute: str, value: int) -> None:
+        key = getattr(self._driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
+        _checked(*self._driver.cuFuncSetAttribute(self._function(name), key, value))
+
+    def device_attribute(self, attribute: str) -> int:
+        key = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+        return _checked(*self._driver.cuDeviceGetAttribute(key, _checked(*self._driver.cuCtxGetDevice())))
+
+    def __call__(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
         values = [to_c(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         shape = (blocks, 1, 1, threads, 1, 1)
         _checked(
             *self._driver.cuLaunchKernel(
-                self._functions[name], *shape, shared, stream, ctypes.addressof(pointers), 0
+                self._function(name), *shape, shared, stream, ctypes.addressof(pointers), 0
             )
         )
 
