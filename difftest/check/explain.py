@@ -1,5 +1,6 @@
 """Fills in a failed result's diagnosis, cause and error map."""
 
+from bdb import BdbQuit
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -21,7 +22,6 @@ from ..results.records import ErrorMap, Result
 from ..spec.case import Case
 from ..spec.features import SPARES
 from .contract import CallResult, call_and_probe
-from .exceptions import is_unsupported
 from .monitor import Monitor
 
 # The cause that is stored for a breach of the contract, where that is not its code.
@@ -123,7 +123,7 @@ class Explainer:
         self, problem: Problem, edit: Callable[[Tensor], None] | None = None, **changes: Any
     ) -> Outputs:
         """As `diagnosis.context.Rerun`. The problem may have been moved to the CPU."""
-        if self.impl.declines(case := replace(self.case, **changes)):
+        if (case := replace(self.case, **changes)) != self.case and self.impl.declines(case):
             return {}
         moved: dict[str, Any] = {name: x.to(self.problem.q.device) for name, x in problem.tensors.items()}
         call = Call(self.impl, case, replace(problem, **moved))
@@ -132,9 +132,9 @@ class Explainer:
                 edit(part)
         try:
             return self._outputs(call)
-        except NotImplementedError as error:
-            if not is_unsupported(error):
-                raise
+        except BdbQuit:
+            raise
+        except Exception:  # The case has failed already, and a call with other inputs must not change that.
             self.monitor.enter("judge")
             return {}
 
@@ -164,7 +164,7 @@ class Explainer:
         case = self.case
         if not case.cached or case.spare == "zeros":
             return []
-        call = Call(self.impl, replace(case, spare="zeros"), self.problem)
+        call = Call(self.impl, zeroed := replace(case, spare="zeros"), self.problem)
         if not (other := self._outputs(call)):
             return []
         holders = [name for name, kind in zip("KV", SPARES[case.spare], strict=True) if kind != "zeros"]
@@ -183,5 +183,7 @@ class Explainer:
         )
         text = f"{read}: {what} changes the output, which is also wrong with zeros"
         # Junk and NaN drown the numbers, so the call with zeros may tell why those rows are read.
-        why = self._diagnose(call, verdict, other)
-        return [(why.cause, why.lines[0])] * (why.cause != UNEXPLAINED) + [("spare_rows", text)]
+        why = replace(self, case=zeroed)._diagnose(call, verdict, other)
+        if why.cause != UNEXPLAINED:
+            return [(why.cause, why.lines[0]), ("spare_rows", text)]
+        return [("spare_rows", line) for line in (text, *why.weights)]

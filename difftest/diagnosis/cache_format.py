@@ -111,6 +111,31 @@ def scales(evidence: Evidence) -> Iterator[Hypothesis]:
             yield Hypothesis("cache_scale", f"{name.upper()} gets the scales of {source.upper()}", apply)
 
 
+def _transposed(cache: Cache, head: int, slots: Tensor, tokens: int, stored: bool) -> Tensor:
+    """The scales if those of so many tokens are `stored`, or else read, block by block."""
+    token, blocks = slots % cache.page_size % tokens, cache.read_scales(head, slots[:1]).shape[1]
+    columns = []
+    for block in range(blocks):
+        at = token * blocks + block if stored else block * tokens + token
+        other, column = (at % tokens, at // tokens) if stored else (at // blocks, at % blocks)
+        columns.append(cache.read_scales(head, slots - token + other).gather(1, column[:, None]))
+    return torch.cat(columns, 1)
+
+
+def interleaved_scales(evidence: Evidence) -> Iterator[Hypothesis]:
+    caches, format = evidence.caches, evidence.problem.kv_format
+    if not (format and format.block and caches.readable):
+        return
+    size = caches["k"].page_size
+    counts = [x for x in dict.fromkeys((4, size, 2, 8, 16, 32)) if 1 < x <= size]
+    for tokens, stored, names in itertools.product(counts, (True, False), ("kv", "k", "v")):
+        layouts = f"{tokens} tokens at a time", "token by token"
+        text = "the scales of {} are transposed, as if stored {} and read {}"
+        text = text.format(" and ".join(names.upper()), *layouts[:: 1 if stored else -1])
+        pick = partial(_transposed, tokens=tokens, stored=stored)
+        yield Hypothesis("cache_scale", text, _rescaled, evidence=evidence, names=names, pick=pick)
+
+
 def _with_rope(rows: Rows, names: str, start: int, change: Callable[[Rows, Tensor], Tensor]) -> Rows:
     operands = {name: x for name in names if (x := getattr(rows, name)).shape[1] == rows.k.shape[1]}
     return rows.but(

@@ -15,7 +15,7 @@ class Rerun(Protocol):
     def __call__(
         self, problem: Problem, edit: Callable[[Tensor], None] | None = None, **changes: Any
     ) -> Mapping[str, Tensor]:
-        """The kernel's outputs, or none if it does not support the call.
+        """The kernel's outputs, or none if it does not support the call or raises.
 
         `edit` changes each tensor of the quantised caches in place, and `changes` are fields of the case.
         """

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any
 
 import torch
@@ -21,8 +21,10 @@ from . import (
     gather,
     gradients,
     keys,
+    mappings,
     mask_tensor,
     misplaced,
+    paging,
     precision,
     reruns,
     sink_gradient,
@@ -32,10 +34,13 @@ from . import (
     splits,
     storage,
     topk,
+    windows,
 )
+from .attended import ONE_HOT, attended
 from .cache import Caches
 from .context import Context
 from .evidence import Evidence, Finding, Hypothesis
+from .first_tile import nan_from_first_tile
 from .gradient_model import GradientEvidence
 from .maps import error_map
 from .slots import SlotEvidence, has_slots
@@ -64,6 +69,10 @@ _IN_SLOTS = (
     *(sources.strides, precision.inputs, *_OF_FORMATS),
 )
 _BY_TILE = (splits.splits, softmax.rescale, keys.ranges, keys.edges)
+_FITTED = (
+    *(mappings.mappings, windows.windows, windows.values_masked),
+    *(paging.pages, paging.slots, cache_format.interleaved_scales),
+)
 _SUBJECTS = {"output": "output", "lse": "LSE", "max_logits": "max logit"}
 _GROSS = 32
 _FINDERS = (precision.roundings, misplaced.columns, misplaced.rows, special.special_values)
@@ -88,6 +97,8 @@ _IMPLIED = (
 _ON_THE_CPU = 2**22
 # Of one head's K and V. Each hypothesis about keys by position takes a pass over a float64 copy of them.
 _MOST_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
+# The fitted and the rarer faults of addresses are many, so they are tried up to this share of that.
+_SHARE_FOR_FITTED = 1 / 16
 # With more keys than this, a top-k problem is tested only by its slots.
 _MOST_TOPK_KEYS = 8192
 _TOO_LONG = (
@@ -102,6 +113,11 @@ class Diagnosis:
     cause: str
     lines: list[str]
     error_map: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> list[str]:
+        """The lines about a row's weights, which come just before the place."""
+        return list(dropwhile(lambda line: not line.startswith(ONE_HOT), self.lines[:-1]))
 
 
 def diagnose(
@@ -179,26 +195,48 @@ def _with_choices(
 
 
 def _explain(evidence: Evidence) -> tuple[str, list[str]]:
-    """Takes the first search that finds anything: by key, by top-k slot, by other tiles, by more calls."""
-    problem, findings = evidence.problem, list[Finding]()
+    """Takes the first search that finds anything: by key, by slot, by other tiles, by fits, by more calls."""
+    problem = evidence.problem
     limit = _MOST_ELEMENTS.get(problem.q.device.type, _MOST_ELEMENTS["cpu"])
-    by_slot, by_key = has_slots(problem), evidence.keys * (problem.k.shape[3] + problem.v.shape[3]) <= limit
+    elements = evidence.keys * (problem.k.shape[3] + problem.v.shape[3])
+    by_slot, by_key = has_slots(problem), elements <= limit
     if by_slot and (problem.extra_keys or evidence.context.only_physical_indices):
         by_key = False  # A kernel that is given slots knows no positions.
     by_key &= not by_slot or evidence.keys <= _MOST_TOPK_KEYS
-    if by_key:
+    in_slots = SlotEvidence(**{x.name: getattr(evidence, x.name) for x in fields(evidence)})
+    model = in_slots if by_slot else evidence
+    findings = list(fp8.ignored_scales(model)) if by_key or by_slot else []
+    if by_key and not findings:
         findings = _findings(evidence, _HYPOTHESES, _FINDERS)
     if by_slot and not findings:
-        in_slots = SlotEvidence(**{x.name: getattr(evidence, x.name) for x in fields(evidence)})
         findings = _findings(in_slots, _IN_SLOTS, _FINDERS)
     if by_key and not findings:
         evidence.odd_tiles = True
         findings = _findings(evidence, _BY_TILE, (precision.roundings, special.special_values))
+    if by_key and elements <= limit * _SHARE_FOR_FITTED:
+        findings = _or_fitted(findings, evidence, _FITTED)
+    elif by_slot:
+        findings = _or_fitted(findings, in_slots, [mappings.mappings])
     findings = findings or list(islice(reruns.misread_bytes(evidence), 1))
     if not (findings or by_key or by_slot):
         return UNEXPLAINED, [_TOO_LONG]
+    findings = findings or list(nan_from_first_tile(model, by_slot))
     cause, lines = _conclusion(findings, _SUBJECTS[evidence.of], "the output")
-    return cause, lines + [_TOO_LARGE] * (evidence.caches.too_large and not findings)
+    if not findings:
+        lines += [_TOO_LARGE] * evidence.caches.too_large + attended(model)
+    return cause, lines
+
+
+def _or_fitted(findings: list[Finding], evidence: Evidence, families: Sequence[Family]) -> list[Finding]:
+    """The findings, unless they hold for only a part of the output and one of these families does better."""
+    if evidence.of == "max_logits" or not (
+        evidence.wrong_finite_rows.any() and all(x.partial for x in findings)
+    ):
+        return findings
+    if evidence.shows_one_key:  # Among so many hypotheses, one would pick that key by luck.
+        return findings
+    fitted = _best(_fitting((x for family in families for x in family(evidence)), evidence.test))
+    return fitted if not findings or any(not x.partial for x in fitted) else findings
 
 
 def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidence]) -> tuple[str, list[str]]:

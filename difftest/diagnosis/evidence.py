@@ -16,6 +16,7 @@ from .context import Context
 from .model import Model, Rows, rows_of
 
 _PROBE_ROWS, _MOST_HEADS, _MOST_LOGITS = 8, 16, 2**21
+_FEW_ROWS = 4
 # A guess that lands within rounding of a value n roundings away has a chance of 1/n. In nats, the wrong
 # values must together be this unlikely to fit by luck, and one of them can give this much.
 NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0, "max_logits": 8.0}, 9.0
@@ -102,6 +103,10 @@ class Evidence:
         return (self.wrong.double().mean(-1) + worst / 100) * self.got.isfinite().all(-1)
 
     @cached_property
+    def wrong_finite_rows(self) -> Tensor:
+        return self.wrong_rows & self.got.isfinite().all(-1)
+
+    @cached_property
     def probe(self) -> Rows | None:
         """The worst finite rows of the worst head, on which hypotheses are fitted and first tried."""
         return self.rows(*worst_rows(self.severity, 0.5)) if self.severity.any() else None
@@ -117,6 +122,15 @@ class Evidence:
             for head in heads.tolist()
         ]
 
+    @property
+    def shows_one_key(self) -> bool:
+        """Whether only a few rows are wrong, and the worst are each little more than one row of V."""
+        if self.of != "output" or self.probe is None or self.wrong_rows.sum() >= _FEW_ROWS:
+            return False
+        got = self.at(self.probe, self.got).double()
+        error = (got - self.at(self.probe, self.right)).norm(dim=-1)
+        return bool((torch.cdist(got, self.probe.v).amin(-1) < error / 4).all())
+
     def misfit(self, rows: Rows) -> float:
         """The error that is left in the wrong columns if these rows are how the kernel computes."""
         left = excess_error(self.at(rows, self.got), rows.predict(self.of))[:, self.columns]
@@ -126,9 +140,13 @@ class Evidence:
     def _probe_misfit(self) -> float:
         return self.misfit(self.probe) if self.probe else 0.0
 
+    def improves(self, faulty: Rows) -> bool:
+        """Whether this change to the probe takes more than half of its error away."""
+        return self.misfit(faulty) < 0.5 * self._probe_misfit
+
     def test(self, hypothesis: Hypothesis) -> Finding | None:
         """A finding, if the hypothesis puts each wrong row within its bound and removes most error."""
-        if self.probe is None or not self.misfit(hypothesis.apply(self.probe)) < 0.5 * self._probe_misfit:
+        if self.probe is None or not self.improves(hypothesis.apply(self.probe)):
             return None
         support, everywhere = 0.0, True
         for rows in (self.probe, *self.sample):
@@ -152,6 +170,12 @@ def worst_rows(severity: Tensor, share: float) -> tuple[int, int, Tensor]:
     batch, head = divmod(int(severity.amax(-1).argmax()), severity.shape[1])
     values, rows = severity[batch, head].topk(min(_PROBE_ROWS, severity.shape[2]))
     return batch, head, rows[(values > 0) & (values >= values[0] * share)].sort().values
+
+
+def best_few(misfits: Tensor) -> list[int]:
+    """The indices of the least misfits, in the order given, since that puts the likeliest first."""
+    values, indices = misfits.nan_to_num(nan=torch.inf).sort(stable=True)
+    return sorted(indices[values <= 2 * values[0]][:4].tolist())
 
 
 def significance(got: Tensor, right: Tensor, bound: Tensor, wrong: Tensor) -> float:

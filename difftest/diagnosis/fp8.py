@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
-from .evidence import Evidence, Hypothesis
+from .evidence import Evidence, Finding, Hypothesis
 from .model import Rows
 
 # From one tensor's (B, Hkv) scales to the one that the kernel applies to these rows.
 Pick = Callable[[Tensor, Rows], Tensor | float]
+_OPERANDS = ("qkv", "qk", "kv", "qv", "q", "k", "v")
+# A scale that is this much smaller makes all logits equal, or the output almost 0.
+_SMALLER = 2.0**-24
 
 
 def _own(scales: Tensor, rows: Rows) -> float:
@@ -29,6 +33,40 @@ def _scaled(rows: Rows, picks: dict[str, Pick]) -> Rows:
     return rows.but(scale=rows.scale * factors["q"] * factors["k"], v=rows.v * factors["v"])
 
 
+def _without(rows: Rows, names: str) -> Rows:
+    return _scaled(rows, dict.fromkeys(names, lambda x, rows: 1.0))
+
+
+def ignored_scales(evidence: Evidence) -> Iterator[Finding]:
+    """The scales that can be changed with no effect on the output, in a call for each.
+
+    Without Q's scale, K's or both, the largest logit takes all the weight, so the output cannot tell which.
+    """
+    problem, probe, rerun = evidence.problem, evidence.probe, evidence.context.rerun
+    if problem.q_scale is None or probe is None or not rerun or evidence.of != "output":
+        return
+    if not any(evidence.improves(_without(probe, names)) for names in _OPERANDS):
+        return
+    got = evidence.at(probe, evidence.got).double()
+
+    def same(out: Tensor, share: float) -> bool:
+        return bool((out.to(got) - got).norm() <= share * got.norm())
+
+    def ignores(name: str) -> bool:
+        smaller = {x: getattr(problem, x) * _SMALLER for x in (name, f"{name}_scale")}
+        out = rerun(replace(problem, **smaller)).get("out")
+        return out is not None and same(evidence.at(probe, out.to(got.device)), 0.01)
+
+    # If equal logits give this output too, as with one key, Q's and K's scales have no effect to lose.
+    flat = any(same(_without(probe, names).but(scale=0.0).predict("output"), 0.1) for names in ("", "v"))
+    names = "".join(filter(ignores, "v" if flat else "qkv"))
+    if names and evidence.improves(_without(probe, names)):
+        *others, last = list(names.upper())
+        whose = f"scales of {', '.join(others)} and {last} are" if others else f"scale of {last} is"
+        text = f"the FP8 {whose} ignored: the output is the same with other values there"
+        yield Finding("fp8_scale", text)
+
+
 def scales(evidence: Evidence) -> Iterator[Hypothesis]:
     problem = evidence.problem
     if (of_q := problem.q_scale) is None or (of_k := problem.k_scale) is None:
@@ -44,7 +82,7 @@ def scales(evidence: Evidence) -> Iterator[Hypothesis]:
         "rounded to a power of two": lambda x, rows: 2.0 ** round(math.log2(_own(x, rows))),
     }
     for words, pick in picks.items():
-        for names in ("qkv", "qk", "kv", "q", "k", "v"):
+        for names in _OPERANDS:
             text = f"the FP8 scale of {', '.join(names.upper())} is {words}"
             yield Hypothesis("fp8_scale", text, partial(_scaled, picks=dict.fromkeys(names, pick)))
     for text, swaps in (

@@ -13,7 +13,7 @@ from .model import Rows
 Choice = Callable[[Rows], tuple[int, int]]
 
 
-def _read(rows: Rows, names: str, choose: Choice) -> Rows:
+def read_from(rows: Rows, names: str, choose: Choice) -> Rows:
     batch, head = choose(rows)
     tensors = {name: getattr(rows.problem, "multiplied_q" if name == "q" else name) for name in names}
     heads = {name: (rows.head if name == "q" else head) % x.shape[1] for name, x in tensors.items()}
@@ -49,7 +49,7 @@ def heads_and_batch(evidence: Evidence) -> Iterator[Hypothesis]:
         for names in groups:
             for words, choose in choices.items():
                 text = f"the wrong {what} is read for {' and '.join(names.upper())} (it fits: {words})"
-                yield Hypothesis(cause, text, _read, names=names, choose=choose)
+                yield Hypothesis(cause, text, read_from, names=names, choose=choose)
 
 
 def _restrided(rows: Rows, tensors: dict[str, Tensor]) -> Rows:
@@ -80,7 +80,7 @@ def _first_channels(rows: Rows, count: int) -> Rows:
     return rows.but(q=rows.q[:, :count], k=rows.k[:, :count])
 
 
-def _reordered(rows: Rows, name: str, order: Callable[[Tensor], Tensor]) -> Rows:
+def reordered(rows: Rows, name: str, order: Callable[[Tensor], Tensor]) -> Rows:
     keys = order(rows.keys)
     return rows.but(**{name: getattr(rows, name)[keys.where((keys >= 0) & (keys < len(keys)), rows.keys)]})
 
@@ -104,11 +104,11 @@ def contents(evidence: Evidence) -> Iterator[Hypothesis]:
             ("the next one", lambda j: j + tile),
         ):
             text = f"the wrong tile of {name.upper()} is used: {words} (tiles of {tile} keys)"
-            yield Hypothesis("wrong_tile", text, _reordered, name=name, order=order)
+            yield Hypothesis("wrong_tile", text, reordered, name=name, order=order)
     for bit in (bit for bit in (1, 2, 4, 8, 16, 32, 64) if bit < keys):
         text = f"the keys are permuted between P and V: P's column j meets V's row j ^ {bit}"
         yield Hypothesis(
-            "keys_permuted", text, _reordered, name="v", order=partial(torch.bitwise_xor, other=bit)
+            "keys_permuted", text, reordered, name="v", order=partial(torch.bitwise_xor, other=bit)
         )
     if head_dim >= head_dim_v:
         yield Hypothesis("wrong_tensor", "K is read in place of V", _v_from_k, start=0)

@@ -15,6 +15,7 @@ from .splits import split_size
 
 # Below the first, fp32's exp loses precision or gives 0. Above the second, it overflows.
 _UNDERFLOW, _OVERFLOW, _MARGIN = -87.3, 88.7, 17.0
+STARTS_AT_MINUS_INF = "the row maximum starts at -inf and nothing is visible yet, so exp gets -inf - -inf"
 
 
 def _peak(rows: Rows) -> Tensor:
@@ -36,6 +37,11 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
         return torch.equal(flags, wrong_rows) and not wrong_rows.all()
 
     empty, peak = over(lambda rows: rows.hidden.all(-1)), over(_peak)
+
+    def exactly_but_for_empty(flags: Tensor) -> bool:
+        """A kernel may give a row with no key its zeros at the end, whatever it has computed."""
+        return exactly(flags) or (exactly(flags & ~empty) and not (wrong_rows | empty).all())
+
     if evidence.of != "output" and len(got[wrong].nan_to_num().unique()) == 1:
         value = float(got[wrong][0])
         # The value may be right for some heads, by their sinks.
@@ -62,17 +68,21 @@ def special_values(evidence: Evidence) -> Iterator[Finding]:
             yield Finding("empty_rows", text)
             return
     for tile in evidence.tiles if only_special and in_slots else ():
-        for words, tiles in (("its first tile", slice(1)), ("any tile", slice(None))):
-            if exactly(over(partial(_has_unused_tile, tile=tile, tiles=tiles))):
-                yield Finding("empty_rows", f"a row gives NaN if {words} of {tile} top-k slots is unused")
+        for words, tiles, why in (
+            ("its first tile", slice(1), f": {STARTS_AT_MINUS_INF}"),
+            ("any tile", slice(None), ""),
+        ):
+            if exactly_but_for_empty(over(partial(_has_unused_tile, tile=tile, tiles=tiles))):
+                text = f"a row gives NaN if {words} of {tile} top-k slots is unused{why}"
+                yield Finding("empty_rows", text)
                 return
     hides_the_start = evidence.problem.window or evidence.problem.mask is not None
     for tile in evidence.tiles if only_special and hides_the_start else ():
         # The walk may start at key 0, or at the first tile that the row's M tile needs.
         for skips in (False, True):
-            if exactly(over(lambda rows: _starts_hidden(rows, evidence, tile, skips))):  # noqa: B023
+            if exactly_but_for_empty(over(lambda rows: _starts_hidden(rows, evidence, tile, skips))):  # noqa: B023
                 text = f"a row gives NaN if it sees no key in its first tile ({tile} keys)"
-                yield Finding("empty_rows", text)
+                yield Finding("empty_rows", f"{text}: {STARTS_AT_MINUS_INF}")
                 return
     if (sinks := evidence.problem.sinks) is not None and only_special and evidence.of == "lse":
         lead = over(lambda rows: sinks[rows.head] - _peak(rows).nan_to_num(neginf=0.0))

@@ -12,7 +12,7 @@ from .evidence import Evidence, Hypothesis
 from .model import Rows
 
 
-def _read(rows: Rows, evidence: Evidence, names: str, address: Address, count: int = 0) -> Rows:
+def read_at(rows: Rows, evidence: Evidence, names: str, address: Address, count: int = 0) -> Rows:
     """Returns the rows with K, V or both read from that address, and zeros from outside the buffer."""
     caches, keys = evidence.caches, torch.arange(max(count, len(rows.k)), device=rows.k.device)
     slots = caches.slots_at(address, rows.batch, keys).where(keys < (count or rows.band.seqlen_k), -1)
@@ -22,7 +22,7 @@ def _read(rows: Rows, evidence: Evidence, names: str, address: Address, count: i
 def _with_length(rows: Rows, evidence: Evidence, mistake: Callable[[int, int], int], moves: bool) -> Rows:
     step = max(0, mistake(rows.band.seqlen_k, rows.batch)) - rows.band.seqlen_k
     if step > 0:
-        rows = _read(rows, evidence, "kv", evidence.caches.right_address, rows.band.seqlen_k + step)
+        rows = read_at(rows, evidence, "kv", evidence.caches.right_address, rows.band.seqlen_k + step)
         rows = rows.but(modifiers=replace(rows.modifiers, keys=rows.keys))
     return rows.band_moved(seqlen_k=step, shift=moves * step)
 
@@ -107,13 +107,19 @@ def _wrong_pages(evidence: Evidence) -> dict[str, Address]:
     return mistakes
 
 
+def for_k_and_v(evidence: Evidence, cause: str, mistakes: dict[str, Address]) -> Iterator[Hypothesis]:
+    """For each wrong address, the hypotheses that K, V or both are read there."""
+    for words, address in mistakes.items():
+        for names in ("kv", "k", "v"):
+            apply = partial(read_at, evidence=evidence, names=names, address=address)
+            yield Hypothesis(cause, f"{words}, for {' and '.join(names.upper())}", apply)
+
+
 def addresses(evidence: Evidence) -> Iterator[Hypothesis]:
     gets = evidence.context.gets
     for table, cause, mistakes in (
         ("cu_seqlens_k", "wrong_offset", _wrong_offsets),
         ("page_table", "wrong_page", _wrong_pages),
     ):
-        for words, address in mistakes(evidence).items() if gets(table) and evidence.caches.readable else ():
-            for names in ("kv", "k", "v"):
-                apply = partial(_read, evidence=evidence, names=names, address=address)
-                yield Hypothesis(cause, f"{words}, for {' and '.join(names.upper())}", apply)
+        if gets(table) and evidence.caches.readable:
+            yield from for_k_and_v(evidence, cause, mistakes(evidence))

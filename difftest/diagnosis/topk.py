@@ -88,6 +88,10 @@ def topk(evidence: Evidence) -> Iterator[Hypothesis]:
                 lambda x: x[:1].expand_as(x),
             ),
         ]
+    last_key = evidence.problem.k.shape[2] - evidence.problem.extra_keys - 1
+    for step in () if evidence.context.only_physical_indices or evidence.problem.extra_keys else (1, -1):
+        moved = partial(lambda x, step: (x + step).clamp(0, last_key).where(x >= 0, -1), step=step)
+        mistakes.append(("topk_misread", f"are off by {step:+}", moved))
     if not in_slots:
         yield Hypothesis("topk_misread", "the indices are ignored", Rows.as_if, indices=None)
     for kept in sorted({(slots - 1) // step * step for step in (1, *_STEPS)} - {0}):
@@ -120,7 +124,7 @@ def lengths(evidence: Evidence) -> Iterator[Hypothesis]:
         "is that of the row before": lambda n: n.roll(1),
         "is that of the next row": lambda n: n.roll(-1),
     }
-    for tile in (64, *_STEPS):
+    for tile in (64, *_STEPS, 256, 8, 4, 2):
         mistakes[f"is rounded up to a tile of {tile}"] = partial(lambda n, t: n + -n % t, t=tile)
         mistakes[f"is rounded down to a tile of {tile}"] = partial(lambda n, t: n - n % t, t=tile)
     choices = [[name] for name in given] + [given] * (len(given) > 1)

@@ -183,5 +183,8 @@ MORE = {
         None,
         edited(lambda k, **_: {"k": k * (1 - 2 * (index(k, 2)[:, None] == 5)).to(k.dtype)}),
     ),
-    "window_halved": (None, edited(lambda window, **_: {"window": window and (window[0] // 2, window[1])})),
+    "window_halved": (
+        "wrong_window",
+        edited(lambda window, **_: {"window": window and (window[0] // 2, window[1])}),
+    ),
 }
