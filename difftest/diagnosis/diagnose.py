@@ -186,6 +186,8 @@ def _with_choices(
         return cause, [*lines, declarable.EMPTY_ROWS_HINT]
     if cause not in (UNEXPLAINED, "precision") or any("declare" in line for line in lines):
         return cause, lines
+    if cause == UNEXPLAINED and verdict.failures.keys() <= set(GRADIENTS):
+        return cause, lines  # A rounded LSE widens every gradient's bound, so to pass under it shows nothing.
     if not (choices := declarable.passing_choices(problem, oracle, verdict, outputs, declared)):
         return cause, lines
     added = declarable.choice_lines(choices, declared)

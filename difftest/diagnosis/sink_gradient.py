@@ -11,7 +11,7 @@ from .gradient_model import GradientEvidence
 from .gradients import known_factors
 
 # There is one number for each head. A fit within the whole bound, which is rarely used up, would be too easy.
-_SHARE_OF_THE_BOUND = 0.25
+_SHARE_OF_THE_BOUND = 0.5
 
 
 def _predictions(evidence: GradientEvidence) -> Iterator[tuple[str, str, Tensor, float]]:

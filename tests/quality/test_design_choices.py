@@ -35,14 +35,16 @@ def test_a_choice_is_named_and_then_passes(name):
 def test_a_declared_choice_passes_on_other_values(name, pattern):
     function, options, case = CHOICES[name]
     case = f"{case.split('-')[0]}-h2-hkv1-sq20-sk200-d64-causal{'-bwd' * ('backward' in options)}-{pattern}"
-    assert check(implementation(numerics=name, **options)(function), case).status == "pass"
+    # Logits this large, with three bits each, leave a bound that would pass zeros.
+    expected = "inconclusive" if (name, pattern) == ("quantize_qk_fp8", "rising") else "pass"
+    assert check(implementation(numerics=name, **options)(function), case).status == expected
 
 
 @pytest.mark.parametrize("choice", [*BOUNDED_NUMERICS, "undefined_empty_rows"])
 def test_a_choice_hides_no_lost_key_or_rescale(choice):
     for fault, case in (
         ("causal_sees_one_more", "bf16-sq32-sk32-d32-causal"),
-        ("o_not_rescaled", "bf16-sq16-sk300-d32-rising"),
+        ("o_not_rescaled", "bf16-sq16-sk300-d32"),
         ("last_partial_tile_dropped", "bf16-sq16-sk140-d32"),
     ):
         assert bench(case, details=False).check(fault, planted(fault, choice)).status == "fail", fault

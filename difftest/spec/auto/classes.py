@@ -256,6 +256,7 @@ def _storage(sizes: Sizes) -> list[Axis]:
         "BHSD": ("bhsd",),
         "BSHD": ("bshd",),
         "other strides": ("padded", "offset", "mixed", "stride0"),
+        "a last stride other than 1": ("bhds",),
     }
     return [
         _named("lengths", lengths, is_option=False),
