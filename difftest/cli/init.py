@@ -13,7 +13,7 @@ from ..runner.planning import read_limits
 from ..text import printable
 from ..tools.init import summary
 from ..tools.init.decorator import write_decorator
-from ..tools.init.examine import confirm, examine, search
+from ..tools.init.examine import confirm, examine, imprecision, search
 from ..tools.init.trials import Trials
 
 _OPTIONS = ("device", "timeout", "compile-timeout")
@@ -42,12 +42,15 @@ def execute(arguments: argparse.Namespace) -> int:
         found = examine(trials, first, devices)
         confirmed = confirm(found) if first.right else 0
         _show(summary.observations(found))
-        _show(["Put this above it, after `import difftest`:", "", write_decorator(found)])
+        _show(summary.decorator(write_decorator(found)))
+        if imprecise := imprecision(found):
+            _show(summary.imprecision(found, imprecise))
         if found.bugs:
             _show(summary.bugs(found))
+        bug = found.bugs[0] if found.bugs else imprecise
         flags = shlex.join(as_words(arguments, ("impl", *_OPTIONS)))
-        print(printable(summary.next_step(found, confirmed, flags), lines=True))
-        return FAILED if found.bugs else PASSED
+        print(printable(summary.next_step(found, bug, confirmed, flags), lines=True))
+        return FAILED if bug else PASSED
 
 
 def _show(lines: Iterable[str]) -> None:

@@ -76,3 +76,34 @@ def scale_squared(q, k, v, *, scale):
 def cpu_only(q, k, v, *, scale):
     assert q.is_cpu
     return attend(q, k, v, scale)
+
+
+def by_head_dim(q, k, v, *, scale, is_causal=False):
+    """Another kernel at each head dim, so that tests can share one worker."""
+    out, lse = attend(q, k, v, scale)
+    match q.shape[3]:
+        case 16:  # three conventions at once
+            out, lse = attend(q * scale, k, v, 1.0)
+            return out, (lse / math.log(2)).to(q.dtype)
+        case 24:
+            return out, lse * 1.0015
+        case 32:  # as SageAttention
+            steps = (x.float().abs().max() / 127 for x in (q, k))
+            q8, k8 = ((x / step).round() * step for x, step in zip((q, k), steps, strict=True))
+            return attend(q8, k8, v, scale)[0].to(q.dtype)
+        case 40:
+            return out.bfloat16().to(q.dtype)
+    return out, lse
+
+
+def nan_rows_by_head_dim(q, k, v, *, scale, causal):
+    out, lse = attend(q, k, v, scale, causal)
+    rows = lse.isneginf()
+    if q.shape[3] == 24:  # and the first row that does see a key
+        rows = rows | rows.roll(1, -1)
+    return out.masked_fill(rows[..., None], math.nan), lse
+
+
+def lse_by_row(q, k, v, *, scale):
+    out, lse = attend(*(x.transpose(1, 2) for x in (q, k, v)), scale)
+    return out.transpose(1, 2), lse.transpose(1, 2)

@@ -5,7 +5,7 @@ import json
 import math
 
 from ...adapter.declaration import implementation
-from .conventions import value_of
+from .conventions import value_of, without_assumption
 from .findings import Findings
 
 _WIDTH = 100
@@ -13,7 +13,7 @@ _WIDTH = 100
 
 def write_decorator(found: Findings) -> str:
     """An option that the kernel declares, and that still fits, stays as it was written."""
-    trials, options = found.trials, dict(found.options)
+    trials, options = found.trials, dict(without_assumption(found.trials, found.options))
     if not found.needs_dense:
         options["contiguous"] = trials.declared.get("contiguous", False)
     source = {name: _literal(value) for name, value in trials.declared.items()} | trials.written

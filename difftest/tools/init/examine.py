@@ -4,8 +4,8 @@ from ...results.records import FAILING
 from ...spec.dtypes import DTYPES
 from ...spec.suite import load_suite
 from . import probes
-from .conventions import SEARCHED
-from .findings import Findings
+from .conventions import SEARCHED, assumed_choice, failing_checks, without_assumption
+from .findings import Bug, Findings
 from .first_case import Search, find_first_case
 from .trials import Trials, is_right
 
@@ -16,6 +16,8 @@ def search(trials: Trials, may_use_cpu: bool) -> Search:
     """Look for a first case, with dense tensors. If the GPU gives no output, the CPU is tried too."""
     options = {name: x for name, x in trials.declared.items() if name in SEARCHED}
     options |= {"contiguous": True, "dtypes": trials.declared.get("dtypes", list(DTYPES))}
+    if trials.interpreted:
+        options["interpretable"] = True
     first = find_first_case(trials, options)
     if first.case or not may_use_cpu:
         return first
@@ -53,3 +55,16 @@ def confirm(found: Findings) -> int:
                 found.add_bug(f"the {SUITE} suite", case, result)
             count += is_right(result)
     return count
+
+
+def imprecision(found: Findings) -> Bug | None:
+    """A case that passed only because a design choice was assumed: if possible, one with a wrong output."""
+    if not assumed_choice(found.trials, found.options):
+        return None
+    strict, bug = without_assumption(found.trials, found.options), None
+    for case in found.passed:
+        if not is_right(result := found.trials.run(case, strict)):
+            if failing_checks(result) != {"lse"}:
+                return Bug("precision", case, strict, "fail")
+            bug = bug or Bug("the LSE", case, strict, "fail")
+    return bug

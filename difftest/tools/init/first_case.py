@@ -69,10 +69,19 @@ def find_first_case(trials: Trials, options: Options) -> Search:
                 costs[case.head_dim] += _COSTS.get(result.status, 0)
                 continue
             # The first is the plainest, and so the one to diagnose, unless its output has the wrong form.
-            if distance(result) < nearest and (search.case in (None, case) or nearest == WRONG_FORM):
+            may_replace = search.case in (None, case) or (
+                nearest == WRONG_FORM and not _only_the_lse_has_a_wrong_form(trials, search)
+            )
+            if distance(result) < nearest and may_replace:
                 search.options, search.case, nearest = fitted, case, distance(result)
             search.wrong += [case] * (case not in search.wrong)
     return search
+
+
+def _only_the_lse_has_a_wrong_form(trials: Trials, search: Search) -> bool:
+    """If so, the output's shape fits this layout, and wrong numbers in the other one say nothing."""
+    assert search.case
+    return any(x.tensor == "lse" for x in trials.run(search.case, search.options, diagnose=True).failures)
 
 
 def _candidates(trials: Trials) -> Iterator[tuple[int, Case]]:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...adapter import interpreter
 from ...adapter.overrides import IGNORES_TOP_LEFT
 from ...results.records import Result
 from ...spec.dtypes import DTYPES
 from ...text import clip
-from .conventions import value_of
+from .conventions import value_of, without_assumption
 from .findings import Bug, Findings, Limit, gist, why
 from .trials import is_refusal, is_right
 
@@ -131,7 +132,9 @@ def lse(found: Findings) -> None:
     words = [f"base {logarithm}" if logarithm in (2, 10) else "natural logarithm"]
     if any(case.sinks for case in returned):
         words.append("includes the sink" if value_of(found.options, "lse_sink") else "leaves the sink out")
-    if any(case.has_empty_rows and not case.sinks for case in returned):
+    if value_of(found.options, "undefined_empty_rows"):
+        words.append("not checked for a row with no key")
+    elif any(case.has_empty_rows and not case.sinks for case in returned):
         words.append(f"{value_of(found.options, 'empty_lse'):+} for a row with no key")
     else:
         words.append("its value for a row with no key could not be seen")
@@ -164,19 +167,28 @@ def head_dims(found: Findings) -> None:
 def dtypes(found: Findings) -> None:
     """A dtype that is taken by default, or is declared, is left out only if the kernel refuses it."""
     claimed = found.trials.info.dtypes
-    results, taken = {}, []
+    results, taken, left_out = {}, [], []
     for dtype in found.trials.declared.get("dtypes", DTYPES):
         if not (case := found.changed(dtype=dtype)):
             continue
-        result = found.check(dtype, case) if dtype in claimed else found.run(case)
+        if found.trials.interpreted and interpreter.declines(case):
+            taken += [dtype] * (dtype in claimed)
+            continue
+        strict = without_assumption(found.trials, found.options)
+        # No convention is adopted for the sake of a dtype that it never claimed.
+        result = found.check(dtype, case) if dtype in claimed else found.trials.run(case, strict)
         taken += [dtype] * (is_right(result) or (dtype in claimed and not is_refusal(result)))
         if result.status != "unsupported" or dtype in claimed:
             results[dtype] = result
         if dtype not in taken and not is_refusal(result):
-            diagnosed = found.trials.run(case, found.options, diagnose=True)
-            found.seen[f"{dtype} is left out"] = f"{case.id} gave {why(diagnosed)}"
+            diagnosed = found.trials.run(case, strict, diagnose=True)
+            left_out.append(
+                f"{dtype} is left out, as {case.id} fails: {why(diagnosed).partition('; if that')[0]}"
+            )
+            del results[dtype]
     found.options = found.options | {"dtypes": taken}
-    found.seen["dtypes"] = _outcomes(results)
+    untried = [f"{x} stays in, but the interpreter cannot try it" for x in taken if x not in results]
+    found.seen["dtypes"] = "; ".join([_outcomes(results), *untried, *left_out])
 
 
 def _outcomes(results: dict[Any, Result]) -> str:
@@ -277,7 +289,9 @@ def strides(found: Findings) -> None:
 def devices(found: Findings, others: list[str]) -> None:
     """`others` are the devices that this machine has besides the one in use."""
     trials, device = found.trials, found.trials.device
-    if "devices" in trials.declared or "arch" in trials.declared:
+    if trials.interpreted:
+        found.seen["devices"] = "right in Triton's interpreter. Run this again on a GPU"
+    elif "devices" in trials.declared or "arch" in trials.declared:
         found.seen["devices"] = f"right on {device}; otherwise as declared"
     elif not others:
         other = "cuda" if device == "cpu" else "cpu"

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...adapter.interpreter import LABEL
 from ...adapter.registry import Spec
 from ...errors import UsageError
 from ...results.failures import Code
@@ -57,6 +58,7 @@ class Trials:
                 raise UsageError(f"--impl {spec.argument}: while loading, {error}.") from None
             raise
         self.device, self.info = self._runner.plan.run.device, self._subject.info
+        self.interpreted = (self.info.version or "").endswith(LABEL)
         self.declared: Options = decorator["values"]
         self.written: dict[str, str] = decorator["source"]
 
