@@ -17,6 +17,16 @@ _OFF = (0, (-1, -1), (None, None))
 _KEEP_ANY_DEFAULT = ("num_splits", "q_scale", "k_scale", "v_scale", "kv_format", "head_dim_v", "plan")
 # Physical indices say all that these do, unless something else depends on a key's position.
 _IN_PHYSICAL_INDICES = ("page_table", "seqlens_k", "causal", "top_left")
+# As FlashAttention, vLLM and torch have them.
+_OTHER_NAMES = {
+    "softmax_scale": "scale",
+    "sm_scale": "scale",
+    "block_table": "page_table",
+    "cache_seqlens": "seqlens_k",
+    "seqused_k": "seqlens_k",
+    "window_size": "window",
+    "attn_mask": "mask",
+}
 
 
 class Support:
@@ -53,7 +63,7 @@ class Support:
     def misspelt(self) -> dict[str, str]:
         """Each parameter that is no keyword but looks like one that the function lacks, with that keyword."""
         absent = [name for name in KEYWORDS if name not in self.parameters]
-        return {name: near for name in self._unknown for near in get_close_matches(name, absent, 1, 0.8)}
+        return {name: near for name in self._unknown for near in _meant(name, absent)}
 
     def declines(self, case: Case) -> str | None:
         """Return why the function does not support this case, or None if it does."""
@@ -127,9 +137,14 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(inner.forward if isinstance(inner, torch.nn.Module) else function)
 
 
+def _meant(name: str, keywords: Sequence[str]) -> list[str]:
+    """The one of these keywords that a parameter stands for, if any."""
+    return get_close_matches(_OTHER_NAMES.get(name, name), keywords, 1, 0.8)
+
+
 def _near_miss(unknown: Sequence[str], feature: str) -> str:
     """Return a hint at a misspelt parameter, which would otherwise only make cases skip."""
-    return "".join(f", though it has `{name}`" for name in get_close_matches(feature, unknown, 1, 0.8))
+    return "".join(f", though it has `{name}`" for name in unknown if _meant(name, [feature]))
 
 
 def _feature_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -101,6 +101,11 @@ def _lines(evidence: Evidence, row: Rows, weights: Weights) -> list[str]:
     return lines
 
 
+def names_keys(lines: list[str]) -> bool:
+    """Whether these lines of `attended` say that keys are missing or extra."""
+    return any(line.startswith(("  missing:", "  extra:")) for line in lines)
+
+
 def attended(evidence: Evidence) -> list[str]:
     """What the worst finite row attends to, or nothing if that cannot be told."""
     if evidence.of != "output" or (probe := evidence.probe) is None:

@@ -30,9 +30,18 @@ class Choice(NamedTuple):
     width: float  # of its bound
     everywhere: bool  # the errors are spread as rounding's are
 
+    @property
+    def quantizes(self) -> bool:
+        return self.name.startswith("quantize")
+
 
 def hint(names: list[str]) -> str:
     return f"if that is intended, declare numerics={names} in @difftest.implementation"
+
+
+def offer(choice: str, declared: frozenset[str]) -> str:
+    """The end of a sentence about a rounding that this choice allows."""
+    return "" if choice in declared else f"; {hint(sorted(declared | {choice}))}"
 
 
 def only_empty_rows(oracle: ExactOracle, outputs: dict[str, Tensor]) -> bool:
@@ -82,9 +91,9 @@ def _applicable(problem: Problem, verdict: Verdict) -> Iterator[str]:
     precision = precision_of(problem)
     for name in BOUNDED_NUMERICS:
         if name == "round_lse":
-            applies = verdict.failures.keys().isdisjoint({"element", "bias"})
+            applies = False  # It shows in the LSE's bits, so a hypothesis names it.
         elif name == "round_partials":
-            applies = problem.k.shape[2] >= _LEAST_KEYS_TO_SPLIT
+            applies = problem.k.shape[2] >= _LEAST_KEYS_TO_SPLIT and not precision.fp8_p
         elif name == "accumulate_14_bits":
             applies = precision.fp8_p and not precision.narrow
         elif name in _OF_LOGITS and verdict.ratios.get("lse", 1) < _CLEAN_LSE:
@@ -116,8 +125,10 @@ def passing_choices(
 
 def choice_lines(choices: list[Choice], declared: Declaration) -> list[str]:
     first, *wider = choices
-    lines = [f"the error is within that of a design choice: {NUMERICS[first.name]}"]
-    lines[0] += f"; {hint(sorted(declared.numerics | {first.name}))}"
+    lines = [
+        f"the error is within that of a design choice: {NUMERICS[first.name]}; if its source does that, "
+        f"declare numerics={sorted(declared.numerics | {first.name})} in @difftest.implementation"
+    ]
     if wider:
         lines.append(f"wider choices that would pass too: {', '.join(choice.name for choice in wider)}")
     return lines

@@ -36,7 +36,7 @@ from . import (
     topk,
     windows,
 )
-from .attended import ONE_HOT, attended
+from .attended import ONE_HOT, attended, names_keys
 from .cache import Caches
 from .context import Context
 from .evidence import Evidence, Finding, Hypothesis
@@ -105,6 +105,7 @@ _TOO_LONG = (
     "unexplained: hypotheses were skipped, since a head has too many keys. Shrink the case to test them"
 )
 _TOO_LARGE = "hypotheses about the cache's scales and addresses were skipped, since it is too large to unpack"
+_NO_FAULT = "unexplained: no known fault gives this {}"
 _NO_MEMORY = "unexplained: there was no memory to test hypotheses"
 
 
@@ -184,16 +185,17 @@ def _with_choices(
         if cause == UNEXPLAINED:
             cause, lines = "empty_rows", ["only the rows that see no key are wrong"]
         return cause, [*lines, declarable.EMPTY_ROWS_HINT]
-    if cause not in (UNEXPLAINED, "precision") or any("declare" in line for line in lines):
+    if cause != UNEXPLAINED or verdict.failures.keys() <= set(GRADIENTS):
         return cause, lines
-    if cause == UNEXPLAINED and verdict.failures.keys() <= set(GRADIENTS):
-        return cause, lines  # A rounded LSE widens every gradient's bound, so to pass under it shows nothing.
     if not (choices := declarable.passing_choices(problem, oracle, verdict, outputs, declared)):
         return cause, lines
     added = declarable.choice_lines(choices, declared)
-    if cause == UNEXPLAINED and len(lines) == 1 and choices[0].everywhere:
-        return "precision", [f"precision is lost: {added[0]}", *added[1:]]
-    return cause, lines + added
+    no_fault = lines[0] in map(_NO_FAULT.format, _SUBJECTS.values()) and not names_keys(lines)
+    if not (no_fault and choices[0].everywhere):
+        return cause, lines + added
+    if choices[0].quantizes:  # Many faults are small beside such a bound.
+        return cause, [lines[0], *added]
+    return "precision", [f"precision is lost: {added[0]}", *added[1:]]
 
 
 def _explain(evidence: Evidence) -> tuple[str, list[str]]:
@@ -265,7 +267,7 @@ def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidenc
 
 def _conclusion(findings: list[Finding], subject: str, whole: str) -> tuple[str, list[str]]:
     if not findings:
-        return UNEXPLAINED, [f"unexplained: no known fault gives this {subject}"]
+        return UNEXPLAINED, [_NO_FAULT.format(subject)]
     if len(findings) > 1:
         headline = f"unexplained: this case cannot tell apart {len(findings)} faults that each fit"
         return UNEXPLAINED, [headline, *(f"  - {finding.text}" for finding in findings)]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..oracle.logits import LOG2E
 from .context import dense_strides, restrided
+from .declarable import offer
 from .evidence import Finding, Hypothesis
 from .gradient_model import GradientBlock, GradientEvidence
 from .keys import masks_ignored
@@ -78,6 +79,7 @@ def weights(evidence: GradientEvidence) -> Iterator[Hypothesis]:
         pick = partial(lambda x, by: x.lse * by, by=factor)
         yield Hypothesis("lse_base", f"in {again}, the LSE {words}", _set, lse=pick)
     text = f"precision is lost: {again} reads an LSE that is rounded to the input dtype"
+    text += offer("round_lse", evidence.declared.numerics)
     yield Hypothesis("precision", text, _set, lse=lambda x: x.lse.to(problem.q.dtype).double())
     if (sinks := problem.sinks) is not None:
 

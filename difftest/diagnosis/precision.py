@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..oracle.numerics import EXACT_NUMERICS, NUMERICS
-from .declarable import hint
+from .declarable import hint, offer
 from .evidence import Evidence, Finding, Hypothesis, evenly_spaced
 from .model import Rows, running_maxima
 from .softmax import LAZY
@@ -27,6 +27,7 @@ _NARROW = {
     "fp8": torch.float8_e4m3fn,
     "fp8 (e5m2)": torch.float8_e5m2,
 }
+_QUANTIZED = {"qk": "quantize_qk_fp8", "k": "quantize_qk_fp8", "v": "quantize_pv_fp8"}
 _MANTISSA = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 # fp32's own rounding moves a few values across a boundary, so not all can agree.
 _AGREEMENT = 0.9
@@ -58,6 +59,8 @@ def inputs(evidence: Evidence) -> Iterator[Hypothesis]:
         # What a cache format unpacks to may be wider than Q.
         if torch.finfo(dtype).eps > max(torch.finfo(getattr(problem, name).dtype).eps for name in which):
             text = f"precision is lost: it rounds {', '.join(which.upper())} to {words}"
+            if dtype == torch.float8_e4m3fn and not problem.quantized and which in _QUANTIZED:
+                text += offer(_QUANTIZED[which], evidence.numerics)
             yield Hypothesis("precision", text, _narrowed, names=which, rounding=partial(_round, dtype=dtype))
 
 
@@ -86,7 +89,9 @@ def _replay(rows: Rows, tile: int, backward: bool, threshold: float, at: dict[st
     return site("output", acc).float().to(rows.problem.q.dtype)
 
 
-def _extra_roundings(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Rounding]]]:
+def _extra_roundings(
+    dtype: torch.dtype, declared: frozenset[str]
+) -> Iterator[tuple[str, dict[str, Rounding]]]:
     own, truncate = partial(_round, dtype=dtype), partial(_truncate, bits=_MANTISSA[dtype])
     for site, what in (
         ("accumulator", "the accumulator is, after each tile,"),
@@ -97,12 +102,15 @@ def _extra_roundings(dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Roundi
         ("reciprocal", "the reciprocal of the row sum is"),
         ("undivided", "O is, before its division,"),
     ):
-        yield f"{what} rounded to the input dtype", {"p": own, site: own}
+        in_fp16 = site == "accumulator" and dtype == torch.float16
+        words = f"{what} rounded to the input dtype" + offer("accumulate_fp16", declared) * in_fp16
+        yield words, {"p": own, site: own}
     yield "P is truncated, not rounded to nearest", {"p": truncate}
     yield "the output is truncated, not rounded to nearest", {"p": own, "output": truncate}
     for words, narrow in _NARROW.items():
         if torch.finfo(narrow).eps > torch.finfo(dtype).eps:
-            yield f"P is rounded to {words}", {"p": partial(_round, dtype=narrow)}
+            more = offer("quantize_pv_fp8", declared) * (narrow == torch.float8_e4m3fn)
+            yield f"P is rounded to {words}{more}", {"p": partial(_round, dtype=narrow)}
         if narrow != dtype and narrow.itemsize == 2:
             yield f"the output passes through {words}", {"p": own, "output": partial(_round, dtype=narrow)}
     for floor in (1e-3, 1e-4, 2.0**-14):
@@ -117,7 +125,8 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         for words, narrow in _NARROW.items():
             close = (got - right).abs() <= evidence.bound + torch.finfo(narrow).eps * right.abs()
             if got.numel() > 1 and torch.equal(got, _round(got, narrow)) and (close | (got == right)).all():
-                yield Finding("precision", f"precision is lost: the LSE is rounded to {words}")
+                more = offer("round_lse", evidence.numerics) * (narrow == dtype)
+                yield Finding("precision", f"precision is lost: the LSE is rounded to {words}{more}")
                 return
         return
     # The replay has no P in FP8, and within FP8's bounds every rounding would agree.
@@ -146,7 +155,7 @@ def roundings(evidence: Evidence) -> Iterator[Finding]:
         if tile in _REPLAYED_TILES and tile != evidence.tile_n and 0 < len(probe.k) // tile <= 16
     ]
     for tile, threshold, backward in walks:
-        for words, sites in _extra_roundings(dtype):
+        for words, sites in _extra_roundings(dtype, evidence.numerics):
             if all(
                 agrees(rows, _replay(rows, tile, backward, threshold, sites)) for rows in (probe, *heads[:2])
             ):

@@ -117,7 +117,7 @@ def test_nothing_is_dealt_after_the_limit(monkeypatch):
     ("words", "message"),
     [
         ("--for=soon", "such as 90s"),
-        ("--seed=0", "Add --for"),
+        ("--seed=0", "sets the sequence of --for"),
         ("--for=1s --resume", "--resume completes"),
         ("--for=1s --compile-only", "--compile-only runs none"),
         ("--for=1s --lf", "--lf needs a fixed list"),

@@ -2,6 +2,7 @@
 
 import math
 
+import faults
 import pytest
 import torch
 from design_choices import CHOICES, e5m2_pv, kernel
@@ -52,6 +53,13 @@ def test_a_choice_hides_no_lost_key_or_rescale(choice):
 
 def test_a_gross_fault_is_not_offered_a_choice():
     assert "declare" not in check(faulty("kv_head_modulo"), "bf16-h4-hkv2-sq16-sk64-d32").diagnosis
+
+
+@pytest.mark.parametrize("fault", ["p_truncated", "alpha_rounded", "small_p_flushed"])
+def test_a_rounding_that_is_proved_is_not_offered_another_choice(fault):
+    result = check(getattr(faults, fault), faults.FAULTS[fault][0])
+    assert result.cause == "precision"
+    assert "declare" not in result.diagnosis
 
 
 @pytest.mark.parametrize("value", [math.nan, 7.0])

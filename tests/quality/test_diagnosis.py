@@ -19,6 +19,8 @@ from difftest.tools.audit.planted import FAULTS, NEEDS
 
 # The status and the cause that the first release gave each planted fault.
 RELEASED = json.loads((ROOT / "tests/aed614e/faults.json").read_text())
+# It could not explain these.
+RELEASED |= {x: ["fail", "precision"] for x in ("split__split_partials_rounded", "partial_outputs_rounded")}
 PLAIN = "bf16-h2-sq384-sk512-d64"
 OTHER_CASES = {"mask_ignored": f"{PLAIN}-causal", "window_halved": f"{PLAIN}-win100_0"}
 
