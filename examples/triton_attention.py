@@ -1,6 +1,9 @@
 """Triton's own two attention kernels, from a checkout that matches the installed Triton, at TRITON_PATH.
 
 difftest run examples/blackwell.toml --impl examples/triton_attention.py:tutorial+all
+PYTEST_VERSION=1 difftest run auto --impl examples/triton_attention.py:native
+
+With PYTEST_VERSION set, the tutorial has one configuration, and does not autotune.
 """
 
 import functools
@@ -16,7 +19,7 @@ TUTORIAL, GLUON = "python/tutorials/06-fused-attention.py", "python/examples/glu
 
 @functools.cache
 def load(file):
-    """Call it within a kernel or its probe, where the file is told that the GPU is Blackwell."""
+    """Call it within a kernel or its probe, where an emulated file is told that the GPU is Blackwell."""
     if not (path := Path(os.environ.get("TRITON_PATH", ""), file)).is_file():
         raise difftest.Unavailable("set TRITON_PATH to a checkout of github.com/triton-lang/triton")
     spec = importlib.util.spec_from_file_location(path.stem, path)
@@ -25,7 +28,7 @@ def load(file):
     return module
 
 
-def declare(file, rows, least_heads, **options):
+def declare(file, rows, least_heads, arch="sm_100a", **options):
     def declines(case):
         if case.seqlen_q != case.seqlen_k or case.seqlen_q % rows or case.head_dim != case.head_dim_v:
             return f"needs as many keys as queries, in multiples of {rows}, and Dv equal to D"
@@ -37,7 +40,7 @@ def declare(file, rows, least_heads, **options):
         return load(file).triton.__version__
 
     return difftest.implementation(
-        arch="sm_100a", head_dims=[64, 128], contiguous=True, supports=declines, probe=probe, **options
+        arch=arch, head_dims=[64, 128], contiguous=True, supports=declines, probe=probe, **options
     )
 
 
@@ -58,6 +61,21 @@ def make_gluon(lse=False):
         return (out, logs) if lse else out
 
     return gluon
+
+
+@declare(
+    TUTORIAL,
+    128,
+    1,
+    arch=None,
+    dtypes="fp16",
+    backward=True,
+    numerics=["backward_prescale_k"],
+    own_process=True,
+)
+def native(q, k, v, *, scale, causal):
+    """The tutorial on the GPU at hand, with its backward pass."""
+    return load(TUTORIAL).attention(q, k, v, causal, scale, False)
 
 
 tutorial, gluon = make_tutorial(), make_gluon()

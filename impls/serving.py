@@ -26,7 +26,12 @@ def declines(case: Case) -> str | None:
     return None
 
 
-def declines_decode(case: Case) -> str | None:
+def declines_decode(case: Case, mha: bool) -> str | None:
+    """The MHA kernel rounds more, so it is a variant: the grouped one keeps the tighter bound."""
+    if mha and case.group > 1:
+        return "takes a KV head for each query head"
+    if not mha and case.group == 1:
+        return "leaves a KV head for each query head to its variant +mha"
     return "takes one query for each sequence" if case.seqlen_q != 1 else declines(case)
 
 

@@ -5,6 +5,7 @@ SGLang's backend lists only the keys that a query can see, and so do these adapt
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -42,59 +43,70 @@ def _key_lists(page_table: Tensor, page_size: int, stop: Tensor, most: int | Non
     return indptr, _slots(page_table, page_size, stop - lengths, stop)
 
 
-def _decode_supports(case: Case) -> str | None:
+def _decode_supports(case: Case, mha: bool) -> str | None:
     if (case.head_dim, case.head_dim_v) in serving.MLA_DIMS and not case.v_in_k:
         return "takes MLA's head dims with V in K"
-    return serving.declines_decode(case)
+    return serving.declines_decode(case, mha)
 
 
-@difftest.implementation(
-    devices="cuda",
-    interpretable=True,
-    layout="bshd",
-    contiguous=True,
-    requires=["page_table"],
-    lse_sink=False,
-    own_process=True,
-    supports=_decode_supports,
-    probe=_probe(_DECODE),
-)
-def decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    scale: float,
-    causal: bool,  # One query sees every key either way.
-    window: masks.Window,
-    sinks: Tensor | None,
-    softcap: float | None,
-    page_table: Tensor,
-    seqlens_k: Tensor,
-    num_splits: int = 8,
-) -> tuple[Tensor, Tensor]:
-    kernels, (batch, _, heads, dim), dim_v = import_module(_DECODE), q.shape, v.shape[-1]
-    mla, page_size = (dim, dim_v) in serving.MLA_DIMS, k.shape[1]
-    keys = k.flatten(0, 1)
-    values = keys[..., :dim_v] if mla else v.flatten(0, 1)
-    out, lse = q.new_empty(batch, heads, dim_v), q.new_empty((batch, heads), dtype=torch.float32)
-    lists = _key_lists(page_table, page_size, seqlens_k, window[0] + 1 if window else None)
-    partials = lse.new_empty(batch, heads, num_splits, dim_v), lse.new_empty(batch, heads, num_splits)
-    splits = torch.full_like(seqlens_k, num_splits)
-    kind = "normal" if heads == k.shape[2] else "grouped" + " (MLA)" * mla
-    difftest.report_backend(f"decode_attention_fwd_{kind}")
-    with difftest.timed():
-        kernels.decode_attention_fwd(
-            *(q[:, 0], keys, values, out, *lists, *partials, splits, num_splits, scale),
-            k_scale=1.0,
-            v_scale=1.0,
-            logit_cap=softcap or 0.0,
-            sinks=sinks,
-            has_mla=mla,
-            page_size=page_size,
-            lse_out=lse,
-        )
-    return out[:, None], lse[..., None]
+def make_decode(mha: bool = False) -> Callable[..., tuple[Tensor, Tensor]]:
+    """With `mha`, the kernel for one query head to a KV head, which computes q.k without tl.dot."""
+
+    @difftest.implementation(
+        devices="cuda",
+        interpretable=True,
+        layout="bshd",
+        contiguous=True,
+        requires=["page_table"],
+        lse_sink=False,
+        own_process=True,
+        known_failures="../cases/known.toml",
+        supports=partial(_decode_supports, mha=mha),
+        numerics=["round_products"] if mha else [],
+        variants=make_decode,
+        probe=_probe(_DECODE),
+    )
+    def decode(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        causal: bool,  # One query sees every key either way.
+        window: masks.Window,
+        sinks: Tensor | None,
+        softcap: float | None,
+        page_table: Tensor,
+        seqlens_k: Tensor,
+        num_splits: int = 8,
+    ) -> tuple[Tensor, Tensor]:
+        kernels, (batch, _, heads, dim), dim_v = import_module(_DECODE), q.shape, v.shape[-1]
+        mla, page_size = (dim, dim_v) in serving.MLA_DIMS, k.shape[1]
+        keys = k.flatten(0, 1)
+        values = keys[..., :dim_v] if mla else v.flatten(0, 1)
+        out, lse = q.new_empty(batch, heads, dim_v), q.new_empty((batch, heads), dtype=torch.float32)
+        lists = _key_lists(page_table, page_size, seqlens_k, window[0] + 1 if window else None)
+        partials = lse.new_empty(batch, heads, num_splits, dim_v), lse.new_empty(batch, heads, num_splits)
+        splits = torch.full_like(seqlens_k, num_splits)
+        kind = "normal" if mha else "grouped" + " (MLA)" * mla
+        difftest.report_backend(f"decode_attention_fwd_{kind}")
+        with difftest.timed():
+            kernels.decode_attention_fwd(
+                *(q[:, 0], keys, values, out, *lists, *partials, splits, num_splits, scale),
+                k_scale=1.0,
+                v_scale=1.0,
+                logit_cap=softcap or 0.0,
+                sinks=sinks,
+                has_mla=mla,
+                page_size=page_size,
+                lse_out=lse,
+            )
+        return out[:, None], lse[..., None]
+
+    return decode
+
+
+decode = make_decode()
 
 
 def _extend_supports(case: Case) -> str | None:
@@ -110,6 +122,7 @@ def _extend_supports(case: Case) -> str | None:
     contiguous=True,
     requires=["page_table"],
     own_process=True,
+    known_failures="../cases/known.toml",
     supports=_extend_supports,
     probe=_probe(_EXTEND),
 )

@@ -1,6 +1,8 @@
 """vLLM's Triton kernels: unified attention, decode and prefill. The limits are those of release 0.36.0."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -39,6 +41,13 @@ def _would_copy(case: Case, operands: str) -> str | None:
     return None
 
 
+def _would_be_tf32(case: Case) -> str | None:
+    """vLLM leaves tl.dot at Triton's default precision, which is TF32 on a GPU."""
+    if case.dtype != "fp32" or os.environ.get("TRITON_F32_DEFAULT") == "ieee":
+        return None
+    return "multiplies fp32 as TF32, which has no bound here, unless TRITON_F32_DEFAULT=ieee"
+
+
 def _unified_supports(case: Case) -> str | None:
     if case.head_dim != case.head_dim_v or case.head_dim < 32:
         return "takes head dims from 32 up, with Dv equal to D"
@@ -47,7 +56,12 @@ def _unified_supports(case: Case) -> str | None:
     # Its bias is slope * (key - context length). That differs from ours by a constant in each causal row.
     if case.alibi and (case.seed % 2 or case.sinks or not serving.is_causal(case.causal, case.window)):
         return "takes ALiBi with one slope for each head, a causal mask and no sinks"
-    return serving.declines(case) or serving.declines_window(case) or _would_copy(case, "q")
+    return (
+        serving.declines(case)
+        or serving.declines_window(case)
+        or _would_copy(case, "q")
+        or _would_be_tf32(case)
+    )
 
 
 @difftest.implementation(
@@ -58,6 +72,7 @@ def _unified_supports(case: Case) -> str | None:
     requires=["page_table"],
     cuda_graph=True,
     own_process=True,
+    known_failures="../cases/known.toml",
     supports=_unified_supports,
     probe=_probe(_UNIFIED),
 )
@@ -112,48 +127,63 @@ def unified(
     return out.view(q.shape)
 
 
-@difftest.implementation(
-    dtypes=_DTYPES,
-    devices="cuda",
-    interpretable=True,
-    layout="bshd",
-    requires=["page_table"],
-    cuda_graph=True,
-    own_process=True,
-    supports=serving.declines_decode,
-    probe=_probe(_DECODE),
-)
-def decode(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    scale: float,
-    causal: bool,  # One query sees every key either way.
-    window: masks.Window,
-    softcap: float | None,
-    page_table: Tensor,
-    seqlens_k: Tensor,
-    num_splits: int = 4,
-) -> tuple[Tensor, Tensor]:
-    kernels, (batch, _, heads, dim), dim_v = import_module(_DECODE), q.shape, v.shape[-1]
-    out, lse = q.new_empty(batch, heads, dim_v), q.new_empty((batch, heads), dtype=torch.float32)
-    partials = lse.new_empty(batch, heads, num_splits, dim_v + 1)
-    one = lse.new_ones(())  # Its default scale is copied from the host, which a CUDA graph cannot hold.
-    mla = (dim, dim_v) in serving.MLA_DIMS and v.data_ptr() == k.data_ptr()
-    kind = "normal" if heads == k.shape[2] else "grouped" + " (MLA)" * mla
-    difftest.report_backend(f"decode_attention_fwd_{kind}")
-    with difftest.timed():
-        kernels.decode_attention_fwd(
-            *(q[:, 0], k, v, out, lse, page_table, seqlens_k, partials, num_splits, scale),
-            page_size=k.shape[1],
-            logit_cap=softcap or 0.0,
-            k_scale=one,
-            v_scale=one,
-            is_mla=mla,
-            sliding_window=window[0] + 1 if window else None,
-        )
-    return out[:, None], lse[..., None]
+def _decode_supports(case: Case, mha: bool) -> str | None:
+    return serving.declines_decode(case, mha) or (None if mha else _would_be_tf32(case))
+
+
+def make_decode(mha: bool = False) -> Callable[..., tuple[Tensor, Tensor]]:
+    """With `mha`, the kernel for one query head to a KV head, which computes q.k without tl.dot."""
+
+    @difftest.implementation(
+        dtypes=_DTYPES,
+        devices="cuda",
+        interpretable=True,
+        layout="bshd",
+        requires=["page_table"],
+        cuda_graph=True,
+        own_process=True,
+        known_failures="../cases/known.toml",
+        supports=partial(_decode_supports, mha=mha),
+        numerics=["round_products"] if mha else [],
+        variants=make_decode,
+        probe=_probe(_DECODE),
+    )
+    def decode(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        causal: bool,  # One query sees every key either way.
+        window: masks.Window,
+        softcap: float | None,
+        page_table: Tensor,
+        seqlens_k: Tensor,
+        num_splits: int = 4,
+    ) -> tuple[Tensor, Tensor]:
+        kernels, (batch, _, heads, dim), dim_v = import_module(_DECODE), q.shape, v.shape[-1]
+        out, lse = q.new_empty(batch, heads, dim_v), q.new_empty((batch, heads), dtype=torch.float32)
+        partials = lse.new_empty(batch, heads, num_splits, dim_v + 1)
+        one = lse.new_ones(())  # Its default scale is copied from the host, which a CUDA graph cannot hold.
+        mla = (dim, dim_v) in serving.MLA_DIMS and v.data_ptr() == k.data_ptr()
+        kind = "normal" if mha else "grouped" + " (MLA)" * mla
+        difftest.report_backend(f"decode_attention_fwd_{kind}")
+        with difftest.timed():
+            kernels.decode_attention_fwd(
+                *(q[:, 0], k, v, out, lse, page_table, seqlens_k, partials, num_splits, scale),
+                page_size=k.shape[1],
+                logit_cap=softcap or 0.0,
+                k_scale=one,
+                v_scale=one,
+                is_mla=mla,
+                sliding_window=window[0] + 1 if window else None,
+            )
+        return out[:, None], lse[..., None]
+
+    return decode
+
+
+decode = make_decode()
 
 
 def _prefill_supports(case: Case) -> str | None:
@@ -163,7 +193,7 @@ def _prefill_supports(case: Case) -> str | None:
         return "needs Dv equal to D"
     if case.window and case.window[0] == 0:
         return "takes a left window of 0 to mean none"
-    return serving.declines(case) or _would_copy(case, "qkv")
+    return serving.declines(case) or _would_copy(case, "qkv") or _would_be_tf32(case)
 
 
 @difftest.implementation(
@@ -172,6 +202,7 @@ def _prefill_supports(case: Case) -> str | None:
     interpretable=True,
     layout="bshd",
     own_process=True,
+    known_failures="../cases/known.toml",
     supports=_prefill_supports,
     probe=_probe(_PREFILL),
 )
