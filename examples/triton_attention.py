@@ -72,6 +72,7 @@ def make_gluon(lse=False):
     backward=True,
     numerics=["backward_prescale_k"],
     own_process=True,
+    known_failures="triton_known.toml",
 )
 def native(q, k, v, *, scale, causal):
     """The tutorial on the GPU at hand, with its backward pass."""

@@ -128,6 +128,8 @@ def unified(
 
 
 def _decode_supports(case: Case, mha: bool) -> str | None:
+    if case.far not in (None, "k_batch", "v_batch"):
+        return "takes 64-bit offsets only between pages, as vLLM needs no others"
     return serving.declines_decode(case, mha) or (None if mha else _would_be_tf32(case))
 
 
@@ -193,6 +195,8 @@ def _prefill_supports(case: Case) -> str | None:
         return "needs Dv equal to D"
     if case.window and case.window[0] == 0:
         return "takes a left window of 0 to mean none"
+    if case.far and case.far.endswith("_heads"):
+        return "takes 32-bit offsets between heads, which vLLM keeps side by side"
     return serving.declines(case) or _would_copy(case, "qkv") or _would_be_tf32(case)
 
 

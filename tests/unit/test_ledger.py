@@ -4,7 +4,7 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LATER, LUCKY, THREE_CASES, UNLUCKY, impl, results, run, statuses, suite
+from support import LATER, LUCKY, ROOT, THREE_CASES, UNLUCKY, impl, results, run, statuses, suite
 
 from difftest import Case
 from difftest.adapter.registry import BUILT_IN
@@ -121,10 +121,11 @@ def test_known_cases_still_run_and_one_that_passes_is_reported(project):
 def test_every_shipped_entry_has_a_version_range_and_a_control_that_a_suite_runs():
     tables = read_ledger(shipped("known.toml"))
     assert tables
+    cases = {*suite("nightly"), *suite("hunt"), *suite(str(ROOT / "examples/vllm_sglang.toml"))}
     for entry in map(parse_entry, tables):
         assert entry.impl in BUILT_IN
         assert entry.versions
-        assert entry.control in {*suite("nightly"), *suite("hunt")}
+        assert entry.control in cases
 
 
 @pytest.mark.parametrize(
