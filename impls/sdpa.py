@@ -1,10 +1,8 @@
 """torch's scaled_dot_product_attention, and each of its four backends.
 
 The fused ones are called through their aten operators. That pins the backend, and is the only way to
-get the LSE. torch's own `can_use_*` functions say which cases each takes.
+get the LSE.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,8 +12,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import difftest
 
-from . import masks, needs
+from . import masks, needs, sdpa_limits
 from .eager import fits
+from .sdpa_limits import require
 
 aten = torch.ops.aten
 ALL_DTYPES = ("bf16", "fp16", "fp32")
@@ -58,22 +57,6 @@ def _without_zero_lse(lse: Tensor, bias: Tensor | None) -> Tensor:
     return lse.masked_fill(masks.compact(bias).isneginf().all(-1) & (lse == 0), -torch.inf)
 
 
-def _require(
-    can_use: Callable[..., bool], q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool
-) -> None:
-    if q.shape[-1] % 8 or v.shape[-1] % 8:
-        raise NotImplementedError("the operator needs head dims that are multiples of 8")
-    q, k, v = (x if x.dim() == 4 else x[None] for x in (q, k, v))
-    parameters = cuda.SDPAParams(q, k, v, bias, 0.0, is_causal, q.shape[1] != k.shape[1])
-    if not can_use(parameters):
-        # torch gives its own reason only on stderr, so name what it usually is.
-        shared = ", shared KV heads" * (q.shape[1] != k.shape[1])
-        short = ", one key" * (k.shape[2] == 1)
-        raise NotImplementedError(
-            f"{can_use.__name__} is false for {q.dtype}, head dim {q.shape[3]}{shared}{short}"
-        )
-
-
 def _announce(operator: str, bias: Tensor | None = None) -> None:
     difftest.report_backend(f"aten.{operator}" + ("" if bias is None else ", with an additive mask"))
 
@@ -108,7 +91,7 @@ def math(
         return scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=True)
 
 
-# It takes no packed sequences, so it cannot reach the hang that `_cudnn_supports` avoids.
+# It takes no packed sequences, so it cannot reach the hang that `sdpa_limits.cudnn` avoids.
 @difftest.implementation(
     dtypes=ALL_DTYPES,
     backward=True,
@@ -167,7 +150,8 @@ def _flash_on_a_cpu(
     dtypes=ALL_DTYPES,
     backward=True,
     nondeterministic="dq",
-    probe=needs.torch_version,
+    supports=sdpa_limits.flash,
+    probe=sdpa_limits.probe,
     known_failures="../cases/known.toml",
 )
 def flash(
@@ -186,21 +170,13 @@ def flash(
     max_seqlen_q: int = 0,
     max_seqlen_k: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    if q.shape[-1] != v.shape[-1]:
-        raise NotImplementedError("needs Dv equal to D")
     if not q.is_cuda:
-        if cu_seqlens_q is not None:
-            raise NotImplementedError("takes no packed sequences on a CPU")
         return _flash_on_a_cpu(
             q, k, v, scale, *_mask_arguments(q, k, causal, window, top_left, mask, indices)
         )
 
     # This operator is FlashAttention 2: (B, S, H, D), masks aligned bottom-right, and no additive mask.
-    if mask is not None or indices is not None:
-        raise NotImplementedError("takes no mask on a GPU")
-    if top_left and (cu_seqlens_q is not None or q.shape[2] != k.shape[2]):
-        raise NotImplementedError("aligns masks bottom-right only")
-    _require(cuda.can_use_flash_attention, q, k, v, None, False)
+    require(cuda.can_use_flash_attention, q, k, v, None, False)
     _announce("_flash_attention_forward")
     left, right = window or (None, None)
     longest = (q.shape[2], k.shape[2]) if cu_seqlens_q is None else (max_seqlen_q, max_seqlen_k)
@@ -221,7 +197,8 @@ def flash(
     devices="cuda",
     backward=True,
     nondeterministic="dq",
-    probe=needs.torch_version,
+    supports=sdpa_limits.efficient,
+    probe=sdpa_limits.probe,
     known_failures="../cases/known.toml",
 )
 def efficient(
@@ -244,9 +221,7 @@ def efficient(
     if max(x.stride(-3) for x in (q, k, v)) >= 2**31:
         raise NotImplementedError("refuses a head stride of 2^31 or more")
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
-        if window:
-            raise NotImplementedError("takes no window for packed sequences")
-        _require(cuda.can_use_efficient_attention, q, k, v, None, False)
+        require(cuda.can_use_efficient_attention, q, k, v, None, False)
         _announce("_efficient_attention_forward")
         kind = 0 if not causal else 1 if top_left else 2
         with difftest.timed():
@@ -263,9 +238,7 @@ def efficient(
         return out[0].transpose(0, 1), lse if return_lse else None
 
     bias, is_causal = _mask_arguments(q, k, causal, window, top_left, mask, indices)
-    if bias is not None and bias.dtype != q.dtype:
-        raise NotImplementedError("needs a mask in the dtype of q")
-    _require(cuda.can_use_efficient_attention, q, k, v, bias, is_causal)
+    require(cuda.can_use_efficient_attention, q, k, v, bias, is_causal)
     bias = None if bias is None else _aligned(bias)
     _announce("_scaled_dot_product_efficient_attention", bias)
     with difftest.timed():
@@ -276,25 +249,13 @@ def efficient(
     return out, _without_zero_lse(lse[..., : q.shape[2]], bias) if return_lse else None
 
 
-def _cudnn_supports(case: difftest.Case) -> str | None:
-    if not case.packed:
-        return None
-    if case.batch > 1 and max(queries for queries, _ in case.sequences) == 1:
-        return "can hang the GPU on several packed sequences of one query"
-    if case.backward or not all(map(all, case.sequences)):
-        return "gives wrong results for packed sequences that are empty or need gradients"
-    if case.window or (case.causal and not case.top_left):
-        return "takes only a top-left causal mask for packed sequences"
-    return None if case.layout == "bshd" else "needs packed sequences in the order (tokens, heads, head dim)"
-
-
 # Its decode kernel merges the LSE in no fixed order: with 64 heads over 600 keys, the last bit varies.
 @difftest.implementation(
     devices="cuda",
     deterministic=False,
     backward=True,
-    supports=_cudnn_supports,
-    probe=needs.torch_version,
+    supports=sdpa_limits.cudnn,
+    probe=sdpa_limits.probe,
     known_failures="../cases/known.toml",
 )
 def cudnn(
@@ -315,7 +276,7 @@ def cudnn(
 ) -> tuple[Tensor, Tensor]:
     release = f"(cuDNN {torch.backends.cudnn.version()})"
     if cu_seqlens_q is not None:
-        _require(cuda.can_use_cudnn_attention, q, k, v, None, False)
+        require(cuda.can_use_cudnn_attention, q, k, v, None, False)
         _announce(f"_cudnn_attention_forward {release}")
         with difftest.timed():
             out, lse, *_ = aten._cudnn_attention_forward(
@@ -326,7 +287,7 @@ def cudnn(
         return out.transpose(0, 1), lse[..., 0].T if lse.dim() == 3 else lse
 
     bias, is_causal = _mask_arguments(q, k, causal, window, top_left, mask, indices)
-    _require(cuda.can_use_cudnn_attention, q, k, v, bias, is_causal)
+    require(cuda.can_use_cudnn_attention, q, k, v, bias, is_causal)
     _announce(f"_scaled_dot_product_cudnn_attention {release}", bias)
     with difftest.timed():
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
