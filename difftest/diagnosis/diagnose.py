@@ -17,6 +17,7 @@ from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES
 from . import (
     cache_format,
     declarable,
+    extremes,
     fp8,
     gather,
     gradients,
@@ -225,6 +226,7 @@ def _explain(evidence: Evidence) -> tuple[str, list[str]]:
     if not (findings or by_key or by_slot):
         return UNEXPLAINED, [_TOO_LONG]
     findings = findings or list(nan_from_first_tile(model, by_slot))
+    findings = findings or list(extremes.nan_from_an_extreme(model)) or list(extremes.fp32_mask(model))
     cause, lines = _conclusion(findings, _SUBJECTS[evidence.of], "the output")
     if not findings:
         lines += [_TOO_LARGE] * evidence.caches.too_large + attended(model)

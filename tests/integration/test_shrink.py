@@ -27,7 +27,17 @@ from difftest.triage.shrink.search import Failure, Rate, Search
 
 SMALL = "bf16-sq8-sk12-d16"
 FAULTS = ("o_not_rescaled", "scale_cached_by_shape", "kv_head_modulo", "rare_race", "window_left_exclusive")
-ELUSIVE = ("three_faults", "two_errors", "crashes", "hangs", "flaky", "sticky", "victim", "spoiler")
+ELUSIVE = (
+    "three_faults",
+    "two_errors",
+    "crashes",
+    "hangs",
+    "flaky",
+    "sticky",
+    "victim",
+    "spoiler",
+    "symmetric",
+)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +96,10 @@ def test_an_option_that_the_fault_needs_stays_and_narrows(runner):
     assert sum(smallest(found).window) <= 3
     assert smallest(found).seqlen_q * smallest(found).seqlen_k <= 16
     assert any(case.window is None for case in passing(found))
+
+
+def test_a_window_that_must_be_symmetric_narrows(runner):
+    assert max(smallest(search(runner, "symmetric", "bf16-sq11-sk11-d8-win9_9")).window) <= 1
 
 
 def test_one_row_finds_values_that_show_the_fault_in_two_tiles(runner):

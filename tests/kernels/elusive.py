@@ -34,6 +34,13 @@ def three_faults(q, k, v, *, scale, causal):
     return not_rescaled(q, k, v, scale=scale, causal=causal)
 
 
+def symmetric(q, k, v, *, scale, causal, window):
+    """It takes only a window that is the same on both sides."""
+    if window and window[0] != window[1]:
+        raise NotImplementedError
+    return kernel("window_left_exclusive")(q, k, v, scale=scale, causal=causal, window=window)
+
+
 def two_errors(q, k, v, *, scale, causal):
     limit = "too many" if k.shape[2] > 40 else "too few"
     if not 10 <= k.shape[2] <= 40:

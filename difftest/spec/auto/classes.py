@@ -342,7 +342,7 @@ def axes(sizes: Sizes) -> list[Axis]:
         _flag("sinks", "sinks"),
         _ranges("softcap", {"no softcap": lambda x: not x, "softcap": bool}, [None, 2, 30, 50]),
         _flag("alibi", "ALiBi"),
-        _ranges("splits", {**splits}, [None, 2, 3, 4, 7, 16, 100]),
+        _ranges("splits", {**splits}, [None, 2, 3, 4, 7, 8, 16, 32, 64, 100, 128]),
         _named("backward", {**gradients}),
         _named("pattern", _PATTERNS),
     ]
@@ -362,4 +362,6 @@ def extremes(on_gpu: bool) -> list[tuple[Change, int]]:
     costly = [(change, 1) for change in far] + [({"repeats": 200}, 4)]
     places = {"random": 8, "last": 4, "first": 2}
     nans = [(change, most) for at, most in places.items() for change in _each("nan", *"qkv", nan_at=at)]
-    return [(change, 8) for change in usual] + nans + costly * on_gpu
+    # Past what a signed and an unsigned 16-bit index can count.
+    long = [({"seqlen_k": keys, "pattern": "beacons"}, 4) for keys in (33_000, 66_000)]
+    return [(change, 8) for change in usual] + nans + long + costly * on_gpu

@@ -18,6 +18,7 @@ from .combinations import Combinations, members
 
 _T = TypeVar("_T")
 _SMALL = 2**27  # `work`, which a case passes only for the combination that it is there for
+_LARGE = 2**33  # the same, for an extreme
 _TRIES = {1: 100, 2: 24, 3: 16}  # to find a case for a combination of this many classes
 _FIRST_STEPS, _MOST_STEPS, _ENOUGH_FOUND = 2000, 40_000, 100
 _KNOWN_SHAPES = ("pr", "mla", "dsv4")
@@ -96,7 +97,7 @@ class Search:
         by_reason: dict[str, list[Case]] = {}
         plain = {name: FIELDS[name].default for change, _ in extremes(True) for name in change}
         plain |= {"misshape": None, "extra_seqlen_k": None, "batch_invariant": False, "lse_invariant": False}
-        del plain["sinks"]
+        plain = {name: x for name, x in plain.items() if name not in ("sinks", "seqlen_k", "pattern")}
 
         def note(case: Case | None) -> None:
             if case:
@@ -217,6 +218,8 @@ class Search:
             return []
         small = self._some((case for case in cases if work(case) <= _SMALL), 150) or cases[:150]
         found = {case: self._chosen.of(case) for start in small if (case := self._try(start, [change]))}
+        affordable = max(_LARGE, min(map(work, found), default=0))
+        found = {case: classes for case, classes in found.items() if work(case) <= affordable}
         kept, seen = [], 0
         for _ in range(min(most, len(found))):
             kept.append(best := max(found, key=lambda case: (found[case] & ~seen).bit_count()))

@@ -116,6 +116,9 @@ class Moves:
         self._least(length, lambda n: {key: n}, _edges(length, tile))
 
     def _window(self) -> None:
+        # Some kernels take only a window that is the same on both sides.
+        if (both := self.current().window) and both[0] == both[1]:
+            self._least(both[0], lambda n: {"window": (n, n)}, self._sides(), floor=0)
         if window := self.current().window:
             self._least(window[1], lambda n: {"window": (window[0], n)}, self._sides(), floor=0)
         if narrower := self.current().window:
