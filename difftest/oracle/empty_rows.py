@@ -41,5 +41,9 @@ class EmptyRowFiller:
                 continue
             if x.shape[: -1 if wide else None] == empty.shape:
                 right = self._lse.to(x.dtype) if name == "lse" else 0 if wide else NO_KEY
-                with torch.inference_mode():
-                    x.copy_(torch.where(empty[..., None] if wide else empty, right, x))
+                filled = torch.where(empty[..., None] if wide else empty, right, x.detach())
+                if 0 in x.stride():  # A broadcast result cannot be written to.
+                    views[name] = filled
+                    continue
+                with torch.inference_mode():  # In place, since the contract's checks follow its memory.
+                    x.copy_(filled)

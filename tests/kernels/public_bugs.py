@@ -1,6 +1,7 @@
 """Twenty public bugs, held out: they were chosen and modelled by a language model that read no suite.
 
-They measure what a suite catches only as long as no case is written for them. Where a report gives the cause,
+They measure what a suite catches only as long as no case is written for them: docs/audit.md has the figures
+from before any was. Where a report gives the cause,
 the trigger follows from it; otherwise it is the reported configuration. A comment marks each assumption. The
 support is the real kernel's as far as it is known, and a fault of one GPU or compiler is always present.
 

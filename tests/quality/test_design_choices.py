@@ -91,6 +91,13 @@ def test_undefined_rows_excuse_no_other_row():
     assert check(implementation(undefined_empty_rows=True)(one_row_more), EMPTY).status == "fail"
 
 
+def test_a_broadcast_result_with_undefined_rows_is_judged():
+    assert (
+        bench(EMPTY).check("kernel", planted("lse__lse_of_first_row", "undefined_empty_rows")).status
+        == "fail"
+    )
+
+
 def test_the_assertion_takes_the_same_declarations():
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(1, 2, rows, 32, generator=generator).bfloat16() for rows in (40, 9, 9))
