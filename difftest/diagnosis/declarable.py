@@ -22,6 +22,7 @@ _LEAST_KEYS_TO_SPLIT = 17
 _OF_LOGITS, _CLEAN_LSE = ("round_products", "quantize_qk_int8", "quantize_qk_fp8"), 0.1
 # Rounding errs in every row. A fault that is small beside a wide bound errs in some.
 _SPREAD = 0.1
+_NOISE = 0.7
 EMPTY_ROWS_HINT = "if such rows are never read, declare undefined_empty_rows=True"
 
 
@@ -104,6 +105,14 @@ def _applicable(problem: Problem, verdict: Verdict) -> Iterator[str]:
             yield name
 
 
+def _is_noise(out: Tensor, right: Tensor) -> bool:
+    """Whether the errors stay when each row is given its best factor and offset, as rounding's do."""
+    error = (out.double() - right).nan_to_num()
+    left, centred = (x - x.mean(-1, keepdim=True) for x in (error, right))
+    factor = (left * centred).sum(-1, keepdim=True) / centred.square().sum(-1, keepdim=True)
+    return bool((left - factor.nan_to_num() * centred).norm() >= _NOISE * error.norm())
+
+
 def passing_choices(
     problem: Problem, oracle: ExactOracle, verdict: Verdict, outputs: dict[str, Tensor], declared: Declaration
 ) -> list[Choice]:
@@ -113,12 +122,13 @@ def passing_choices(
         return []
     name = "lse" if "lse" in verdict.failures and "element" not in verdict.failures else "out"
     rows, found = ~oracle.reference.empty[..., 0], []
+    noisy = name == "lse" or _is_noise(out, right)
     for choice in _applicable(problem, verdict):
         other = _with(problem, declared, choice)
         if other and not other(outputs).failures and "zeros" not in other.blind_spots(["out"]):
             ratios = other.ratios(name, outputs[name])
             worst = (ratios if name == "lse" else ratios.amax(-1))[rows]
-            everywhere = bool(worst.quantile(0.6) >= _SPREAD * worst.max())
+            everywhere = noisy and bool(worst.quantile(0.6) >= _SPREAD * worst.max())
             found.append(Choice(choice, float(other.reference.bound.mean()), everywhere))
     return sorted(found, key=lambda choice: choice.width)
 

@@ -62,6 +62,10 @@ def test_a_rounding_that_is_proved_is_not_offered_another_choice(fault):
     assert "declare" not in result.diagnosis
 
 
+def test_a_small_factor_on_each_row_is_not_called_rounding():
+    assert check(faults.epsilon_in_sum, "bf16-h2-sq130-sk391-d64-sharp").cause == "unexplained"
+
+
 @pytest.mark.parametrize("value", [math.nan, 7.0])
 def test_rows_with_no_key_may_be_declared_undefined(value):
     function = kernel(empty=value)
