@@ -49,3 +49,4 @@ def project(tmp_path, monkeypatch):
 def no_hypotheses(monkeypatch):
     """Failures get no cause, whose search is most of their time. test_diagnosis.py tests the causes."""
     monkeypatch.setattr("difftest.diagnosis.diagnose._explain", lambda evidence: ("unexplained", []))
+    monkeypatch.setattr("difftest.diagnosis.declarable.passing_choices", lambda *arguments: [])

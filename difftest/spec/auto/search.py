@@ -71,8 +71,7 @@ class Search:
         cases += self._cover([index for index in every if index not in options], plain, cases)
         cases += shared
         cases += self._cover(every, starts, cases)
-        for change, most in extremes(on_gpu):
-            cases += self._with_extreme(change, most, cases)
+        cases += [x for change, most in extremes(on_gpu) for x in self._with_extreme(change, most, cases)]
         return sorted(dict.fromkeys(cases), key=size_rank)
 
     def _pick(self, items: Sequence[_T]) -> _T:
