@@ -41,10 +41,10 @@ def call_and_probe(
     and the first that it refuses is the output that is returned.
     """
     device, called = call.arguments[0].device, CallResult()
-    allocations = Allocations(device)
     interference, called.undisturbed = interference_for(call)
-    if interference:
-        interference.dirty_shared_memory()
+    dirty = interference.dirty_shared_memory if interference else lambda: None
+    allocations = Allocations(device, after_fill=dirty)  # A launch in between would clean shared memory.
+    dirty()
     monitor.enter("kernel")
     with allocations.poisoned():
         returned = call()

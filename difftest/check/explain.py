@@ -82,7 +82,7 @@ class Explainer:
             if lost := self.oracle.lost_nan(outputs["out"]):
                 found.append(("nan_lost", ""))
             elif not found:
-                found += self._rounds_unpacked(outputs) or self._leak(outputs)
+                found += self._offset_wraps() or self._rounds_unpacked(outputs) or self._leak(outputs)
             diagnosis = self._diagnose(call, verdict, outputs, explain=not found)
             if called.violations and only_empty_rows(self.oracle, outputs):
                 found.append(("empty_rows", f"only rows that see no key are wrong: {EMPTY_ROWS_HINT}"))
@@ -147,6 +147,17 @@ class Explainer:
         if plain.form or plain.violations or self.oracle(call.natural(plain.outputs)).failures:
             return []
         return [_AS_A_SERVER[self.case.replay or "stream"]]
+
+    def _offset_wraps(self) -> list[tuple[str, str]]:
+        """The cause, if a `far` case is right with small strides. They are padded, so that they must be read."""
+        if not self.case.far:
+            return []
+        near = self._rerun(self.problem, far=None, layout="padded")
+        if not near or self.oracle(near).failures:
+            return []
+        tensor, _, axis = self.case.far.partition("_")
+        text = f"an offset overflows 32 bits: it is wrong when {tensor} spans 2^32 elements along its {axis}"
+        return [("offset_overflow", f"{text}, and right with smaller strides")]
 
     def _rounds_unpacked(self, outputs: Outputs) -> list[tuple[str, str]]:
         """The cause, if the outputs are right for the unpacked values rounded to Q's dtype."""

@@ -48,8 +48,8 @@ class Allocations:
     C++ extensions allocate, and it costs other operators nothing.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._key = device.type.upper()
+    def __init__(self, device: torch.device, after_fill: Callable[[], None] = lambda: None) -> None:
+        self._key, self._after_fill = device.type.upper(), after_fill
         self._blocks: dict[StorageWeakRef, tuple[int, int]] = {}  # the bytes before each band, and its fill
 
     @contextmanager
@@ -74,6 +74,7 @@ class Allocations:
             block = empty.call_boxed(keys, [(size + _TAIL_BYTES) // 2], dtype=torch.int16, device=x.device)
             storage = block.fill_(_FILLS[x.dtype]).untyped_storage()
             self._blocks[StorageWeakRef(storage)] = size, _FILLS[x.dtype]
+            self._after_fill()
             return x.set_(storage, 0, x.shape, x.stride())
 
         # Between the graphs of a compiled kernel, Dynamo would try to trace the hook.

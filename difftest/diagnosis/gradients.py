@@ -168,15 +168,22 @@ def special_values(evidence: GradientEvidence) -> Iterator[Finding]:
     got, wrong, problem = evidence.got, evidence.wrong, evidence.problem
     if not got[wrong].any() and wrong.sum() > 1:
         yield Finding("unwritten", "the values are exactly 0 there, as if a zeroed buffer was left unwritten")
-    if evidence.name != "dq" or got[wrong].isfinite().any():
+    if evidence.name == "dsinks" or got[wrong].isfinite().any():
         return
     lengths = problem.sequences or [(problem.q.shape[2], problem.k.shape[2])]
     queries, keys = torch.tensor(lengths, device=got.device).T[..., None, None]
-    real = (torch.arange(got.shape[2], device=got.device) < queries).expand(got.shape[:3])
     broken, lse = wrong.any(-1), evidence.lse[..., 0]
+    real = (torch.arange(lse.shape[2], device=got.device) < queries).expand(lse.shape)
+    empty = real & (lse == -math.inf)
+    no_key = Finding("empty_rows", "in the backward pass, a row that sees no key gives NaN")
+    if evidence.name != "dq":  # Such a row reaches every key of its KV head.
+        heads, with_empty = broken.any(-1), empty.reshape(*got.shape[:2], -1).any(-1)
+        if torch.equal(heads, with_empty) and (not heads.all() or torch.equal(empty, real)):
+            yield no_key
+        return
     spared = bool((real & ~broken).any())
-    if spared and torch.equal(broken, real & (lse == -math.inf)):
-        yield Finding("empty_rows", "in the backward pass, a row that sees no key gives NaN")
+    if torch.equal(broken, empty):
+        yield no_key
     low = real & lse.isfinite() & (lse < -_OVERFLOW)
     for tile in dict.fromkeys((evidence.declared.tile_n, 128, 64)):
         if torch.equal(broken, low & (keys % tile > 0)) and (spared or _finite_at_logits_of_zero(evidence)):

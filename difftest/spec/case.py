@@ -457,6 +457,7 @@ _DERIVED = (
     Field(name="window_left", value=lambda c: c.window[0] if c.window else math.inf, price=1.4),
     Field(name="window_right", value=lambda c: c.window[1] if c.window else math.inf, price=1.4),
     Field(name="max_seqlen_q", value=lambda c: max(queries for queries, _ in c.sequences), price=None),
+    Field(name="max_seqlen_k", value=lambda c: max(keys for _, keys in c.sequences), price=None),
     Field(name="min_seqlen_q", default=0, value=lambda c: min(rows for rows, _ in c.sequences), price=None),
     Field(name="min_seqlen_k", default=0, value=lambda c: min(keys for _, keys in c.sequences), price=None),
 )

@@ -10,7 +10,10 @@ from listed_bugs import LISTED
 from misreads import NAMED, kernel
 from support import check
 
+import difftest
+from difftest.check import case_check
 from difftest.diagnosis.weights import MOST_CALLS
+from difftest.spec import layouts
 
 SMALL = "bf16-sq4-sk80-d32"
 
@@ -99,6 +102,31 @@ def test_nan_from_an_empty_first_tile_is_traced_to_the_maximum(words):
 def test_nan_in_every_call_is_not_blamed_on_the_first_tile():
     always = kernel(logits=lambda s: s * math.nan)
     assert check(always, "bf16-sq1-sk300-d32-topk65-slots_gaps-seed4").cause == "unexplained"
+
+
+@pytest.mark.parametrize("words", ["sq1-sk4-topk1-slots_full-bwd_k", "sq1-sk4-topk1-slots_full-bwd"])
+def test_nan_gradients_are_traced_to_empty_rows_when_every_row_is_empty(words):
+    def attention(q, k, v, *, scale, causal, top_left, indices):
+        logits = q.float() @ k.float().mT * scale - math.inf
+        return (logits.softmax(-1) @ v.float()).where(torch.tensor(False), 0).to(q.dtype)
+
+    declared = difftest.implementation(backward=True)(attention)
+    assert check(declared, f"bf16-d8-causal-topleft-{words}").cause == "empty_rows"
+
+
+@pytest.mark.parametrize(("wraps", "cause"), [(True, "offset_overflow"), (False, "unexplained")])
+def test_a_wrapped_offset_is_named_only_if_smaller_strides_cure_it(wraps, cause, monkeypatch):
+    """With 2^16 in the place of 2^32, to save 10 GB."""
+    monkeypatch.setattr(layouts, "far_stride", lambda size: 2**16 * 8 // 7 // (size - 1))
+    monkeypatch.setattr(case_check, "too_big", lambda *_: None)
+
+    def attention(q, k, v, *, scale):
+        v = v.clone()
+        if not wraps or (k.shape[1] - 1) * k.stride(1) >= 2**16:
+            v[:, -1] = v[:, -1].square()
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+
+    assert check(attention, "bf16-h4-sq8-sk20-d16-far_k_heads").cause == cause
 
 
 TWO_GAPS = kernel(sees=lambda i, j, left, right: ~((j >= 5) & (j < 9) | (j >= 40) & (j < 48)))
