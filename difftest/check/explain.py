@@ -149,7 +149,7 @@ class Explainer:
         return [_AS_A_SERVER[self.case.replay or "stream"]]
 
     def _offset_wraps(self) -> list[tuple[str, str]]:
-        """The cause, if a `far` case is right with small strides. They are padded, so that they must be read."""
+        """The cause, if a `far` case is right with small strides, padded so that they matter."""
         if not self.case.far:
             return []
         near = self._rerun(self.problem, far=None, layout="padded")
