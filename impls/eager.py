@@ -122,6 +122,8 @@ def fp32(
         p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
         return (p[..., : v.shape[2]] @ _per_head(v, q)).to(dtype), s.logsumexp(-1)
 
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k of {tuple(k.shape)} and v of {tuple(v.shape)} differ in more than the head dim")
     q, k, v = q.float(), k.float(), v.float()
     if cu_seqlens_q is None and seqlens_k is None:
         return attend(slice(None), q, k, v)

@@ -101,6 +101,7 @@ def variant(fa3: bool = False, tensor_cores: bool = False) -> Callable[..., tupl
         layout="bshd",
         lse_base=2,
         kv_formats=(None, "fp8_head", "fp8_token"),
+        numerics=["round_partials"],  # Each split's output is stored in the output's dtype.
         cuda_graph=True,
         plan=make_plan,
         supports=lambda case: declines(case, fa3, tensor_cores),

@@ -43,7 +43,8 @@ def call_and_probe(
     device, called = call.arguments[0].device, CallResult()
     interference, called.undisturbed = interference_for(call)
     dirty = interference.dirty_shared_memory if interference else lambda: None
-    allocations = Allocations(device, after_fill=dirty)  # A launch in between would clean shared memory.
+    # A switch to another process cleans shared memory, so it is dirtied as late as can be.
+    allocations = Allocations(device, after_fill=dirty)
     dirty()
     monitor.enter("kernel")
     with allocations.poisoned():
@@ -97,6 +98,8 @@ def _repeat(
     differing_unloaded: Outputs = {}
     load = interference.loader() if interference and count > 1 else None
     loaded = 0
+    if interference and count:  # The first call may have compiled for seconds before its launch.
+        interference.dirty_shared_memory()
     for number in range(count):
         if varies and not accept(called.outputs):
             break

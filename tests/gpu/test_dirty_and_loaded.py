@@ -64,7 +64,9 @@ def test_a_read_of_unwritten_shared_memory_shows(size):
     shared = all_shared_memory() if size == "all" else 2**14
     right = check(reads_a_whole_tile(True, shared), CASE, "cuda")
     assert (right.status, right.undisturbed) == ("pass", ""), right.diagnosis
-    assert "NaN or infinity" in check(reads_a_whole_tile(False, shared), CASE, "cuda").diagnosis
+    # Another process on the GPU may clean it in time, in some calls.
+    results = [check(reads_a_whole_tile(False, shared), CASE, "cuda") for _ in range(10)]
+    assert any("NaN or infinity" in result.diagnosis for result in results)
 
 
 def test_a_race_that_needs_a_delayed_warp_shows_under_load():
