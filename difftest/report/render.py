@@ -19,10 +19,19 @@ _HERE = Path(__file__).parent
 JINJA: dict[str, Any] = {"undefined": jinja2.StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
 
 
-def render(template: str, *, scripts: Sequence[str] = (), folder: Path = _HERE, **context: Any) -> str:
-    """`template` is in `folder`, and extends base.html. It needs `scripts` besides cards.js."""
-    style = (_HERE / "page.css").read_text("utf-8")
-    script = "\n".join((_HERE / name).read_text("utf-8") for name in ("cards.js", *scripts))
+def render(
+    template: str,
+    *,
+    scripts: Sequence[str] = (),
+    styles: Sequence[str] = (),
+    folder: Path = _HERE,
+    **context: Any,
+) -> str:
+    """Return the page of a template that extends base.html. It, `scripts` and `styles` are in `folder`."""
+    style, script = (
+        "\n".join(path.read_text("utf-8") for path in (_HERE / shared, *(folder / name for name in own)))
+        for shared, own in (("page.css", styles), ("cards.js", scripts))
+    )
     policy = (
         f"default-src 'none'; script-src '{_hash(script)}'; style-src '{_hash(style)}'; "
         "base-uri 'none'; form-action 'none'"

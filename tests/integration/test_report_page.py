@@ -1,61 +1,17 @@
 """report.html, driven in headless Chromium."""
 
-import os
 import re
 import runpy
-import shutil
-from pathlib import Path
 
 import pytest
+from pages import HOSTILE, SHOWN, expect
 from stored import GRID, MAP, info, store, sweep, wrong
 from support import ROOT, THREE_CASES, UNLUCKY, impl, run
 
 from difftest.cli import main
 from difftest.results.records import Result
 
-try:
-    from playwright.sync_api import expect, sync_playwright
-except ImportError:
-    sync_playwright = None
-
-HOSTILE = (
-    "</script><!--<script>window.hit=1</script><img src=x onerror=hit=1>\"'{{7*7}}\u2028\u202e\x00\ud800\x1b."
-)
-SHOWN = HOSTILE.partition("\u2028")[0] + r"\u2028\u202e\x00\ud800\x1b."
 LAST = GRID[-1].id
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not (chromium and sync_playwright):
-        (pytest.fail if os.environ.get("DIFFTEST_NEED_BROWSER") else pytest.skip)(
-            "needs Chromium and playwright"
-        )
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a run's page. No page may raise, break its own policy or fetch anything."""
-    contexts, trouble = [], []
-
-    def open_page(folder, fragment="", **options):
-        contexts.append(browser.new_context(offline=True, **options))
-        page, address = contexts[-1].new_page(), Path(folder, "report.html").resolve().as_uri()
-        page.on("pageerror", trouble.append)
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("request", lambda r: r.url.startswith(address) or trouble.append(r.url))
-        page.goto(address + fragment)
-        if options.get("java_script_enabled", True):
-            page.wait_for_selector("#browser")
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert not trouble
 
 
 def build(folder, *arguments, **fields):
