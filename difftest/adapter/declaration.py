@@ -160,7 +160,7 @@ def implementation(
         known_failures: A file of its known failures, relative to the file that calls this decorator.
         skip_unless_named: Given "cpu" or "cuda", returns None, or why to run it only if `--impl` names it.
         kv_formats: The caches that it reads: names such as "v4", one `KVFormat` of your own, and None for
-            one that is not quantised. See docs/cache-formats.md.
+            one that is not quantised. See docs/features.md.
         q_format: How it quantises Q itself. If it has `kv_formats`, this holds only beside a quantised cache.
         lse_sink: False if its LSE leaves the sink out.
         empty_lse: Its LSE for a row with no key: -inf or +inf.

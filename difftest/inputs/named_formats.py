@@ -1,7 +1,15 @@
-"""The built-in cache formats. docs/cache-formats.md gives their bytes and their sources.
+"""The built-in cache formats. docs/features.md gives their shapes.
 
 Case ids depend on these values, so they use only operations that give the same bits on every device.
 A slot of NaNs is packed as bytes of 0xFF, which is a NaN in e4m3, ue8m0, bf16 and fp32.
+
+Their bytes were compared on a CPU, over six patterns, scaled noise, and every positive normal bf16 value as a
+block's amax:
+
+- v32 and v4 with `quantize_k_cache` in FlashMLA's tests/quant.py, at 9241ae3. All 43 million bytes are equal,
+  except V4's pad, which it leaves unwritten.
+- nvfp4 with `nvfp4_quantize` of torchao 0.18.0, given the same scale for the tensor. All are equal.
+- mxfp8 with its `to_mx` in RCEIL mode. They are equal for every block whose amax is 0 or above 2^-117.
 """
 
 import torch

@@ -14,7 +14,11 @@ HIDDEN = -1e4  # an additive mask hides a key with any value up to this
 
 
 def tensors_of(problem: Problem) -> dict[str, Tensor]:
-    """Returns what a capture stores, on the CPU. docs/capture.md lists the keys."""
+    """Returns what a capture stores, on the CPU.
+
+    That is dense `q`, `k` and `v`, and any of `sinks`, `mask`, `alibi_slopes`, `lengths` (each sequence's
+    queries and keys), `indices` and `topk_length`. The names of a second pool's start with `extra_`.
+    """
     extra, found = problem.extra_keys, {"q": problem.q, "sinks": problem.sinks}
     for name, x in (("k", problem.k), ("v", problem.v)):
         found |= {name: x[:, :, extra:], f"extra_{name}": x[:, :, :extra] if extra else None}
