@@ -1,7 +1,14 @@
 name: difftest
 description: Block a change that breaks an attention kernel, makes it less accurate, or slows it
 
-# A list has one item on each line. An empty input leaves difftest's own default.
+# A list has one item on each line, with no quoting or wildcards. An empty input leaves difftest's own default.
+#
+# `base` is by default the first parent of a pull request's merge commit, which needs `fetch-depth: 2`. For another
+# `head` it is the merge base with the target, and in a merge queue the merge group's base: both need
+# `fetch-depth: 0`. Other events must give it.
+#
+# The extra `fa2` is installed after torch, with --no-build-isolation, and building it needs nvcc.
+# The runner's own DIFFTEST_CACHE is ignored: only `cache` names one.
 inputs:
   impl:
     description: "List of what to test: FILE.py:FUNC, MODULE:FUNC or a built-in name"

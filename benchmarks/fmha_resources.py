@@ -1,6 +1,7 @@
-"""The tables of docs/fmha.md and docs/fmha-hopper.md: python benchmarks/fmha_resources.py
+"""FmhaKernel's registers, spills and shared memory on both paths: python benchmarks/fmha_resources.py
 
-It needs cuobjdump and nvdisasm on PATH, and no GPU.
+It needs cuobjdump and nvdisasm on PATH, and no GPU. It fails if ptxas has serialised the Hopper MMAs,
+which ptxas does without an error when registers run short.
 """
 
 import itertools

@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/. Replace OWNER/REPOSITORY@REF with your copy of difftest and one of its
-# commits, and make `verdict` a required check. difftest's docs/pull-requests.md has the steps.
+# commits, and make `verdict` a required check. difftest's docs/gate.md has the steps.
 name: difftest
 
 on:

@@ -1,4 +1,4 @@
-"""Online softmax in plain torch. It stands in for your kernel in docs/pull-requests.md."""
+"""Online softmax in plain torch. It stands in for your kernel in docs/gate.md."""
 
 import torch
 from torch import Tensor

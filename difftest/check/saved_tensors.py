@@ -1,4 +1,29 @@
-"""One call's inputs, outputs, references and bounds as a safetensors file. docs/shrink.md lists its keys."""
+"""One call's inputs, outputs, references and bounds as a safetensors file.
+
+Every tensor has the kernel's own axes, varlen packing and pages, and is stored contiguous. The keys are:
+
+    q, k, v, dout, mask, ...   The inputs. A tuple's tensors are `k[0]`, `k[1]` and so on. In all but q, k
+                               and v, an axis of stride 0 has size 1.
+    out, lse, max_logits,      What the kernel returned, if its shape was right. `shrink` leaves these out,
+    dq, dk, dv, dsinks         since its script calls the kernel.
+    reference, bound           The right output in float64, and the most that an element may differ from it,
+                               beyond half an ulp of its dtype. The bound is 0 in a row that sees no key.
+    lse_reference, lse_bound   The same for the LSE as the kernel declares it, with no half ulp. Likewise
+                               for `max_logits`.
+    dq_reference, dq_bound     The same for each gradient. The bound is infinite where the dtype overflows.
+    bias_weights               If the bias is checked: the signed errors beyond half an ulp, times these,
+                               must sum to between -1 and 1.
+
+For a case with `nan`, the references are those of the inputs without the NaN. The metadata holds JSON:
+
+    inputs      Each input's `dtype`, `shape`, `strides` and `offset`, in elements. With `as_bytes`, it is
+                stored as uint8.
+    keywords    The call's other keywords, such as `scale`.
+    k_is_v      Whether k and v were one tensor.
+    shared      For `v` or `extra_v`, the name of the tensor in whose memory it lay.
+    tuples      The inputs that were tuples, each with any names of its fields.
+    gradients   The inputs whose gradients were asked for.
+"""
 
 import json
 import math

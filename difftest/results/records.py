@@ -87,7 +87,7 @@ class Result(Record):
     output: str = ""  # the end of what a failing kernel printed
     seconds: float | None = None
     mode: str = ""  # "emulated" or "compiled"; empty for a native run
-    cause: str = ""  # of a `fail`: one of the names in docs/triage.md, or "unexplained"
+    cause: str = ""  # of a `fail`: one of the names in docs/causes.md, or "unexplained"
     error_map: ErrorMap | None = None  # of a `fail`; see diagnosis/maps.py
     process: str = ""  # names the worker process; its results are stored in the order of its calls
     digest: str = ""  # of the bits of the output and the LSE, for a deterministic kernel

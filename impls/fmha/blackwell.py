@@ -6,6 +6,10 @@
 
 S and P have one buffer each. S is free again once it is in registers. P is free once the MMA that read
 it has finished, which is also when O may be rescaled.
+
+The DSL's lint (CUTE_DSL_COMPILER_OPT='warnings{nvvm},remarks{nvvm}') gives two harmless warnings, as it does
+for CUTLASS's example. C3 takes a test of the warp's index to select one warp, but four arrive, as the count
+of 128 says. W0014 points at the load warp, which never touches TMEM; `tmem.load` always waits at once.
 """
 
 from typing import Any

@@ -25,13 +25,16 @@ def _sms(device: int) -> int:
 class FmhaKernel:
     """Attention of many query heads over shared K and V. docs/fmha.md describes its two call forms.
 
+    It compiles once for each dtype, head dim and P path, and again for split-KV. Compiled code cannot
+    raise, so for a bad shape or stride the CuTe form prints the reason, and its launch fails.
+
     Args:
         head_dim: 64, 128, 256 or 512.
         s_k: Not used. Each call reads the number of keys from k.
         num_query_heads: How many heads are packed into M, one after another, in CuTe tensors.
         batch_size: Not used. Each call reads it from q.
         use_smem_p: Pass P through shared memory, and not through TMEM.
-        normalize: If False, the output is `exp(s - row max) @ v`.
+        normalize: If False, the output is `exp(s - row max) @ v`, with no share for the sink.
         head_dim_v: Defaults to `head_dim`.
         scale: Defaults to `head_dim ** -0.5`.
         causal: Token i sees the keys up to its diagonal, `i + Sk - Sq`.
@@ -39,6 +42,7 @@ class FmhaKernel:
         window: (left, right): a token sees that many keys on each side of its diagonal.
         pack_heads: For torch tensors, let heads share an M tile where their strides allow it.
         num_splits: For torch tensors, how many CTAs share the keys of an M tile. 0 chooses by the shape.
+            Their float32 parts are added in a fixed order.
         arch: "sm_100a", or "sm_90a" for the native Hopper path. It is never chosen for you.
     """
 

@@ -348,7 +348,7 @@ def test_the_workflow_gives_a_pull_request_nothing_to_take():
 
 
 def test_every_input_is_passed_on_and_documented():
-    manual, passed = (ROOT / "docs/pull-requests.md").read_text(), yaml.dump(STEP, width=200)
+    manual, passed = (ROOT / "docs/gate.md").read_text(), yaml.dump(STEP, width=200)
     assert [name for name in ACTION["inputs"] if f"inputs.{name} " not in passed] == []
     assert [name for name in ACTION["inputs"] | ACTION["outputs"] if f"`{name}`" not in manual] == []
 

@@ -1,4 +1,8 @@
-"""Writes `repro.py`: a failure that anyone with the kernel can run, in at most 80 lines."""
+"""Writes `repro.py`: a failure that anyone with the kernel can run, in at most 80 lines.
+
+A standalone script gives stored inputs their strides, and compares each result with its stored reference and
+bound. Any other calls `check_case`. Both end by printing `Outcome:` and a JSON list of failure codes.
+"""
 
 import functools
 import math
