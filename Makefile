@@ -8,7 +8,7 @@ else
 TORCH ?= torch==2.11.0
 endif
 
-.PHONY: sweep b200 test lint
+.PHONY: sweep b200 test lint docs
 
 sweep: .venv/installed
 	$(BIN)/pytest -n auto -q --tb=no cases/pr.toml $(ARGS)
@@ -35,6 +35,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Builds build/site, and fails on a broken link or anchor. To read it with search: .venv/bin/mkdocs serve
+docs: .venv/installed
+	PATH="$(BIN):$$PATH" mkdocs build
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -122,7 +122,7 @@ def check_case(
     """Put a function through every check of one case, in this process, and return the result.
 
     The result has the fields of a line of results.jsonl, such as `status` and `diagnosis`. It prints its
-    diagnosis, and shows its error map in a notebook. No ledger is consulted, and nothing stops a hang.
+    diagnosis, and shows its error map in a notebook. Known failures do not apply, and nothing stops a hang.
     `delay_seed`, `emulate` and `strict_hazards` are the flags of those names.
     """
     if not callable(attention):

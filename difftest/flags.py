@@ -51,30 +51,45 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "impl": {
         **_LIST,
         "metavar": "[NAME=]IMPL",
-        "help": "a name from `difftest impls`, FILE.py:FUNC or MODULE:FUNC; may be repeated "
-        "(default: all that can run here)",
+        "help": "the kernel: FILE.py:FUNC, MODULE:FUNC, or a name from `difftest impls`; may be repeated. "
+        "NAME= renames it in the results. Where it is optional, the default is all that can run here",
     },
-    "case": {**_LIST, "metavar": "ID", "help": "run the case with this id; may be repeated"},
+    "case": {
+        **_LIST,
+        "metavar": "ID",
+        "help": "a case to run; with no suite, only these run; may be repeated",
+    },
     "out": {"metavar": "DIR", "help": "where the results go (default: a new folder in reports/)"},
-    "device": {"choices": ("cpu", "cuda"), "help": "default: cuda if torch sees a GPU"},
-    "timeout": {"type": _seconds, "metavar": "SECONDS", "help": "for one call of a kernel (default: 60)"},
+    "device": {
+        "choices": ("cpu", "cuda"),
+        "help": "where kernels run (default: cuda if the machine has a GPU, unless "
+        "CUDA_VISIBLE_DEVICES is empty)",
+    },
+    "timeout": {
+        "type": _seconds,
+        "metavar": "SECONDS",
+        "help": "time allowed for one call of a kernel (default: 60)",
+    },
     "compile-timeout": {
         "type": _seconds,
         "metavar": "SECONDS",
-        "help": "for compiling within a call, and for loading and judging (default: 600)",
+        "help": "time allowed for compiling within a call, for loading a kernel, and for checking a result "
+        "(default: 600)",
     },
-    "shard": {"metavar": "I/N", "help": "run the I-th of N parts, counting from 1"},
+    "shard": {"metavar": "I/N", "help": "run every N-th case, from the I-th; I counts from 1"},
     "for": {
         "metavar": "DURATION",
-        "help": "run for this long, such as 90s, 10m or 2h: the suite's cases in a shuffle, and then "
-        "new ones drawn from its sweeps",
+        "help": "run for this long, such as 90s, 10m or 1h30m: the suite's cases, shuffled, and then new "
+        "combinations and seeds drawn from its sweeps. The clock starts with the first case, no case runs "
+        "twice, and those in flight finish",
     },
     "seed": {
         "type": _seed,
         "metavar": "N",
-        "help": "of --for (default: a fresh one), and of auto (default: 0)",
+        "help": "chooses the cases of --for (default: a fresh seed, which is printed) and of the suite auto "
+        "(default: 0). One seed gives one sequence with any -n, and its shards share no case",
     },
-    "ledger": {**_LIST, "metavar": "FILE", "help": "your own known failures; may be repeated"},
+    "ledger": {**_LIST, "metavar": "FILE", "help": "a file of known failures (xfail); may be repeated"},
     "compile-only": {
         "action": "store_true",
         "help": "build kernels that declare arch, and fill the cache; run nothing, and use no GPU",
@@ -82,18 +97,25 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "delay-seed": {
         "type": _seed,
         "metavar": "N",
-        "help": "delay the warps and MMAs of emulated kernels, to expose a missing wait (default: 0, off)",
+        "help": "delay the warps and MMAs of emulated kernels at random, from this seed, to expose a missing "
+        "wait (default: 0, off)",
     },
     "emulate": {
         "action": "store_true",
         "help": "on Blackwell, also run each sm_100a kernel emulated, for its hazards",
     },
-    "strict-hazards": {"action": "store_true", "help": "fail an emulated kernel on a warning too"},
+    "strict-hazards": {
+        "action": "store_true",
+        "help": "fail an emulated kernel on a hazard that is otherwise a warning",
+    },
     "save-tensors": {
         "action": "store_true",
         "help": "save each wrong result's inputs, output, reference and bound as safetensors",
     },
-    "resume": {"action": "store_true", "help": "complete the run in --out, or the latest in reports/"},
+    "resume": {
+        "action": "store_true",
+        "help": "run what is missing from the run in --out, or from the latest in reports/",
+    },
     "overwrite": {"action": "store_true", "help": "replace the results that are in --out"},
 }
 

@@ -130,16 +130,16 @@ def implementation(
     dispatches_to: Mapping[str, str] | None = None,
     undefined_empty_rows: bool = False,
 ) -> Callable[[F], F]:
-    """Declare what an attention function supports and how it differs from the one convention.
+    """Declare what an attention function supports and how it differs from the calling convention.
 
     Args:
         name: Its name in results. Defaults to the function's.
         dtypes: Any of "bf16", "fp16", "fp32", "fp8" (e4m3) and "fp8e5m2", or the torch dtypes.
         head_dims: The only head dims that it takes, for both D and Dv.
         devices: "cpu", "cuda" or both.
-        supports: Given a `Case`, returns None to take it, or the reason to decline it.
+        supports: Given a `Case`, returns None to take it, or the reason to skip it.
         layout: The order of the axes of q, k, v and the output: "bhsd" or "bshd".
-        contiguous: It needs tensors that are dense in that order. Strided cases are declined.
+        contiguous: It needs tensors that are dense in that order. Strided cases are skipped.
         lse_base: The base of the logarithm in its LSE, such as 2.
         normalized: False if it returns `exp(s - row max) @ v`, not divided by the row sum.
         deterministic: False if repeats may differ. Each is then judged by itself.
@@ -149,8 +149,8 @@ def implementation(
         probe: Given "cpu" or "cuda", returns the kernel's version, or raises `Unavailable`.
         arch: For a kernel that the function compiles: "sm_100a", "sm_90a" or "native".
             Its compiles are cached, and "sm_100a" is emulated on Hopper; see docs/emulation.md.
-        cute_arch: The older spelling of `arch`.
-        batch_invariant: Check on every case that a batch entry has the same bits alone.
+        cute_arch: Another name for `arch`.
+        batch_invariant: Check on every case that a sequence has the same bits alone.
         lse_invariant: Check on every case that `return_lse=False` gives the same bits.
         backward: Its output is differentiable by torch's autograd, and backward cases should check that.
         nondeterministic: The gradients that may differ between repeats: "dq", "dk", "dv" or "dsinks".

@@ -22,9 +22,9 @@ def report_backend(description: str) -> None:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Charge the time in this block to the compile limit, and not to `--timeout`.
+    """Count the time in this block against `--compile-timeout`, and not `--timeout`.
 
-    CuTe DSL, Triton, torch.compile and torch's C++ extensions are recognised without it.
+    CuTe DSL, Triton, torch.compile, torch's C++ extensions and imports are recognised without it.
     """
     current.compiling += 1
     try:

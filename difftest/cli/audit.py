@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--declare",
         choices=[*BOUNDED_NUMERICS, "undefined_empty_rows"],
         metavar="CHOICE",
-        help="what would be missed in kernels that declare this design choice, such as round_partials",
+        help="show what would be missed in kernels that declare this design choice: %(choices)s",
     )
 
 

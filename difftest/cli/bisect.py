@@ -15,8 +15,10 @@ from ..tools.gate.revisions import uncommitted_note
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("good", metavar="GOOD", help="a git revision that passes the case")
     parser.add_argument("bad", metavar="BAD", help="a later one that fails it")
-    parser.add_argument("--case", action="append", required=True, metavar="ID", help="the case's id")
-    parser.add_argument("--impl", action="append", required=True, help="a name, FILE.py:FUNC or MODULE:FUNC")
+    parser.add_argument(
+        "--case", action="append", required=True, metavar="ID", help="the id of the failing case"
+    )
+    parser.add_argument("--impl", action="append", required=True, help="the kernel, as for `difftest run`")
     add_options(parser, *CALL_OPTIONS)
 
 

@@ -18,7 +18,7 @@ from .dsv4_fallback import Dsv4Fallback
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "delay-seed", "emulate", "strict-hazards")
-    parser.add_argument("script", type=Path, metavar="SCRIPT")
+    parser.add_argument("script", type=Path, metavar="SCRIPT", help="a Python script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's arguments")
 
 

@@ -24,6 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--impl", action="append", required=True, metavar="FILE.py:FUNC", help="the kernel, decorated or not"
     )
     add_options(parser, *_OPTIONS)
+    parser.epilog = (
+        "Exit codes: 0 nothing fails under the printed decorator, 1 a probable bug, a loss of precision or "
+        "the need for a wrapper, 4 bad usage or a kernel that cannot run here, 5 no call gave an output."
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Sweep suites over implementations, and write a report."""
+"""Check kernels on the cases of suites, and write a report."""
 
 import argparse
 import os
@@ -18,12 +18,20 @@ _UNUSED_PLUGINS = ("logging", "warnings", "unraisableexception", "threadexceptio
 def configure(parser: argparse.ArgumentParser) -> None:
     add_suites(parser, "smoke")
     add_options(parser, *OPTIONS)
-    parser.add_argument("-n", metavar="N|auto", help="workers (default: auto)")
+    parser.add_argument(
+        "-n",
+        metavar="N|auto",
+        help="worker processes. auto, the default, takes the least of: the cores, one for each 3 GiB of free "
+        "host memory (1 GiB on a CPU), one for each 4 GiB of free GPU memory, 16 for each GPU, and 32",
+    )
     parser.add_argument(
         "--tx",
         action="append",
         metavar="SPEC",
-        help="in the place of -n, an xdist worker such as ssh=HOST or socket=HOST:PORT; may be repeated",
+        help="in place of -n, an xdist worker such as ssh=HOST or socket=HOST:PORT; may be repeated. Add "
+        "//python=PATH, //env:NAME=VALUE or //chdir=CHECKOUT (xdist copies pytest into that folder). Workers "
+        "with one host name share its GPUs, so forward each machine's ports to an address of its own, such "
+        "as 127.0.0.2",
     )
     parser.add_argument("-k", metavar="EXPRESSION", help="only the cases whose ids match, as in pytest")
     parser.add_argument("-x", action="store_true", help="stop at the first failure")
@@ -31,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", action="store_true", help="print each case as it ends")
     parser.add_argument("--lf", action="store_true", help="only the cases that failed last time")
     parser.add_argument("--junitxml", metavar="FILE", help="also write JUnit XML")
+    parser.epilog = "Exit codes: 0 passed, 1 failures, 2 interrupted, 4 bad usage, 5 nothing was checked."
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -30,14 +30,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--case", action="append", default=[], metavar="ID", help="the case (default: DIR's smallest failure)"
     )
-    add("--impl", action="append", default=[], metavar="[NAME=]IMPL", help="as for `difftest run`")
+    add(
+        "--impl", action="append", default=[], metavar="[NAME=]IMPL", help="the kernel, as for `difftest run`"
+    )
     add_options(parser, *CALL_OPTIONS)
     add("--compile-only", action="store_true", help="shrink a failure to build, with no GPU")
-    add("--budget", type=float, metavar="SECONDS", help=f"for the search (default: {_BUDGET:g})")
+    add("--budget", type=float, metavar="SECONDS", help=f"time allowed for the search (default: {_BUDGET:g})")
     add("--out", type=Path, metavar="DIR", help="where repro.py goes (default: a new folder in reports/)")
     add("--overwrite", action="store_true", help="replace the repro.py that is in --out")
     add("--add-to", type=Path, metavar="FILE.toml", help="add the smallest case to this suite")
-    add("--sanitize", nargs="?", const=_TOOLS[0], choices=_TOOLS, help="rerun it under compute-sanitizer")
+    add(
+        "--sanitize",
+        nargs="?",
+        const=_TOOLS[0],
+        choices=_TOOLS,
+        help="rerun the smallest case under this tool of compute-sanitizer (default: memcheck)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

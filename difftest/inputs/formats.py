@@ -15,13 +15,20 @@ class KVFormat(ABC):
     """How a quantised cache holds K or V. Subclass it, and give an instance to `kv_formats=` or `q_format=`.
 
     The attributes say which cases fit the format, and where its scales change, so that inputs can test them.
+
+    Attributes:
+        head_dim: The only head dim that it takes, or None for any. The default is 512.
+        page_size: The only page size that it takes, or None (the default) for any.
+        block: How many columns share a scale, or None (the default) for all of a token's.
+        rope: How many of the last columns are not quantised. The default is 0.
+        any_page_stride: True if the kernel reads stride(0) of the first tensor, whose first axis is pages.
     """
 
-    head_dim: int | None = 512  # the only one that it takes, or None for any
-    page_size: int | None = None  # the only one that it takes, or None for any
-    block: int | None = None  # columns that share a scale, or None for all of a token's
-    rope: int = 0  # last columns, which are not quantised
-    any_page_stride: bool = False  # the kernel reads stride(0) of the first tensor, whose first axis is pages
+    head_dim: int | None = 512
+    page_size: int | None = None
+    block: int | None = None
+    rope: int = 0
+    any_page_stride: bool = False
 
     @abstractmethod
     def pack(self, x: Tensor) -> Any:
