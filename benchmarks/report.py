@@ -62,9 +62,7 @@ def write_run(folder: Path, impls: int, share: float, results: int = RESULTS) ->
             made.status, made.failed_checks = "fail", ["element"]
             made.ratios["element"] = round(1 + 1000 * rng.random(), 3)
             made.cause = f"cause{case.head_dim}" if case.causal else rng.choice(["unexplained", "a", "b"])
-            made.diagnosis = (
-                f"wrong by {made.cause}\nat [0, 1, {rng.randrange(999)}] it gave {rng.random():.6g}"
-            )
+            made.diagnosis = f"wrong by {made.cause}\nat [0, 1, {rng.randrange(999)}] got {rng.random():.6g}"
             made.error_map = {
                 "of": "output",
                 "shape": [1, 4, 384, 128],

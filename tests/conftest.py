@@ -4,7 +4,7 @@ import signal
 from contextlib import closing
 
 import pytest
-from pages import browser, visit  # noqa: F401
+from pages import browser, playwright, visit  # noqa: F401
 
 from difftest.runner.fork_server import SHARED, ForkServer
 

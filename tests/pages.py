@@ -22,13 +22,23 @@ def missing(what):
     (pytest.fail if os.environ.get("DIFFTEST_NEED_BROWSER") else pytest.skip)(f"needs {what}")
 
 
+def program(*names):
+    return next(filter(None, map(shutil.which, names)), None) or missing(names[0])
+
+
 @pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not (chromium and sync_playwright):
-        missing("Chromium and playwright")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+def playwright():
+    if not sync_playwright:
+        missing("playwright")
+    with sync_playwright() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def browser(playwright):
+    return playwright.chromium.launch(
+        executable_path=program("chromium", "chromium-browser", "google-chrome")
+    )
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The role that stores results and gives the verdict. There is one for each run."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -14,7 +15,7 @@ from ..flags import Request
 from ..report.page import write_page
 from ..report.terminal import summary_lines
 from ..results.failures import Code, Failure
-from ..results.records import Result
+from ..results.records import FAILING, Result
 from ..results.store import Store, read_results
 from ..results.summary import BAD_USAGE, FAILED, INTERRUPTED, NOTHING_CHECKED, PASSED
 from ..runner.discovery import Discovery
@@ -26,6 +27,7 @@ from .agreement import joined
 from .executor import NODE, no_garbage_collection
 from .lost_workers import LostWorkers
 from .options import as_pytest_error
+from .progress import Progress
 from .timed_cases import TimedCases
 from .xdist_workers import XdistWorkers
 
@@ -41,6 +43,8 @@ class Controller:
         self._discovered = False
         self._write_error: WriteError | None = None
         self._sources: dict[str, str] = {}
+        self._progress: Progress | None = None
+        self._failed = Counter(result.impl for result in self._results if result.status in FAILING)
         self.timed_cases = (
             TimedCases(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
         )
@@ -85,6 +89,8 @@ class Controller:
         except WriteError as error:  # This may be one of execnet's threads, so the next report raises it.
             self._write_error = error
             return
+        if result.status in FAILING:
+            self._failed[result.impl] += 1
         if not self.timed_cases:  # Such a run may last for days, and reads its results back at the end.
             self._results.append(result)
 
@@ -133,6 +139,8 @@ class Controller:
             if self.timed_cases:
                 what = f"--for {self._request.duration} --seed {run.seed}: {what} and then new ones"
             terminal.write_line(f"difftest: {what} for {names}, on {where}")
+            to_run = {case for case in run.cases if len(self.plan.done.get(case, ())) < len(run.impls)}
+            self._progress = Progress(terminal.write_line, len(run.cases), to_run, self.timed_cases)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._write_error:
@@ -144,7 +152,9 @@ class Controller:
             if inbox.held and not inbox.is_open:
                 self.pytest_xdist_node_collection_finished(node, ())
 
-    def pytest_runtest_logfinish(self) -> None:
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        if self._progress and nodeid.startswith(f"{NODE}::"):
+            self._progress.case_ended(nodeid.removeprefix(f"{NODE}::"), self._failed)
         if self.timed_cases and (self._session.shouldfail or self._session.shouldstop):
             self.timed_cases.stop()
 

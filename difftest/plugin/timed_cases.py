@@ -38,6 +38,10 @@ class TimedCases:
             self._count += 1
             return case_id
 
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+
     def keep_only_one(self) -> None:
         self._remaining = islice(self._remaining, 1)
 

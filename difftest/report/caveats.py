@@ -38,7 +38,7 @@ def not_checked(summary: GroupedSummary) -> Iterator[str]:
     for reason, count in (+undisturbed).items():
         yield f"dirty shared memory and repeats under load, in {plural(count, 'result')}: {clip(reason, 300)}"
     for name, count in (+known_errors).items():
-        yield f"{plural(count, 'case')} of {name}, in which it raised, crashed or hung as the ledger says"
+        yield f"{plural(count, 'case')} of {name}, in which it is known to raise, crash or hang"
     for name, count in (+too_big).items():
         yield f"{plural(count, 'case')} of {name}, too big for this machine's memory"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
+from ..results.summary import Summary
 from ..triage.groups import GroupedSummary
 
 
@@ -99,7 +100,7 @@ class Reason(NamedTuple):
     example: str
 
 
-def reasons(summary: GroupedSummary, *statuses: str) -> list[Reason]:
+def reasons(summary: Summary, *statuses: str) -> list[Reason]:
     """Return why results have these statuses, commonest first."""
     cases: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for result in summary.results:

@@ -5,28 +5,33 @@ from pathlib import Path
 
 from ..results.store import REPORT, Contents, Store, write_atomically
 from ..triage.groups import GroupedSummary
-from . import caveats, figures
+from . import caveats, comparison, features, figures
 from .auto import auto_lines
 from .payload import pack
 from .render import render
+from .skips import skips
 
 
 def write_page(summary: GroupedSummary, folder: Path) -> None:
+    grid = features.grid(summary)
     page = render(
         "page.html",
-        scripts=["matrix.js"],
+        scripts=["data.js", "conditions.js", "filters.js", "matrix.js", "case.js", "address.js"],
+        styles=["run.css"],
         summary=summary,
         run=summary.run,
         labels={info.name: info.label for info in summary.run.impls},
         pass_ratios=figures.pass_ratios(summary),
         spreads=figures.error_by_tiles(summary),
         pairs=figures.pairs(summary),
-        skipped=figures.reasons(summary, "unsupported", "inconclusive", "compiled"),
+        skipped=skips(summary),
+        comparison=comparison.rows(summary),
+        features=grid,
         not_checked=list(caveats.not_checked(summary)),
         auto=list(auto_lines(summary)),
         warnings=list(caveats.warnings(summary)),
         known=figures.reasons(summary, "known"),
-        payload=pack(summary),
+        payload=pack(summary, grid),
     )
     write_atomically(folder / REPORT, page)
 

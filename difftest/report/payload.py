@@ -1,7 +1,7 @@
 """The matrix's data, as JSON that is deflated and in base64. That is small, and no text can break out.
 
-The index has every result's status, ratio and group. The rest of each result is in chunks, which the
-page opens one at a time.
+The index has every result's status, ratio and group. The keys are for conditions. The rest of each result
+is in chunks, which the page opens one at a time.
 """
 
 import base64
@@ -13,12 +13,18 @@ from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..results.merge import worst_results
 from ..results.records import STATUSES, ImplInfo, Result
 from ..results.store import encode_result
 from ..results.summary import replay_options
+from ..spec.case import KEYS
 from ..text import clip
 from ..triage.groups import GroupedSummary
+from ..triage.terms import Column
+from .case_keys import keys_json
+from .features import Grid
 
 _CHUNK = 100  # results
 _MOST_PACKED = 4_500_000  # bytes; the rest of the page has its own limits, and all stays under 10 MB
@@ -30,11 +36,12 @@ _LETTERS = {state: chr(ord("a") + number) for number, state in enumerate(_STATES
 
 class Payload(NamedTuple):
     cells: str
+    keys: str
     chunks: list[str]
     left_out: int  # results that are only in the index
 
 
-def pack(summary: GroupedSummary) -> Payload:
+def pack(summary: GroupedSummary, grid: Grid) -> Payload:
     results = worst_results(summary.results)
     shown = summary.run.available
     groups = {(r.case, r.impl): n for n, group in enumerate(summary.groups, 1) for r in group.results}
@@ -59,14 +66,20 @@ def pack(summary: GroupedSummary) -> Payload:
     index: dict[str, Any] = {"cases": list(summary.table.rows), "states": _STATES, "chunk": _CHUNK}
     index["groups"] = [f"{summary.run.impl(g.impl).label}: {clip(g.headline, 200)}" for g in summary.groups]
     index["impls"] = list(map(column, shown))
-    cells = _deflate(json.dumps(index, separators=(",", ":")))
+    index["features"] = {feature.name: _bits(feature.flags) for feature in grid.features}
+    index["switches"] = [name for name, field in KEYS.items() if field.is_switch]
+    cells, keys = _deflate(json.dumps(index, separators=(",", ":"))), _deflate(keys_json(summary.table))
 
     columns = {info.name: number for number, info in enumerate(shown)}
     ordered = [results[key] for key in dict.fromkeys(_by_interest(summary)) if key[1] in columns]
-    chunks = list(_chunks(ordered, _MOST_PACKED - len(cells)))
+    chunks = list(_chunks(ordered, _MOST_PACKED - len(cells) - len(keys)))
     kept = ordered[: len(chunks) * _CHUNK]
     places = [summary.table.rows[result.case] * len(shown) + columns[result.impl] for result in kept]
-    return Payload(cells, [_deflate(json.dumps(places)), *chunks], len(ordered) - len(kept))
+    return Payload(cells, keys, [_deflate(json.dumps(places)), *chunks], len(ordered) - len(kept))
+
+
+def _bits(flags: Column) -> str:
+    return base64.b64encode(np.packbits(flags, bitorder="little").tobytes()).decode()
 
 
 def _ratio(result: Result | None) -> str:

@@ -77,9 +77,9 @@ def _remarks(summary: GroupedSummary) -> Iterator[Line]:
     for info in impls:
         reasons = [f"{each.text} ({each.cases:,})" for each in unsupported if each.impl == info.name]
         if info.named and reasons:
-            yield f"{info.name} declined: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
+            yield f"{info.name} skipped: {'; '.join(reasons[:12])}{'; ...' * (len(reasons) > 12)}", "yellow"
     for (name, reason), count in summary.fixed.items():
-        yield f"{name} now passes {plural(count, 'case')} in the ledger: {reason}", "yellow"
+        yield f"{name} now passes {plural(count, 'case')} listed as known failures: {reason}", "yellow"
     yield from ((text, "") for text in auto_lines(summary))
     yield from ((f"not checked: {text}", "yellow") for text in not_checked(summary))
     yield from ((text, "yellow") for text in warnings(summary))
@@ -114,4 +114,4 @@ def _groups(summary: GroupedSummary) -> Iterator[Line]:
             yield f"  {suspicion(group)}", "yellow"
         yield from ((f"  $ {replay_command(run, group.example, verb)}", "") for verb in ("run", "shrink"))
     if more := len(groups[_GROUPS_NAMED:]):
-        yield f"... and {plural(more, 'more group')}, in the report", "red"
+        yield f"... and {plural(more, 'more distinct failure')}, in the report", "red"

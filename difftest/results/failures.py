@@ -72,7 +72,7 @@ _SENTENCES = {
         "NaN: {where}"
     ),
     Code.BEYOND_BOUND: (
-        "{elements} beyond rounding: {count}; at {index} it gave {got:.6g} for {expected:.6g}{times}"
+        "{elements} beyond rounding: {count}; at {index} got {got:.6g}, expected {expected:.6g}{times}"
     ),
     Code.BIASED: "{name} is biased {direction} zero, by {ratio:.3g} times what unbiased rounding allows",
     Code.NOISY: "the RMS error of {name} is {ratio:.3g} times what rounding P allows",

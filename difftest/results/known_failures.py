@@ -64,9 +64,14 @@ class Entry(Scope):
     def describes(self, result: Result) -> bool:
         return (
             result.status in self.statuses
-            and self.match in result.diagnosis
+            and any(self.match in text for text in (result.diagnosis, _first_wording(result.diagnosis)))
             and set(result.failed_checks) <= set(self.checks)
         )
+
+
+def _first_wording(diagnosis: str) -> str:
+    """The diagnosis in the words of the first release, which a user's `match` may quote."""
+    return re.sub(r"\] got (\S+), expected ", r"] it gave \1 for ", diagnosis)
 
 
 def read_ledger(path: Path, kind: str = "known") -> list[dict[str, Any]]:

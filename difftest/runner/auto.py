@@ -39,7 +39,7 @@ def choose_cases(plan: Plan, seed: int, fork_server: ForkServer | None = None) -
                 own = {case_id: cases.get(case_id) or Case.parse(case_id) for case_id in reply["cases"]}
                 cases |= own
                 counts[name] = combinations_in(own.values()).count()
-            reasons.append(f"{name}: {reason or 'it declined every case that was tried'}")
+            reasons.append(f"{name}: {reason or 'it supports no case that was tried'}")
     if not cases:
         raise UsageError(f"auto has no case. {'; '.join(reasons[:3])}")
     return Chosen(list(cases.values()), counts)

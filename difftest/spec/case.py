@@ -172,7 +172,7 @@ class Case:
             **dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), _never),
         },
         compiled=bool,
-        covers="packed",
+        covers="varlen (packed)",
         along=({"lengths": None},),
     )
     page_size: int | None = option(

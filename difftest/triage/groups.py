@@ -54,7 +54,7 @@ class Group:
     @property
     def headline(self) -> str:
         if self.kind.detail == _ASSORTED:
-            return "assorted failures, each too rare for a group of its own"
+            return "assorted failures, each too rare to list apart"
         return self.example.headline or self.kind.status
 
 

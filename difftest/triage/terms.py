@@ -51,14 +51,14 @@ class CaseTable:
 
     def __init__(self, case_ids: Iterable[str]) -> None:
         self.rows = {case_id: row for row, case_id in enumerate(dict.fromkeys(case_ids))}
-        self._cases = [_parse(case_id) for case_id in self.rows]
-        self.readable = np.array([case is not _STAND_IN for case in self._cases], bool)
+        self.cases = [_parse(case_id) for case_id in self.rows]
+        self.readable = np.array([case is not _STAND_IN for case in self.cases], bool)
         self._columns: dict[str, Column] = {}
 
     def column(self, name: str) -> Column:
         """Return each case's value, with 0 or "" where it is off."""
         if name not in self._columns:
-            values = map(_GETTERS[name], self._cases)
+            values = map(_GETTERS[name], self.cases)
             self._columns[name] = np.array([KEYS[name].type() if x is None else x for x in values])
         return self._columns[name]
 

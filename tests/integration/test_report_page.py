@@ -70,7 +70,7 @@ def test_the_figures_are_those_of_the_results(visit, report):
     page = visit(report)
     expect(page.locator("#implementations tr", has_text="peer")).to_contain_text("0.50")
     expect(page.locator("#differences tbody tr")).to_contain_text(re.compile(r"peer\s*180\s*0.930000\s*0.5"))
-    expect(page.locator("#skipped tbody tr")).to_contain_text(re.compile(r"unsupported\s*30\s*no small fp16"))
+    expect(page.locator("#skipped tbody tr")).to_contain_text(re.compile(r"mine.*30\s*no small fp16", re.S))
     assert page.locator(".chart .fail title").all_text_contents() == [
         "2 tiles, 24 failing: median 50, worst 50",
         "3-4 tiles, 12 failing: median 50, worst 50",
@@ -103,6 +103,7 @@ def test_the_keyboard_reaches_a_case_on_another_page_and_comes_back(visit, repor
     page = visit(report)
     page.keyboard.press("/")
     page.keyboard.type("sk")
+    expect(page).to_have_url(re.compile("q=sk$"))
     for key in ("Enter", "End", "ArrowUp", "ArrowRight", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#detail-title")).to_have_text(GRID[-2].id)
@@ -164,10 +165,10 @@ def test_hostile_text_stays_text_everywhere(visit, tmp_path, capsys):
     page = visit(tmp_path)
     expect(page.locator(".card h3")).to_have_text([SHOWN, SHOWN])
     expect(page.locator("#matrix thead th").nth(1)).to_have_text(SHOWN)
-    page.click("#g1 dd a")
+    page.click("#g1 dd a[href^='#case']")
     expect(page.locator("#detail-title")).to_have_text(SHOWN)
     expect(page.locator("#detail .diagnosis")).to_have_text(SHOWN)
-    assert page.evaluate("[window.hit, document.images.length, document.scripts.length]") == [None, 0, 3]
+    assert page.evaluate("[window.hit, document.images.length, document.scripts.length]") == [None, 0, 4]
     assert not re.search(
         "[\u2028\u202e\x00\x1b\ufffd]", page.evaluate("document.body.textContent + document.title")
     )

@@ -160,4 +160,4 @@ def test_the_terminal_shows_groups_and_stays_short(project, capsys):
     assert "FAIL a, 36 cases: it is o_not_rescaled\n  in rows 128-199\n" in text
     assert "when head_dim == 64 and kv_tiles >= 2: 36 of 36 fail, 0 of 144 others\n" in text
     assert "$ difftest shrink --case bf16-sq1-sk129-d64 --impl a --device cpu\n" in text
-    assert (text.count("$ difftest run"), "and 11 more groups" in text) == (3, True)
+    assert (text.count("$ difftest run"), "and 11 more distinct failures" in text) == (3, True)

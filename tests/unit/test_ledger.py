@@ -1,4 +1,5 @@
 import contextlib
+import math
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from support import LATER, LUCKY, ROOT, THREE_CASES, UNLUCKY, impl, results, run
 from difftest import Case
 from difftest.adapter.registry import BUILT_IN
 from difftest.errors import UsageError
+from difftest.results.failures import Code, Failure
 from difftest.results.known_failures import consult, parse_entry, read_ledger
 from difftest.results.records import Result
 from difftest.spec.files import shipped
@@ -115,7 +117,7 @@ def test_known_cases_still_run_and_one_that_passes_is_reported(project):
     assert done.returncode == 0
     assert statuses() == {(LUCKY, "raises"): "pass", (UNLUCKY, "raises"): "known", (LATER, "raises"): "pass"}
     assert results()[LATER, "raises"]["fixed"] == "thirteen and up"
-    assert "raises now passes 1 case in the ledger: thirteen and up" in done.stdout
+    assert "raises now passes 1 case listed as known failures: thirteen and up" in done.stdout
 
 
 def test_every_shipped_entry_has_a_version_range_and_a_control_that_a_suite_runs():
@@ -142,3 +144,14 @@ def test_every_shipped_entry_has_a_version_range_and_a_control_that_a_suite_runs
 def test_a_condition_on_a_feature_holds_for_no_case_without_it(when, options):
     holds, plain = parse_predicate(when), "bf16-sq8-sk40-d64"
     assert (holds(Case.parse(f"{plain}-{options}")), holds(Case.parse(plain))) == (True, False)
+
+
+@pytest.mark.parametrize("match", ["] it gave nan for 0", "] got nan, expected 0"])
+def test_a_match_may_quote_the_first_release(match):
+    failure = Failure(
+        Code.BEYOND_BOUND,
+        "dq",
+        {"elements": "dQ", "count": "1 of 8", "index": [0], "got": math.nan, "expected": 0},
+    )
+    entry = parse_entry({"impl": "k", "when": "true", "reason": "r", "match": match})
+    assert entry.describes(Result.of("bf16-sq1-sk1-d8", "k", "fail", failure))
