@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..results.summary import Summary
@@ -26,6 +27,7 @@ _REMEDIES = {
     r"built for ": "Run it without --compile-only, on a GPU.",
 }
 _OWN_LIMIT = "The adapter states this, in `supports` or by a NotImplementedError. Lift it there."
+_LAST_NUMBER = re.compile(r"(.{0,300} )(\d+)((?:[ ,]\D*)?)")
 
 
 class Skips(NamedTuple):
@@ -44,11 +46,24 @@ def remedy(reason: str) -> str:
     return next((text for pattern, text in _REMEDIES.items() if re.match(pattern, reason)), _OWN_LIMIT)
 
 
+def _joined(found: list[Reason]) -> Iterator[Reason]:
+    """Reasons that differ only in their last number become one: "does not take head dim 24/40/72"."""
+    alike: dict[tuple[str, ...], dict[str, Reason]] = defaultdict(dict)
+    for reason in found:
+        match = _LAST_NUMBER.fullmatch(reason.text)
+        before, number, after = match.groups() if match else (reason.text, "", "")
+        alike[reason.status, before, after][number] = reason
+    for (_, before, after), by_number in alike.items():
+        numbers = "/".join(sorted(by_number, key=lambda number: (len(number), number)))
+        cases = sum(reason.cases for reason in by_number.values())
+        yield next(iter(by_number.values()))._replace(text=before + numbers + after, cases=cases)
+
+
 def skips(summary: Summary) -> list[Skips]:
     """In the order of the implementations, and then the commonest first."""
     found: dict[tuple[str, str], list[Reason]] = defaultdict(list)
     for reason in reasons(summary, "unsupported", "inconclusive", "compiled"):
         found[reason.impl, remedy(reason.text)].append(reason)
     order = {info.name: number for number, info in enumerate(summary.run.impls)}
-    rows = (Skips(*key, each) for key, each in found.items())
+    rows = (Skips(*key, sorted(_joined(each), key=lambda x: -x.cases)) for key, each in found.items())
     return sorted(rows, key=lambda row: (order[row.impl], -row.cases))
