@@ -47,6 +47,7 @@ class Case:
     """The shapes, options and values of one test. `Case.parse(case.id) == case`.
 
     `heads_kv` defaults to `heads_q`, `head_dim_v` to `head_dim`, and `scale` to 1/sqrt(head_dim).
+    The fields are the keys of a suite, without the tile counts; see docs/suites.md.
     """
 
     # Users store ids, which list the fields in this order: never change a token or a default, or swap two.
@@ -351,6 +352,7 @@ class Case:
 
     @cached_property
     def id(self) -> str:
+        """The case as a string, such as `bf16-sq128-sk257-d64-causal`. It fixes the inputs' bits."""
         return _IDS.encode(self)
 
     @property

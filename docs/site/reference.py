@@ -20,6 +20,8 @@ _FMHA = ("FmhaKernel", "attention")  # Named here, since importing them takes Cu
 
 
 def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
+    if page.file.src_uri == "glossary.md":
+        page.meta["search"] = {"boost": 3}  # Or "block table" finds every page with a "block" first.
     generate = {"cli.md": _commands, "api.md": _public_names}.get(page.file.src_uri)
     # The rest of the file is for those who read it in the repository.
     return "\n\n".join([markdown.splitlines()[0], *generate()]) if generate else markdown
