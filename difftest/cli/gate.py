@@ -11,13 +11,18 @@ from ..errors import UsageError
 from ..flags import CALL_OPTIONS, add_options, as_words
 from ..results import store
 from ..runner.planning import read_limits
+from ..spec.case import Case
 from ..text import printable
+from ..tools.gate.commands import RevisionCommands, StoredCommands
 from ..tools.gate.compare import compare
 from ..tools.gate.findings import Comparison, Policy
+from ..tools.gate.git import Repository
+from ..tools.gate.origins import describe
 from ..tools.gate.outputs import FILES, PAGE, terminal_lines, write_outputs
 from ..tools.gate.revisions import SIDES, Order, run_revisions
 
-_FOR_REVISIONS = ("impl", "suite", "case", "bench", "ledger", "n", "emulate", *CALL_OPTIONS)
+_FOR_REVISIONS = ("impl", "suite", "bench", "ledger", "n", "emulate", *CALL_OPTIONS)
+_PERCENT = {"max-error-growth": "10", "max-slowdown": "3"}  # the defaults
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +35,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "case", "ledger", "out", "overwrite", "emulate", *CALL_OPTIONS)
     add("-n", metavar="N|auto", help="workers (default: auto)")
     add("--same-bits", action="store_true", help="block unless the outputs are identical, bit for bit")
-    add("--max-error-growth", default="10", metavar="PERCENT", help="of RMS error (default: 10)")
-    add("--max-slowdown", default="3", metavar="PERCENT", help="of any timed case (default: 3)")
+    add(
+        "--max-error-growth",
+        default=_PERCENT["max-error-growth"],
+        metavar="PERCENT",
+        help="of RMS error (default: 10)",
+    )
+    add(
+        "--max-slowdown",
+        default=_PERCENT["max-slowdown"],
+        metavar="PERCENT",
+        help="of any timed case (default: 3)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -73,6 +88,8 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> Comp
         max_slowdown=_fraction("--max-slowdown", arguments.max_slowdown),
         timed=bool(arguments.bench),
     )
+    defaults = {f"--{name}={value}" for name, value in _PERCENT.items()}
+    options = [word for word in as_words(arguments, ["same-bits", *_PERCENT]) if word not in defaults]
     sides = arguments.base, arguments.head
     has_run = any(os.path.isfile(os.path.join(side, store.RUN)) for side in sides)
     if has_run or (not arguments.impl and any(map(os.path.isdir, sides))):
@@ -82,13 +99,36 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> Comp
             raise UsageError(f"two stored runs are compared as they are. Leave out {flags}.")
         if os.path.samefile(*sides):
             notes.append("The base and the head are the same run.")
-        return compare(base, head, policy)
-    if not arguments.impl:
+        stored = {result.case for result in (*base[1], *head[1])}
+        only = [case if case in stored else Case.parse(case).id for case in arguments.case]
+        found = compare(base, head, policy, StoredCommands(sides, options), only)
+        folders = [Path(side) for side in sides]
+    elif arguments.impl:
+        order = _order(arguments)
+        base, head = run_revisions(sides, order, out.resolve(), notes)
+        repository = Repository.here()
+        arguments.device = head[0].device  # The default may be another where a command is run.
+        commands = RevisionCommands(
+            commits=[base[0].revision, head[0].revision],
+            options=[*as_words(arguments, ["ledger", *CALL_OPTIONS]), *options],
+            suites=order.suites,
+            cases=order.cases,
+            benches=order.benches,
+            folder="/".join(repository.cwd.relative_to(repository.root).parts),
+        )
+        found, folders = compare(base, head, policy, commands), [out / side for side in SIDES]
+    else:
         raise UsageError(
             f"{sides[0]} and {sides[1]} are not folders of runs. If they are revisions, name the kernel "
             "with --impl."
         )
-    order = Order(
+    described = zip(SIDES, sides, (base[0], head[0]), folders, strict=True)
+    found.origins = [describe(*each, out) for each in described]
+    return found
+
+
+def _order(arguments: argparse.Namespace) -> Order:
+    return Order(
         impls=arguments.impl,
         suites=arguments.suite or ([] if arguments.case else ["pr"]),
         cases=arguments.case,
@@ -98,7 +138,6 @@ def _compare(arguments: argparse.Namespace, out: Path, notes: list[str]) -> Comp
         limits=read_limits(arguments.timeout, arguments.compile_timeout),
         options=[*as_words(arguments, ["n"], "-"), *as_words(arguments, ["emulate", *CALL_OPTIONS])],
     )
-    return compare(*run_revisions(sides, order, out.resolve(), notes), policy)
 
 
 def _fraction(flag: str, text: str) -> float:

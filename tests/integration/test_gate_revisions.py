@@ -127,7 +127,7 @@ def test_each_side_runs_its_own_files_whatever_points_at_the_checkout(repo, gate
         "**New failure** in `absolute`, 1 case",
         "**New failure** in `module`, 1 case",
         "**New failure** in `new`, 1 case",
-        "in `excused`, 1 case: moved to the ledger",
+        "in `excused`, 1 case: now listed as a known failure",
         "in `module`, 1 case: missing from the head's run",
         "in `old`, 3 cases: the implementation is gone",
         "**Does not load** in `fragile`",

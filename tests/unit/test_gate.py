@@ -64,9 +64,9 @@ def odd_one(fields, usual=PASS):
         (only("crash"), FAIL, 0, "still failing"),
         (KNOWN, FAIL, 0, "still failing"),
         (KNOWN, only("crash"), 1, "a crash"),
-        (FAIL, KNOWN, 0, "in the ledger"),
-        (PASS, KNOWN, 1, "moved to the ledger"),
-        (FAIL, only("known", "the worker was killed"), 1, "moved to the ledger"),
+        (FAIL, KNOWN, 0, "a known failure"),
+        (PASS, KNOWN, 1, "now listed as a known failure"),
+        (FAIL, only("known", "the worker was killed"), 1, "now listed as a known failure"),
         (PASS, only("unsupported"), 1, "now unsupported"),
         (FAIL, only("unsupported"), 1, "now unsupported"),
         (PASS, only("unavailable"), 1, "now unavailable"),
@@ -216,11 +216,11 @@ def test_noisy_timings_do_not_hide_a_block():
     assert gate(odd_one(timed(1)), odd_one(timed(1, spread=0.6), usual=FAIL))[0] == 1
 
 
-def test_only_new_failures_get_cards_and_fail_in_junit():
+def test_only_new_failures_block_on_the_page_and_fail_in_junit():
     old, new = wrong("old_fault"), wrong("new_fault", error_map=MAP)
     base = sweep("mine", lambda case: case.seqlen_q == 1 and old)
     gate(base, sweep("mine", lambda case: (case.seqlen_q == 1 and old) or (case.causal and new)))
-    page = Path("out/gate.html").read_text()
+    page = Path("out/gate.html").read_text().partition('id="others"')[0]
     assert "it is new_fault" in page
     assert "it is old_fault" not in page
     assert '<code class="when">causal</code>' in page

@@ -7,7 +7,7 @@ a side declares.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import combinations
 from statistics import fmean, median
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...errors import UsageError
 from ...results.records import Result
 from ...spec.case import Case
-from .findings import Pair
+from .findings import BLOCKS, FAILS, WITHIN, Pair, Point
 
 _Z = 4.0  # One slice in 30,000 goes this far by chance, and a run has some hundreds.
 _LEAST_NOISE = 0.02  # Other tile sizes move a 16-bit case's error by about this much.
@@ -27,6 +27,7 @@ _FP32_SLACK = math.log(3)
 _LSE_SUMS, _LSE_FLOOR = 2.0**-16, 2.0**-22
 _LEAST_FOR_TWO_TERMS = 4  # cases
 _MOST_GROWTHS = 5
+_COMMAND_SIZES = (4, 8, 16)  # cases
 
 
 class Output(NamedTuple):
@@ -57,9 +58,9 @@ class Sample(NamedTuple):
 
 
 class Growth(NamedTuple):
-    when: str  # in the ledger's language; empty for all cases, and for those that are in no slice
+    when: str  # a condition as in known failures; empty for all cases, and for those that are in no slice
     ratio: float
-    cases: list[str]  # worst first
+    members: list[Sample]  # worst first
     declared: bool
 
 
@@ -68,7 +69,7 @@ def is_exact(result: Result) -> bool:
     return "exact_rms_error" in result.metrics
 
 
-def metric_prefix(pair: Pair, output: Output) -> str:
+def metric_prefix(pair: Iterable[Result], output: Output) -> str:
     """Of the errors to compare. Both sides' must be distances from the same kind of reference."""
     return output.prefix + "exact_" * all(map(is_exact, pair))
 
@@ -133,9 +134,35 @@ def growths(found: Sequence[Sample], least: float) -> Iterator[Growth]:
         yield _growth((), alone)
 
 
+def beyond(found: Iterable[Sample], least: float) -> list[str]:
+    """The cases whose own error grew by more than is allowed. Every growth has one."""
+    return [sample.case for sample in found if sample.excess >= math.log1p(least) - 1e-12]
+
+
+def enough_to_block(growth: Growth, least: float) -> list[str]:
+    """A few of its cases on which alone the gate finds a growth too. Empty if it takes many."""
+    clearest = sorted(growth.members, key=lambda sample: -sample.excess / sample.noise)
+    for size in _COMMAND_SIZES:
+        for members in (growth.members[:size], clearest[:size]):
+            if any(growths(members, least)):
+                return [sample.case for sample in members]
+    return []
+
+
+def points(pairs: Iterable[Pair], output: Output, grown: Collection[str]) -> Iterator[Point | None]:
+    """The RMS errors of each case that has both. None stands for those with a zero or an infinity."""
+    for pair in pairs:
+        key = f"{metric_prefix(pair, output)}rms_error"
+        if key in pair.base.metrics and key in pair.head.metrics:
+            old, new = (result.metrics[key] or 0 for result in pair)
+            inside = _inside(pair.base, output) and _inside(pair.head, output)
+            mark = BLOCKS if pair.head.case in grown else WITHIN if inside else FAILS
+            yield Point(old, new, mark) if min(old, new) > 0 else None
+
+
 def _growth(terms: tuple[str, ...], members: Sequence[Sample]) -> Growth:
-    cases = [sample.case for sample in sorted(members, key=lambda each: (-each.excess, -each.log_ratio))]
-    return Growth(" and ".join(terms), overall(members) or 1, cases, any(each.declared for each in members))
+    ordered = sorted(members, key=lambda each: (-each.excess, -each.log_ratio))
+    return Growth(" and ".join(terms), overall(members) or 1, ordered, any(each.declared for each in members))
 
 
 def _inside(result: Result, output: Output) -> bool:

@@ -11,6 +11,7 @@ from .accuracy import OF_EACH_ROW, OUT, OUTPUTS, Output, metric_prefix
 from .findings import FIXED, GAINED, LOST, NEW_FAILURE, OLD_FAILURE, WORSE, Pair
 
 FAILED = (*FAILING, "known")
+MISSING = "missing from the head's run"
 _RAN = (*FAILED, "pass", "inconclusive")
 _UNCHECKED = {
     "unsupported": "now unsupported",
@@ -20,7 +21,7 @@ _UNCHECKED = {
 }
 _OUTPUT_CHECKS = frozenset(OUT.checks)
 _ROW_CHECKS = frozenset(check for output in OF_EACH_ROW for check in output.checks)
-# How many times a wrong output's RMS error, and its worst error over the bound, may grow. The worst element
+# How many times a wrong output's RMS error, and its error/bound, may grow. The worst element
 # moves more by chance.
 _MOST_RMS, _MOST_RATIO = 2.0, 4.0
 # A result's cause is its first breach of the contract, and these are looked for first, in this order.
@@ -31,6 +32,7 @@ class Change(NamedTuple):
     kind: str
     text: str
     detail: str = ""
+    output: Output | None = None  # the one that got worse
 
 
 def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> Iterator[Change]:
@@ -38,7 +40,7 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
     before = base.status if base else "missing"
     if head is None:
         if before in (*_RAN, "compiled"):
-            yield Change(LOST, "missing from the head's run")
+            yield Change(LOST, MISSING)
     elif head.status in _UNCHECKED:
         advanced = (before, head.status) == ("compiled", "inconclusive")
         if before in (*_RAN, "compiled") and before != head.status and not advanced:
@@ -49,18 +51,18 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
         elif before != "pass":
             yield Change(GAINED, "passing, and not checked in the base")
     elif base and before in FAILED and not _worse(base, head):
-        old_failure = Change(OLD_FAILURE, "in the ledger" if head.status == "known" else "still failing")
+        old_failure = Change(OLD_FAILURE, "a known failure" if head.status == "known" else "still failing")
         yield next(_further_off(Pair(base, head), 1 + allowed), old_failure)
     elif head.status != "known":
         old = base.failed_checks if base else []
         more_checks = ", ".join(check for check in head.failed_checks if old and check not in old)
         yield Change(NEW_FAILURE, head.status, more_checks)
     elif before == "known":
-        yield Change(WORSE, "it is in the ledger, and now fails in another way", head.headline)
+        yield Change(WORSE, "a known failure now fails in another way", head.headline)
     elif before in _RAN:
-        yield Change(LOST, "moved to the ledger", head.reason)
+        yield Change(LOST, "now listed as a known failure", head.reason)
     else:
-        yield Change(GAINED, "in the ledger, and not checked in the base", head.reason)
+        yield Change(GAINED, "a known failure, and not checked in the base", head.reason)
     if base and head and head.checked:
         for output in OF_EACH_ROW:
             if _has(base, output) and not _has(head, output) and (head.metrics or _well_formed(head)):
@@ -84,7 +86,7 @@ def _worse(base: Result, head: Result) -> bool:
     if head.status == "fail" or head.failed_checks:
         old, new = set(base.failed_checks), set(head.failed_checks)
         if not old:
-            return base.status == "known"  # The ledger excused a crash or an error, not a wrong result.
+            return base.status == "known"  # What was known is a crash or an error, not a wrong result.
         # The output's checks count as one, since a wrong output fails one or another by chance.
         return (
             ("contract" in new - old)
@@ -122,17 +124,17 @@ def _further_off(pair: Pair, allowed: float) -> Iterator[Change]:
         counted = "exact_" in key
         if new > _MOST_RMS * old if counted else errors[0] < errors[1] == math.inf:
             detail = f"{old:,.0f} elements in the base, and {new:,.0f} in the head" * counted
-            yield Change(WORSE, f"{output.title} has {'more ' * bool(old)}NaN or infinity", detail)
+            yield Change(WORSE, f"{output.title} has {'more ' * bool(old)}NaN or infinity", detail, output)
         # A NaN that became a number brings its error with it.
         if counted and new < old:
             continue
         for what, (before, now), least, most in (
             ("RMS error", errors, 0, _MOST_RMS),
-            ("worst error over the bound", ratios, 1, _MOST_RATIO),
+            ("error/bound", ratios, 1, _MOST_RATIO),
         ):
             if now > max(before, least) * max(most, allowed):
                 detail = f"its {what} went from {before:.3g} to {now:.3g}"
-                yield Change(WORSE, f"{output.title} is much further off", detail)
+                yield Change(WORSE, f"{output.title} is much further off", detail, output)
 
 
 def _figure(figures: dict[str, float | None], *keys: str) -> float:

@@ -13,18 +13,21 @@ import jinja2
 from ...report.render import JINJA, render
 from ...results.store import write_atomically
 from ...text import clip, plural, printable
-from .findings import BLOCKING, NEW_FAILURE, OLD_FAILURE, Comparison, Finding
+from . import plots
+from .findings import BLOCKING, OLD_FAILURE, Comparison, Finding, Table
 
 MARKDOWN, JUNIT, PAGE = FILES = "gate.md", "gate.xml", "gate.html"
 _HERE = Path(__file__).parent
 _MOST_BYTES = 59_000  # GitHub takes 65,536 characters in a comment.
-_SHOWN = 12
+_SHOWN, _ROWS_SHOWN = 12, 4
 
 
 def write_outputs(comparison: Comparison, folder: Path) -> None:
     write_atomically(folder / MARKDOWN, markdown(comparison))
     write_atomically(folder / JUNIT, junit(comparison))
-    page = render("gate.html", folder=_HERE, found=comparison, blocking=BLOCKING, carded=NEW_FAILURE)
+    page = render(
+        "gate.html", folder=_HERE, styles=["gate.css"], found=comparison, blocking=BLOCKING, plots=plots
+    )
     write_atomically(folder / PAGE, page)
 
 
@@ -56,9 +59,9 @@ def _code(text: str, most: int = 300) -> str:
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
-def _cell(text: str) -> str:
+def _cell(text: str, most: int = 120) -> str:
     """A table is split at its bars before code is looked for."""
-    return _code(text.replace("|", "\\x7c"), 120)
+    return _code(text.replace("|", "\\x7c"), most)
 
 
 def _fenced(text: str) -> str:
@@ -90,7 +93,8 @@ def junit(comparison: Comparison) -> str:
             if (skip.impl, case) not in by_case:
                 add(skip.impl, case, "skipped", f"{skip.status} on both sides", clip(skip.reason, 400))
     passed = set(comparison.passed)
-    diagnoses = {(r.impl, r.case): r.diagnosis for group in comparison.groups for r in group.results}
+    groups = (finding.group for finding in comparison.findings if finding.group)
+    diagnoses = {(r.impl, r.case): r.diagnosis for group in groups for r in group.results}
     for key, findings in sorted(by_case.items()):
         if blocks := [finding for finding in findings if finding.kind in BLOCKING]:
             message = "; ".join(f"{finding.kind}: {finding.text}" for finding in blocks)
@@ -114,16 +118,12 @@ def _xml(text: str, *, lines: bool = False) -> str:
 
 
 def terminal_lines(comparison: Comparison) -> Iterator[str]:
+    for origin in comparison.origins:
+        words = " ".join(filter(None, (origin.commit[:12], clip(origin.subject, 100))))
+        details = ", ".join(filter(None, (clip(origin.name, 200), origin.state)))
+        yield printable(f"{origin.side}: {words} ({details})" if words else f"{origin.side}: {details}")
     for finding in comparison.findings[:_SHOWN]:
-        title = finding.kind.upper() if finding.kind in BLOCKING else finding.kind
-        yield printable(f"{title} {finding.impl}, {plural(len(finding.cases), 'case')}: {finding.text}")
-        lines = {
-            "because": clip(finding.detail, 400),
-            "when": finding.when,
-            "such as": "".join(finding.cases[:1]) if not finding.command else "",
-            "$": finding.command,
-        }
-        yield from (printable(f"  {label} {line}") for label, line in lines.items() if line)
+        yield from map(printable, _finding_lines(finding))
     if more := len(comparison.findings[_SHOWN:]):
         yield f"... and {plural(more, 'more finding')}, in the report"
     if comparison.skips:
@@ -135,3 +135,26 @@ def terminal_lines(comparison: Comparison) -> Iterator[str]:
     if more := len(comparison.skips[_SHOWN:]):
         yield f"  ... and {plural(more, 'more reason')}, in the report"
     yield from (printable(f"note: {clip(note, 1200)}") for note in comparison.notes)
+
+
+def _finding_lines(finding: Finding) -> Iterator[str]:
+    blocks = finding.kind in BLOCKING
+    yield f"{finding.kind.upper() if blocks else finding.kind} {finding.impl}, {finding.size}: {finding.text}"
+    if finding.detail:
+        yield f"  because {clip(finding.detail, 400)}"
+    if finding.when or finding.counts:
+        yield "  " + ": ".join(filter(None, (finding.when and f"when {finding.when}", finding.counts)))
+    if blocks and finding.cases:
+        yield from _table_lines(finding.table)
+    elif finding.cases:
+        yield f"  such as {finding.cases[0]}"
+    yield from (f"  $ {command}" for command in (finding.command, finding.replay) if command)
+
+
+def _table_lines(table: Table) -> Iterator[str]:
+    """The case comes last, since its id may be long."""
+    lines = [[*table.columns, f"Case (base -> head{table.of and f', of {table.of}'})"]]
+    lines += [[*map(" -> ".join, row.cells), clip(row.case, 200)] for row in table.rows[:_ROWS_SHOWN]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "    " + "   ".join(map(str.ljust, line, widths)).rstrip()
