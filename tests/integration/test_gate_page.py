@@ -176,7 +176,7 @@ def test_a_loss_shows_the_cases_that_grew_most_and_counts_only_those_that_grew(p
     assert ElementTree.parse("out/gate.xml").find("testsuite").get("failures") == "48"  # with the verdict
 
 
-@pytest.mark.parametrize(("factor", "named"), [(2.5, 4), (1.5, 8), (1.15, 0)])
+@pytest.mark.parametrize(("factor", "named"), [(2.5, 4), (1.5, 16), (1.15, 0)])
 def test_the_command_names_as_many_cases_as_the_statistics_need(project, capsys, factor, named):
     """These cases have so few elements that none proves a loss alone."""
     cases = [Case(seqlen_q=1, seqlen_k=keys, head_dim=64) for keys in range(2, 122)]
@@ -195,7 +195,7 @@ def test_the_command_names_as_many_cases_as_the_statistics_need(project, capsys,
         (measured(1e-4), wrong(status="known"), "pass -> known 0.25 -> 50.00"),
         (measured(1e-4, digest="aa"), measured(1e-4, digest="bb"), "aa -> bb"),
         (measured(1e-4, **timed(1)), measured(1e-4, **timed(2)), "1 -> 2 1.999"),
-        (measured(1e-4, **timed(1)), measured(1e-4), "pass -> pass"),
+        (measured(1e-4, **timed(1)), measured(1e-4), "1.00e-04 -> 1.00e-04 1 -> -"),
     ],
 )
 def test_each_finding_on_stored_runs_has_figures_and_a_command(project, capsys, base, head, figures):

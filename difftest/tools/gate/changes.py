@@ -32,7 +32,7 @@ class Change(NamedTuple):
     kind: str
     text: str
     detail: str = ""
-    output: Output | None = None  # the one that got worse
+    output: Output | None = None  # the one that got worse, or is gone
 
 
 def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> Iterator[Change]:
@@ -66,7 +66,7 @@ def changes(base: Result | None, head: Result | None, allowed: float = 0.0) -> I
     if base and head and head.checked:
         for output in OF_EACH_ROW:
             if _has(base, output) and not _has(head, output) and (head.metrics or _well_formed(head)):
-                yield Change(LOST, f"{output.title} is no longer returned")
+                yield Change(LOST, f"{output.title} is no longer returned", output=output)
         if base.digest and head.metrics and not head.digest:
             yield Change(LOST, "it now declares deterministic=False, so repeats are no longer compared")
         if base.timing and not head.timing and head.status == "pass":

@@ -29,6 +29,7 @@ class Tables(NamedTuple):
             "Error/bound": _both(lambda result: _ratio(result, output)),
             "RMS error": lambda results: _errors(results, output),
             "NaN or infinite": _both(lambda result: _nonfinite(result, output)),
+            "Time, ms": _both(_time),
         }
         return self._table(cases, columns, output, notes=True)
 
@@ -55,7 +56,7 @@ class Tables(NamedTuple):
             return lambda results: (text.format(*ratios[results[1].case]),) if results[1] else ()
 
         columns = {
-            "Time, ms": _both(lambda result: result.timing and f"{result.timing['median_ms']:.4g}"),
+            "Time, ms": _both(_time),
             "Head/base": ratio("{0:.3f}"),
             "99.9% interval": ratio("{1:.3f} to {2:.3f}"),
             "TFLOP/s": _both(lambda result: result.timing and f"{result.timing['tflops']:.4g}"),
@@ -96,6 +97,10 @@ def _ratio(result: Result, output: Output) -> str:
     """The worst of the output's checks. Null is infinite."""
     found = [result.ratios[check] for check in output.checks if check in result.ratios]
     return _number(max(math.inf if x is None else x for x in found)) if found else ""
+
+
+def _time(result: Result) -> str:
+    return f"{result.timing['median_ms']:.4g}" if result.timing else ""
 
 
 def _nonfinite(result: Result, output: Output) -> str:
