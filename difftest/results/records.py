@@ -141,6 +141,8 @@ class ImplInfo(Record):
         default_factory=dict
     )  # unknown parameters, each with the nearest keyword
     untested: str = ""  # of a library: how its version or GPU goes beyond what the shipped ledger was run on
+    commit: str = ""  # of the git repository that tracks its source
+    dirty: bool | None = None  # whether that repository had uncommitted changes
 
     @property
     def label(self) -> str:

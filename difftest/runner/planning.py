@@ -23,6 +23,7 @@ from ..spec.case import COMPILED, Case
 from ..spec.draws import Draws, captures_of
 from ..spec.suite import MAX_CASES, Suite, load_suite
 from .auto import Chosen, choose_cases
+from .commits import record_commits
 from .fork_server import ForkServer
 from .known import check_names
 from .plan import Plan, done_from
@@ -101,7 +102,10 @@ def make_plan(request: Request, fork_server: ForkServer | None = None) -> tuple[
 
 
 def check_discovered(plan: Plan, folder: Path, earlier: Stored | None) -> None:
-    """Make the checks that need the implementations loaded. A resumed run takes on its old description."""
+    """Make the checks that need the implementations loaded. A resumed run takes on its old description.
+
+    Any other records the commits of its implementations.
+    """
     run = plan.run
     emulated = any(info.mode == "emulated" for info in run.impls)
     only_built = any(info.mode == "compiled" for info in run.impls)
@@ -122,6 +126,8 @@ def check_discovered(plan: Plan, folder: Path, earlier: Stored | None) -> None:
             ledgers=run.ledgers,
             absent_from_run=run.absent_from_run,
         )
+    elif not plan.lenient:  # A side of a gate has its `revision`.
+        record_commits(plan.subjects)
 
 
 def _duration(request: Request) -> float | None:
