@@ -14,7 +14,20 @@ from ..results.summary import BAD_USAGE, INTERRUPTED
 from ..text import printable
 from ..version import version
 
-_COMMANDS = ("run", "init", "impls", "cases", "report", "shrink", "gate", "bisect", "bench", "audit", "exec")
+_COMMANDS = (
+    "run",
+    "init",
+    "impls",
+    "cases",
+    "report",
+    "shrink",
+    "gate",
+    "bisect",
+    "history",
+    "bench",
+    "audit",
+    "exec",
+)
 
 
 class _Parser(argparse.ArgumentParser):

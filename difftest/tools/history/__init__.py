@@ -1,0 +1,1 @@
+"""`difftest history`: how failures and accuracy changed over several stored runs."""
