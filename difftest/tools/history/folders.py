@@ -75,7 +75,7 @@ def _open(path: Path) -> Folder:
 
 def _identity(run: Run) -> tuple[object, ...]:
     """What is the same in a run and in its entry among the `parts` of a merge."""
-    return run.started, run.shard, _setup(run), len(run.cases)
+    return run.started, run.shard, run.seed, suite_names(run), _setup(run)
 
 
 def _setup(run: Run) -> tuple[object, ...]:
