@@ -121,7 +121,9 @@ def test_a_card_s_command_runs_both_commits_and_blocks(revisions, visit, capsys,
     found = card(visit(revisions.root / "ci/out/gate.html"), words)
     expect(found).to_contain_text("Run both commits again, from ci")
     with chdir(revisions.root / "ci"):
-        command = found.locator(".command").first.text_content()
+        found.locator(".command").first.click()  # This selects it, as for copying by hand.
+        command = found.page.evaluate("String(getSelection())").removesuffix("\n")
+        assert "\n" not in command
         code, printed = run_again(command, capsys, "-n0", f"--out={tmp_path}")
     assert (code, verdict in printed, "PASSED" in printed) == (1, True, False)
 

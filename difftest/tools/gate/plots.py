@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import quantiles
 from typing import NamedTuple
 
-from .findings import BLOCKS, FAILS, WITHIN, Point, Series
+from .findings import BLOCKS, FAILS, WITHIN, Series
 
 LEFT, TOP, WIDTH, HEIGHT = 46, 8, 222, 160  # of the plotting area, in the units of the SVG
 _MOST_MARKS = 500  # of one kind in one plot
@@ -71,31 +71,27 @@ class Plot(NamedTuple):
 
 def against(series: Series) -> Plot:
     """The head's value against the base's, on equal axes."""
-    axis = Axis.of([value for point in _typical(series) for value in (point.base, point.head)])
+    axis = Axis.of([value for point in series.points for value in (point.base, point.head)])
     ends = 10**axis.low, 10**axis.high
     return _plot(series, axis, axis, [point.head for point in series.points], _line(axis, axis, ends, ends))
 
 
 def ratios(series: Series) -> Plot:
     """Head/base against the base's value. It shows a growth that is too small to leave the diagonal."""
-    typical, allowed = _typical(series), 1 + series.allowed
-    x = Axis.of([point.base for point in typical])
-    found = [point.head / point.base for point in typical]
-    low = max(min(*found, 1 / _LEAST_RATIO), 1 / _MOST_RATIO)
-    y = Axis.around(low, min(max(*found, allowed, _LEAST_RATIO), _MOST_RATIO))
+    heights, allowed = [point.head / point.base for point in series.points], 1 + series.allowed
+    # A wrong result is so far off that it would flatten the cases that block inside the bound.
+    grown = [point.head / point.base for point in series.points if point.mark == BLOCKS]
+    reach = min(max([*grown, _LEAST_RATIO]), _MOST_RATIO**0.5) ** 2 if grown else _MOST_RATIO
+    x = Axis.of([point.base for point in series.points])
+    low, high = max(min(heights), 1 / reach), min(max(heights), reach)
+    y = Axis.around(min(low, 1 / _LEAST_RATIO), max(high, _LEAST_RATIO, min(allowed, _MOST_RATIO)))
     ends = 10**x.low, 10**x.high
-    heights = [point.head / point.base for point in series.points]
     plot = _plot(series, x, y, heights, _line(x, y, ends, (1, 1)))
     if y.high - y.low < 0.35:
         step = 0.05 if y.high - y.low < 0.13 else 0.1 if y.high - y.low < 0.25 else 0.2
         ticks = filter(y.holds, (1 + step * count for count in range(-4, 12)))
         plot = plot._replace(y_ticks=[(_y(y, tick), f"{tick:g}") for tick in ticks])
     return plot._replace(allowed=_line(x, y, ends, (allowed, allowed)) if y.holds(allowed) else "")
-
-
-def _typical(series: Series) -> Sequence[Point]:
-    """The points that set the axes. A wrong result is so far off that it would flatten all others."""
-    return [point for point in series.points if point.mark != FAILS] or series.points
 
 
 def _plot(series: Series, x: Axis, y: Axis, heights: Sequence[float], equal: str) -> Plot:
