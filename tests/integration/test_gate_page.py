@@ -28,7 +28,7 @@ def attention(q, k, v, *, scale):
     if {changed} and dim == 8:
         raise NotImplementedError("head dim 8 has no kernel")
     assert not ({changed} and dim == 16), "head dim 16 is broken"
-    time.sleep(0.02 * ({changed} and dim == 32))
+    time.sleep(0.005 * ({changed} and dim == 32))
     p = (q.float() @ k.float().mT * scale).softmax(-1)
     return ((p.to(q.dtype).float() if {changed} and dim == 64 else p) @ v.float()).to(q.dtype)
 """
@@ -100,6 +100,10 @@ def test_the_comment_has_the_same_facts_and_keeps_users_text_in_code(revisions, 
     page = visit(revisions.root / "ci/out/gate.html")
     facts = page.locator(".commit, #blocks .story > table td:not(.links), .command").all_text_contents()
     assert len(facts) > 30
+    base, head = page.locator(".commit").all_text_contents()
+    for words, case in (("is broken", BROKEN), ("now unsupported", SKIPPED), ("other bits", BLURRED[0])):
+        command = f"difftest gate {base} {head} --impl k.py:attention --case {case} --device=cpu --same-bits"
+        assert card(page, words).locator(".command").first.text_content() == command
     assert [fact for fact in facts if fact.strip() not in text and "shrink" not in fact] == []
     blocks = MarkdownIt("commonmark").enable("table").parse(text)
     tokens = [token for block in blocks for token in block.children or [block]]
@@ -110,10 +114,7 @@ def test_the_comment_has_the_same_facts_and_keeps_users_text_in_code(revisions, 
     ("words", "verdict"),
     [
         ("RMS error grew", "less accurate (4 cases)"),
-        ("head dim 16 is broken", "new failure (1 case)"),
-        ("now unsupported", "lost coverage (1 case)"),
         ("missing from the head", "missing from the head"),
-        ("--same-bits, and", "other bits (1 case)"),
         ("more time", "slower (1 case)"),
     ],
 )
@@ -159,6 +160,20 @@ def test_stored_runs_say_what_is_known_of_them(revisions, visit, tmp_path, monke
     assert page.locator("main a").count() == 0  # These runs have no report to link to.
 
 
+def test_a_stored_run_s_commit_is_named_with_whether_it_was_dirty(revisions, visit, tmp_path, monkeypatch):
+    monkeypatch.chdir(revisions.root)
+    commit = revisions.git("rev-parse", "main").strip()
+    sides = (
+        store(tmp_path / side, sweep("mine"), [info("mine", commit=commit, dirty=dirty)])
+        for side, dirty in (("a", None), ("b", True))
+    )
+    assert main(["gate", *sides, f"--out={tmp_path}"]) == 0
+    page = visit(tmp_path / "gate.html")
+    for side, state in (("#base", "clean"), ("#head", "with uncommitted changes")):
+        expect(page.locator(side)).to_contain_text(re.compile(f"{commit[:12]}.*Add a kernel.*{state}", re.S))
+    assert "with uncommitted changes)" in (tmp_path / "gate.md").read_text()
+
+
 def test_a_loss_shows_the_cases_that_grew_most_and_counts_only_those_that_grew(project, visit, capsys):
     wide = [case for case in GRID if case.head_dim == 128]
     factors = dict.fromkeys(wide[:45], 1.4) | {wide[50]: 3, wide[51]: 2}
@@ -195,6 +210,7 @@ def test_the_command_names_as_many_cases_as_the_statistics_need(project, capsys,
     [
         (wrong(), wrong(ratios={"element": 5000.0}), "fail -> fail 50.00 -> 5,000"),
         (measured(1e-4), wrong(status="known"), "pass -> known 0.25 -> 50.00"),
+        (measured(1e-4), {"status": "unsupported"}, "pass -> unsupported 0.25 -> -"),
         (measured(1e-4, digest="aa"), measured(1e-4, digest="bb"), "aa -> bb"),
         (measured(1e-4, **timed(1)), measured(1e-4, **timed(2)), "1 -> 2 1.999"),
         (measured(1e-4, **timed(1)), measured(1e-4), "1.00e-04 -> 1.00e-04 1 -> -"),

@@ -8,6 +8,7 @@ a side declares.
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations
 from statistics import fmean, median
 from typing import NamedTuple
@@ -77,8 +78,11 @@ def metric_prefix(pair: Iterable[Result], output: Output) -> str:
 def samples(pairs: Iterable[Pair], output: Output, least: float) -> list[Sample]:
     """Of the cases where this output of the head is inside its bound."""
     found = []
+    plain, exact = (f"{output.prefix}{kind}rms_error" for kind in ("", "exact_"))
     for pair in pairs:
         base, head = pair
+        if plain not in head.metrics and exact not in head.metrics:
+            continue
         prefix = metric_prefix(pair, output)
         old, new = (result.metrics.get(f"{prefix}rms_error") for result in pair)
         if old is None or new is None or not 0 < old + new < math.inf or not _inside(head, output):
@@ -87,7 +91,7 @@ def samples(pairs: Iterable[Pair], output: Output, least: float) -> list[Sample]
         if not _inside(base, output) and (new <= old or not _declares_more(pair)):
             continue
         try:
-            case = Case.parse(head.case)
+            case, terms = _parsed(head.case)
         except UsageError:
             continue
         sums = case.dtype == "fp32" or (output in OF_EACH_ROW and new < _LSE_SUMS)
@@ -100,7 +104,7 @@ def samples(pairs: Iterable[Pair], output: Output, least: float) -> list[Sample]
         clear = old > 0 and log_ratio - slack > max(math.log1p(least), _Z * noise)
         declared = clear and _declares_more(pair)
         excess = math.copysign(max(0.0, size), log_ratio)
-        found.append(Sample(head.case, tuple(_terms(case)), log_ratio, excess, noise, declared))
+        found.append(Sample(head.case, terms, log_ratio, excess, noise, declared))
     return found
 
 
@@ -189,6 +193,13 @@ def _elements(case: Case, result: Result, output: Output, prefix: str) -> float:
     }[output.prefix]
     rms, largest = result.metrics[f"{prefix}rms_error"], result.metrics.get(f"{prefix}max_error")
     return max(1.0, total * (rms / largest) ** 2) if rms and largest else total
+
+
+@lru_cache(maxsize=2**16)
+def _parsed(case_id: str) -> tuple[Case, tuple[str, ...]]:
+    """Each implementation and output needs the same cases, and parsing is most of a comparison's time."""
+    case = Case.parse(case_id)
+    return case, tuple(_terms(case))
 
 
 def _terms(case: Case) -> Iterator[str]:

@@ -26,9 +26,9 @@ class Origin(NamedTuple):
 
 def describe(side: str, name: str, run: Run, folder: Path, out: Path) -> Origin:
     """`folder` holds the run, and `out` the gate's page."""
-    recorded = {getattr(info, "commit", "") for info in run.impls} - {""}
+    recorded = {info.commit for info in run.impls} - {""}
     commits = {run.revision} if run.revision else recorded
-    dirty = not run.revision and any(getattr(info, "dirty", None) for info in run.impls)
+    dirty = not run.revision and any(info.dirty for info in run.impls)
     if len(commits) == 1:
         (commit,) = commits
         state = "with uncommitted changes" if dirty else "clean"

@@ -50,11 +50,11 @@ class Axis(NamedTuple):
         return f"{float(digits):g}e{int(power)}"
 
     def ticks(self) -> list[float]:
-        """The roundest values of which there are at least three."""
+        """The roundest values of which there are enough to read the scale."""
         powers = range(math.floor(self.low), math.ceil(self.high) + 1)
         for steps in _STEPS:
             found = list(filter(self.holds, (step * 10.0**power for power in powers for step in steps)))
-            if len(found) >= 3:
+            if len(found) >= (3 if self.high - self.low > 1 else 4):
                 break
         stride = math.ceil(len(found) / _MOST_TICKS) or 1
         return found[found.index(1) % stride if 1 in found else 0 :: stride]
