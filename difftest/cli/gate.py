@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import UsageError
-from ..flags import CALL_OPTIONS, OPTIONS, add_options, as_words
+from ..flags import CALL_OPTIONS, add_options, as_words
 from ..results import store
 from ..runner.planning import read_limits
 from ..spec.case import Case
@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--suite", action="append", help="a shipped suite or FILE.toml; may be repeated (default: pr)")
     add("--bench", action="append", metavar="SUITE", help="also time this suite; may be repeated")
     case_help = "run the case with this id, or compare only it in two stored runs; may be repeated"
-    add("--case", **OPTIONS["case"] | {"help": case_help})
+    add("--case", action="append", default=[], metavar="ID", help=case_help)
     add_options(parser, "ledger", "out", "overwrite", "emulate", *CALL_OPTIONS)
     add("-n", metavar="N|auto", help="workers (default: auto)")
     add("--same-bits", action="store_true", help="block unless the outputs are identical, bit for bit")
