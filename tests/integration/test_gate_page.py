@@ -210,6 +210,11 @@ def test_the_command_names_as_many_cases_as_the_statistics_need(project, capsys,
     [
         (wrong(), wrong(ratios={"element": 5000.0}), "fail -> fail 50.00 -> 5,000"),
         (measured(1e-4), wrong(status="known"), "pass -> known 0.25 -> 50.00"),
+        (
+            measured(1e-4, ratios={"element": 0.1, "dq": 0.5}),
+            wrong(status="known", checks=["dq"], ratios={"element": 0.1, "dq": 7.0}),
+            "pass -> known dQ 0.50 -> 7.00",
+        ),
         (measured(1e-4), {"status": "unsupported"}, "pass -> unsupported 0.25 -> -"),
         (measured(1e-4, digest="aa"), measured(1e-4, digest="bb"), "aa -> bb"),
         (measured(1e-4, **timed(1)), measured(1e-4, **timed(2)), "1 -> 2 1.999"),

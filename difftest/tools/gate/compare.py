@@ -184,20 +184,19 @@ class _Comparer:
         detail = found[cases[0]].detail
         if detail and any(change.detail != detail for change in found.values()):
             detail = f"on the first case, {detail}"
-        table = results.statuses(cases, output or accuracy.OUT)
+        table = results.statuses(cases, output)
         self._keep(Finding(kind, impl, text, cases, table, detail))
 
     def _new_failures(self) -> Iterator[Finding]:
         for group in group_failures(self._triaged, self._head.impls, self._table):
             example, condition = group.example, group.condition
             cases = list(dict.fromkeys(result.case for result in (example, *group.results)))
-            failing = (each for each in accuracy.OUTPUTS if set(each.checks) & set(example.failed_checks))
             yield Finding(
                 kinds.NEW_FAILURE,
                 group.impl,
                 _FAILURES[group.kind.status],
                 cases,
-                self._results[group.impl].statuses(cases, next(failing, accuracy.OUT)),
+                self._results[group.impl].statuses(cases),
                 detail=group.headline,
                 when=condition.text if condition.narrows else "",
                 counts=condition.counts + (f" ({condition.caveat})" if condition.caveat else ""),

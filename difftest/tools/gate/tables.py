@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...results.records import Result
 from ...text import first_line
-from .accuracy import OUT, Output, metric_prefix
+from .accuracy import OUT, OUTPUTS, Output, metric_prefix
 from .findings import Cell, Pair, Row, Table, Timing
 
 MOST_ROWS = 50
@@ -23,15 +23,21 @@ class Tables(NamedTuple):
     base: dict[str, Result]
     head: dict[str, Result]
 
-    def statuses(self, cases: Sequence[str], output: Output = OUT) -> Table:
+    def statuses(self, cases: Sequence[str], output: Output | None = None) -> Table:
+        """Unless `output` is given, each row has the errors of the output that fails there."""
+
+        def of(results: Results) -> Output:
+            return output or _failing(results)
+
         columns = {
             "Result": _both(lambda result: result.status, "not run"),
-            "Error/bound": _both(lambda result: _ratio(result, output)),
-            "RMS error": lambda results: _errors(results, output),
-            "NaN or infinite": _both(lambda result: _nonfinite(result, output)),
+            "Errors of": lambda results: (_NOTHING if output or of(results) is OUT else of(results).title,),
+            "Error/bound": lambda results: _both(lambda result: _ratio(result, of(results)))(results),
+            "RMS error": lambda results: _errors(results, of(results)),
+            "NaN or infinite": lambda results: _both(lambda result: _nonfinite(result, of(results)))(results),
             "Time, ms": _both(_time),
         }
-        return self._table(cases, columns, output, notes=True)
+        return self._table(cases, columns, output or OUT, notes=True)
 
     def accuracy(self, cases: Sequence[str], output: Output) -> Table:
         columns = {
@@ -73,7 +79,7 @@ class Tables(NamedTuple):
         rows = [
             Row(
                 case,
-                [each[number] for each in cells.values()],
+                [each[number] if set(each[number]) - {_NOTHING} else (_NOTHING,) for each in cells.values()],
                 [result.impl if result else None for result in results],
                 first_line(results[1].diagnosis or results[1].reason) if notes and results[1] else "",
             )
@@ -87,6 +93,12 @@ def growth(pair: Pair, output: Output) -> float:
     old, new = (result.metrics.get(f"{metric_prefix(pair, output)}rms_error", math.nan) for result in pair)
     old, new = (math.inf if error is None else error for error in (old, new))
     return new / old if old else math.inf if new > 0 else 1.0 if new == 0 else math.nan
+
+
+def _failing(results: Results) -> Output:
+    """The first that fails in the head, or else in the base."""
+    failed = (set(result.failed_checks) for result in reversed(results) if result)
+    return next((output for checks in failed for output in OUTPUTS if checks & set(output.checks)), OUT)
 
 
 def _both(figure: Callable[[Result], str | None], absent: str = _NOTHING) -> Callable[[Results], Cell]:
