@@ -105,6 +105,8 @@ def test_the_comment_has_the_same_facts_and_keeps_users_text_in_code(revisions, 
         command = f"difftest gate {base} {head} --impl k.py:attention --case {case} --device=cpu --same-bits"
         assert card(page, words).locator(".command").first.text_content() == command
     assert [fact for fact in facts if fact.strip() not in text and "shrink" not in fact] == []
+    whole = card(page, "missing from the head").locator(".command").text_content()
+    assert "--suite s.toml --bench perf.toml" in whole  # With --case, the head would run what it dropped.
     blocks = MarkdownIt("commonmark").enable("table").parse(text)
     tokens = [token for block in blocks for token in block.children or [block]]
     assert [token.type for token in tokens if "octocat" in token.content] == ["code_inline"] * 2
@@ -114,7 +116,6 @@ def test_the_comment_has_the_same_facts_and_keeps_users_text_in_code(revisions, 
     ("words", "verdict"),
     [
         ("RMS error grew", "less accurate (4 cases)"),
-        ("missing from the head", "missing from the head"),
         ("more time", "slower (1 case)"),
     ],
 )
