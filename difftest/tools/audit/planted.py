@@ -125,7 +125,7 @@ _SPARSE_KINDS = {
 _KINDS |= _SPARSE_KINDS
 # The cases on which each of those kinds can show.
 NEEDS: dict[str, Callable[[Case], bool]] = {
-    "packed lengths": FEATURES["packed"],
+    "packed lengths": FEATURES["varlen (packed)"],
     "pages and spare rows": FEATURES["paged KV"],
     "splits": FEATURES["split-KV"],
     "boolean masks": FEATURES["boolean mask"],
