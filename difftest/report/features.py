@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..results.records import FAILING
-from ..spec.coverage import FEATURES
 from ..spec.dtypes import DTYPES
 from ..triage.groups import GroupedSummary
 from ..triage.terms import CaseTable, Column
@@ -58,5 +57,5 @@ def _flags(table: CaseTable) -> Iterator[tuple[str, Column]]:
     yield from ((dtype, np.isin(dtypes, [dtype])) for dtype in DTYPES)
     yield from ((f"head dim {dim}", dims == dim) for dim in _HEAD_DIMS)
     yield "other head dims", ~np.isin(dims, _HEAD_DIMS)
-    for name, test in FEATURES.items():
-        yield name, np.fromiter(map(test, table.cases), bool, len(table.cases))
+    for name, flags in table.features.items():
+        yield name, np.array(flags, bool)

@@ -86,8 +86,7 @@ def _ratio(result: Result | None) -> str:
     """The worst error/bound, on its own side of 1. None if a check without one failed."""
     if result is None or not result.ratios:
         return ""
-    ratios = [math.inf if ratio is None else ratio for ratio in result.ratios.values()]
-    worst = max(ratios)
+    worst = max([math.inf if ratio is None else ratio for ratio in result.ratios.values()])
     if worst > 1:
         return f"{max(worst, 1.01):.3g}"
     return "" if result.failed_checks else f"{worst:.2f}"
@@ -122,4 +121,4 @@ def _detail(result: Result) -> str:
 
 
 def _deflate(text: str) -> str:
-    return base64.b64encode(zlib.compress(text.encode(), 4)).decode()
+    return base64.b64encode(zlib.compress(text.encode(), 3)).decode()

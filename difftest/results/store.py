@@ -22,6 +22,7 @@ REPORTS = Path("reports")
 _WRITABLE = "Name a folder that you can write to."
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError)
 # msgspec's own JSON refuses a lone surrogate, which a path or a kernel's output may hold.
+_decode_result = msgspec.json.Decoder(Result).decode
 _decode = json.JSONDecoder(parse_constant=int).decode  # `int` raises ValueError for NaN and Infinity.
 _encode = json.JSONEncoder(
     allow_nan=False, separators=(",", ":"), default=lambda x: {k: v for k, v in vars(x).items() if v}
@@ -97,6 +98,8 @@ def read_results(folder: Path) -> list[Result]:
 
 
 def _read_line(line: bytes, number: int, path: Path) -> Result | None:
+    with suppress(*_DAMAGE):  # The slower way below also takes lone surrogates, and words the errors.
+        return _decode_result(line)
     try:
         return Result.from_json(_decode(line.decode()))
     except msgspec.ValidationError as error:

@@ -16,8 +16,8 @@ PASSED, FAILED, INTERRUPTED, BAD_USAGE, NOTHING_CHECKED = 0, 1, 2, 4, 5
 DEFAULT_TIMEOUT = 60.0
 
 
-def _quote(word: str) -> str:
-    """For a shell. What cannot be shown is spelt out, so that the command survives being copied."""
+def shell_word(word: str) -> str:
+    """Quote a word for a shell. What cannot be shown is spelt out, so that it survives being copied."""
     if word.isprintable():
         return shlex.quote(word)
     data = word.encode(errors="replace")
@@ -37,11 +37,12 @@ def replay_options(run: Run, impl: str, status: str) -> str:
         words += ["--strict-hazards"]
     if status == "timeout" and origin.timeout not in (None, DEFAULT_TIMEOUT):
         words += ["--timeout", f"{origin.timeout:g}"]
-    return " ".join(map(_quote, words))
+    return " ".join(map(shell_word, words))
 
 
 def replay_command(run: Run, result: Result, verb: str = "run") -> str:
-    return f"difftest {verb} --case {_quote(result.case)} {replay_options(run, result.impl, result.status)}"
+    options = replay_options(run, result.impl, result.status)
+    return f"difftest {verb} --case {shell_word(result.case)} {options}"
 
 
 class Reach(NamedTuple):

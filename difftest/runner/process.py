@@ -57,6 +57,7 @@ class Worker:
     def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
         """The reply. If there is none, the process is killed and WorkerLost is raised."""
         self._log.truncate(0)
+        self._log.seek(0)  # The process shares this offset, and would write after a run of NULs.
         try:
             unsent = json.dumps({"method": method, **arguments}).encode() + b"\n"
             with suppress(BrokenPipeError):

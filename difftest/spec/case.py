@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from operator import is_not
+from operator import attrgetter, is_not
 
 from ..errors import UsageError, shown
 from . import captures, conflicts, ids, values
@@ -323,8 +323,8 @@ class Case:
             state[name] = state[name] or state[leader]
         # A field that has no effect goes back to its default, so that one call has one id.
         for name, (needed, _) in _DETAILS.items():
-            if state[name] != (default := FIELDS[name].default) and not getattr(self, needed):
-                state[name] = default
+            if state[name] != _DEFAULT_STATE[name] and not getattr(self, needed):
+                state[name] = _DEFAULT_STATE[name]
         state["top_left"] = self.top_left and self.masked
         additive_only = self.mask_dtype == "bool" and self.mask in ("bias", "lowest")
         if additive_only or self.mask_dtype == self.dtype == "fp32":
@@ -344,7 +344,10 @@ class Case:
         """Return the case that has this id."""
         case_id = values.text("case id", case_id)
         try:
-            case = cls(**(given := _IDS.decode(case_id)))
+            # A frozen __init__ sets each field by a call, which is a third of the time to read 100,000 ids.
+            case = object.__new__(cls)
+            vars(case).update(_DEFAULT_STATE, **(given := _IDS.decode(case_id)))
+            case.__post_init__()
             check_details(given, [case])
             return case
         except UsageError as error:
@@ -445,9 +448,17 @@ class Case:
 FIELDS = read_table(Case)
 FOLLOWS = {name: field.follows for name, field in FIELDS.items() if field.follows}
 _DEFAULTS = [field.default for field in FIELDS.values()]
+_DEFAULT_STATE = dict(zip(FIELDS, _DEFAULTS, strict=True))
 _DETAILS = {name: field.only_with for name, field in FIELDS.items() if field.only_with}
 _EXCLUDING = [field for field in FIELDS.values() if field.excludes]
 _IDS = ids.Codec(FIELDS)
+
+
+def _over_the_batch(pick: Callable[[Iterable[int]], int], side: int) -> Callable[[Case], int]:
+    """Return what picks among a case's numbers of queries (side 0) or of keys (side 1)."""
+    longest = attrgetter(("seqlen_q", "seqlen_k")[side])
+    return lambda case: pick(pair[side] for pair in case.sequences) if case.lengths else longest(case)
+
 
 _DERIVED = (
     Field(name="id", type=str, price=None),
@@ -458,10 +469,10 @@ _DERIVED = (
     Field(name="has_empty_rows", type=bool),
     Field(name="window_left", value=lambda c: c.window[0] if c.window else math.inf, price=1.4),
     Field(name="window_right", value=lambda c: c.window[1] if c.window else math.inf, price=1.4),
-    Field(name="max_seqlen_q", value=lambda c: max(queries for queries, _ in c.sequences), price=None),
-    Field(name="max_seqlen_k", value=lambda c: max(keys for _, keys in c.sequences), price=None),
-    Field(name="min_seqlen_q", default=0, value=lambda c: min(rows for rows, _ in c.sequences), price=None),
-    Field(name="min_seqlen_k", default=0, value=lambda c: min(keys for _, keys in c.sequences), price=None),
+    Field(name="max_seqlen_q", value=_over_the_batch(max, 0), price=None),
+    Field(name="max_seqlen_k", value=_over_the_batch(max, 1), price=None),
+    Field(name="min_seqlen_q", default=0, value=_over_the_batch(min, 0), price=None),
+    Field(name="min_seqlen_k", default=0, value=_over_the_batch(min, 1), price=None),
 )
 KEYS = FIELDS | {field.name: field for field in _DERIVED}  # the names in a condition
 COUNTED = ("dtype", "batch", "heads_q", "head_dim", "kv_tiles", "layout", "pattern")  # by `difftest cases`

@@ -83,14 +83,15 @@ class Field:
         """Return what reads the field for a condition. It gives "" where the field has no effect."""
         get = self.value or attrgetter(self.name)
         if only_with := self.only_with:
-            needed, off = only_with[0], self.type()
-            return lambda case: get(case) if getattr(case, needed) else off
+            needed, off = attrgetter(only_with[0]), self.type()
+            return lambda case: get(case) if needed(case) else off
         return get
 
     def tests(self, tests: Tests) -> Mapping[str, Test]:
         """Return `keywords` or `covers` as a test for each name."""
         if isinstance(tests, str):
-            return {tests: lambda case: getattr(case, self.name) != self.default} if tests else {}
+            get, default = attrgetter(self.name), self.default
+            return {tests: lambda case: get(case) != default} if tests else {}
         return tests
 
 

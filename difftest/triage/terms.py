@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import UsageError
 from ..spec.case import KEYS, TERM_ORDER, Case
+from ..spec.coverage import FEATURES
 
 Column = NDArray[Any]
 
@@ -21,11 +22,12 @@ _WORDS = [name for name, field in KEYS.items() if field.choices and field.price]
 # With the price of a term on each. Of two terms that hold for the same cases, the cheaper is shown.
 _NUMBERS = {name: f.price for name, f in KEYS.items() if f.is_number and f.price} | {"seqlen_q * group": 1.6}
 _GETTERS: dict[str, Callable[[Case], Any]] = {
-    **{name: field.getter() for name, field in KEYS.items()},
+    **{name: field.getter() for name, field in KEYS.items() if name != "id"},
     "seqlen_q * group": lambda case: case.seqlen_q * case.group,
     "'-scale' in id": lambda case: case.scale is not None,
 }
 _MOST_THRESHOLDS, _MOST_LISTED = 16, 3
+_AT_A_TIME = 128
 _STAND_IN = Case(seqlen_q=1, seqlen_k=1, head_dim=1)
 
 
@@ -51,20 +53,33 @@ class CaseTable:
 
     def __init__(self, case_ids: Iterable[str]) -> None:
         self.rows = {case_id: row for row, case_id in enumerate(dict.fromkeys(case_ids))}
-        self.cases = [_parse(case_id) for case_id in self.rows]
-        self.readable = np.array([case is not _STAND_IN for case in self.cases], bool)
+        self.values: dict[str, list[Any]] = {name: [] for name in _GETTERS}  # None where a key is off
+        self.features = {name: bytearray() for name in FEATURES}  # whether each case has it
         self._columns: dict[str, Column] = {}
+        ids, readable = list(self.rows), list[bool]()
+        # A few cases at a time stay in the CPU's cache, and need not be kept.
+        for start in range(0, len(ids), _AT_A_TIME):
+            cases = list(map(_parse, ids[start : start + _AT_A_TIME]))
+            readable += [case is not _STAND_IN for case in cases]
+            for name, getter in _GETTERS.items():
+                self.values[name].extend(map(getter, cases))
+            for name, test in FEATURES.items():
+                self.features[name].extend(map(test, cases))
+        self.readable = np.array(readable, bool)
 
     def column(self, name: str) -> Column:
         """Return each case's value, with 0 or "" where it is off."""
         if name not in self._columns:
-            values = map(_GETTERS[name], self.cases)
-            self._columns[name] = np.array([KEYS[name].type() if x is None else x for x in values])
+            values = self.values[name]
+            if constant := values and values.count(values[0]) == len(values):
+                values = values[:1]
+            column = np.array([KEYS[name].type() if x is None else x for x in values])
+            self._columns[name] = column.repeat(len(self.rows)) if constant else column
         return self._columns[name]
 
     def select(self, case_ids: Iterable[str]) -> int:
         flags = np.zeros(len(self.rows), bool)
-        flags[[self.rows[case_id] for case_id in case_ids]] = True
+        flags[np.fromiter(map(self.rows.__getitem__, case_ids), np.intp)] = True
         return _bits(flags)
 
     def flags(self, cases: int) -> Column:

@@ -58,6 +58,7 @@ def test_each_mishap_costs_one_result(project, workers):
     assert done.returncode == 1
     assert_only_the_unlucky_case_suffers(expected)
     assert "unruly.py" in results()[UNLUCKY, "segfault"]["output"]
+    assert not any("\0" in result.get("output", "") for result in results().values())
     assert "\x1b[31m" not in done.stdout
     assert "<script>" not in Path("out/report.html").read_text()
 

@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...results.summary import _quote
+from ...results.summary import shell_word
 
 
 @dataclass(frozen=True)
@@ -53,4 +53,4 @@ def _flags(name: str, values: Sequence[str]) -> list[str]:
 
 
 def _line(words: Sequence[str]) -> str:
-    return " ".join(["difftest gate", *map(_quote, words)])
+    return " ".join(["difftest gate", *map(shell_word, words)])

@@ -31,8 +31,16 @@ def find_runs(paths: Sequence[Path], left_out: LeftOut) -> list[list[Folder]]:
             folders.append(_open(path))
         except UsageError as error:
             left_out[path] = str(error).removeprefix(f"{path}/")
-    folders.sort(key=lambda folder: folder[:2])
+    folders = sorted(_with_bases_first(folders), key=lambda folder: folder[:2])
     return _join_shards(_without_overlap(_without_copies(folders, left_out), left_out))
+
+
+def _with_bases_first(folders: list[Folder]) -> Iterator[Folder]:
+    """A gate runs its head first, but its base is the earlier commit."""
+    heads = {path.parent: started for started, path, run in folders if path.name == "head" and run.revision}
+    for folder in folders:
+        head = heads.get(folder.path.parent) if folder.path.name == "base" else None
+        yield folder._replace(started=min(folder.started, head)) if head else folder
 
 
 def _expand(paths: Iterable[Path]) -> Iterator[Path]:
