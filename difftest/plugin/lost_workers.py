@@ -13,7 +13,19 @@ from ..text import last_line
 from .executor import NODE
 from .xdist_workers import XdistWorkers
 
-_UNREACHABLE = (OSError, EOFError, execnet.HostNotFound)
+# execnet asserts that the first byte from the other side is its own.
+_UNREACHABLE = (OSError, EOFError, AssertionError, execnet.HostNotFound)
+
+
+def _cause(error: Exception) -> str:
+    """Say why a worker did not start. ssh and the remote shell have already printed their own errors."""
+    if isinstance(error, execnet.HostNotFound):
+        return f"ssh cannot log in to {error}"
+    if isinstance(error, AssertionError):
+        return "its login printed text before Python started. Keep the shell's start-up files silent"
+    if isinstance(error, EOFError) or "already closed" in str(error):
+        return "its Python did not start, or ended at once. Check //python=PATH and //chdir=FOLDER"
+    return f"{type(error).__name__}: {error}. Check its spec"
 
 
 class LostWorkers:
@@ -23,36 +35,55 @@ class LostWorkers:
         """`results` is None under --for, which has no list of cases to complete."""
         self._config, self._workers, self._results = config, workers, results
         self._handed_on: set[str] = set()
+        self._given_up: dict[execnet.XSpec, str] = {}  # with the reason
         self.any = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
         if (session := self._config.pluginmanager.get_plugin("dsession")) is None:
             return (yield)
-        self._survive_a_failed_replacement(session)
+        # xdist would end the run if a lost worker's machine no longer answers. It has no hook for that.
+        self._session, self._clone, session._clone_node = session, session._clone_node, self._replace
         try:
             return (yield)
         except (*_UNREACHABLE, ValueError) as error:
             if set(self._config.option.tx) == {"popen"}:
                 raise
-            raise pytest.UsageError(
-                f"--tx: a worker cannot be started ({type(error).__name__}: {error}). Check its spec."
-            ) from None
+            raise pytest.UsageError(f"--tx: a worker cannot be started: {_cause(error)}.") from None
 
-    def _survive_a_failed_replacement(self, session: Any) -> None:
-        """xdist would end the run if a lost worker's machine no longer answers. It has no hook for that."""
-        clone = session._clone_node
+    def _replace(self, lost: Any) -> None:
+        """Start a worker in the same place, or else wherever one can start if no other would do its work."""
+        if self._start_like(lost):
+            return
+        sched, others = self._session.sched, self._session._active_nodes - {lost}
+        reason = self._given_up[lost.gateway.spec]
+        if not sched.collection_is_completed:  # The others would wait for ever.
+            raise pytest.Session.Interrupted(f"a worker was lost at the start: {reason}")
+        if terminal := self._session.terminal:
+            terminal.write_line(f"difftest: going on with one worker less: {reason}")
+        # xdist dismisses each worker once every case has been given out, and cannot call it back.
+        if sched.has_pending and all(node.shutting_down for node in others) and self._results is not None:
+            any(map(self._start_like, list(self._workers.inboxes)))
 
-        def try_to_clone(node: Any) -> None:
+    def _start_like(self, node: Any) -> bool:
+        """Start a worker with this one's spec. A spec fails only once, since ssh may take minutes to."""
+        if (spec := node.gateway.spec) not in self._given_up:
             try:
-                clone(node)
+                self._clone(node)
             except _UNREACHABLE as error:
-                if not session.sched.collection_is_completed:  # The others would wait for ever.
-                    raise pytest.Session.Interrupted(f"a worker was lost at the start: {error}") from None
-                if session.terminal:
-                    session.terminal.write_line(f"difftest: going on with one worker less: {error}")
+                self._given_up[spec] = _cause(error)
+        return spec not in self._given_up
 
-        session._clone_node = try_to_clone
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """A machine's workers go together, and xdist may send one's cases to the next before it knows."""
+        send = node.sendcommand
+
+        def send_unless_lost(name: str, **arguments: object) -> None:
+            with suppress(OSError):  # Its loss is reported next, and the cases are then given out again.
+                send(name, **arguments)
+
+        node.sendcommand = send_unless_lost
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -71,8 +102,10 @@ class LostWorkers:
         # xdist would replace it without end.
         name = self._workers.name(node)
         if name and not self._workers.inboxes[node].held and error != "keyboard-interrupt":
-            last = last_line(str(error))
-            raise pytest.UsageError(f"{name} ended as it started: {last}. Is difftest installed there?")
+            reason = f"{name} ended as it started: {last_line(str(error))}"
+            if not self._session.sched.collection_is_completed:
+                raise pytest.UsageError(f"{reason}. Is difftest installed there?")
+            self._given_up[node.gateway.spec] = reason
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
