@@ -49,7 +49,7 @@ class Controller:
             TimedCases(plan.draws, plan.run.duration) if plan.draws and plan.run.duration else None
         )
         self.workers = XdistWorkers(config, plan, fork_server, self.store, self.timed_cases)
-        self.lost_workers = LostWorkers(config, self.workers, None if self.timed_cases else self._results)
+        self.lost_workers = LostWorkers(config, self.workers, self._results, self.timed_cases)
 
     def accept_discovery(self, news: dict[str, Any], worker: str = "") -> None:
         """Take a worker's discovery. The first describes the run, and every other must agree with it."""
@@ -167,9 +167,7 @@ class Controller:
         results = read_results(self._folder)
         ran = {result.case for result in results}
         cases = [case for case in timed_cases.started() if case in ran]
-        run = replace(
-            self.plan.run, cases=cases, cut_short=self.lost_workers.any or not timed_cases.time_is_up
-        )
+        run = replace(self.plan.run, cases=cases, cut_short=timed_cases.cut_short)
         self._open().describe(run)
         return GroupedSummary(run, results)
 

@@ -11,6 +11,7 @@ from ..results.records import Result
 from ..runner.plan import done_from
 from ..text import last_line
 from .executor import NODE
+from .timed_cases import TimedCases
 from .xdist_workers import XdistWorkers
 
 # execnet asserts that the first byte from the other side is its own.
@@ -30,13 +31,17 @@ def _cause(error: Exception) -> str:
 
 class LostWorkers:
     def __init__(
-        self, config: pytest.Config, workers: XdistWorkers, results: Sequence[Result] | None
+        self,
+        config: pytest.Config,
+        workers: XdistWorkers,
+        results: Sequence[Result],
+        timed_cases: TimedCases | None,
     ) -> None:
-        """`results` is None under --for, which has no list of cases to complete."""
         self._config, self._workers, self._results = config, workers, results
+        self._timed_cases = timed_cases
+        self._placeholders: dict[Any, str] = {}  # under --for, the item that each lost worker had
         self._handed_on: set[str] = set()
         self._given_up: dict[execnet.XSpec, str] = {}  # with the reason
-        self.any = False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
@@ -53,16 +58,18 @@ class LostWorkers:
 
     def _replace(self, lost: Any) -> None:
         """Start a worker in the same place, or else wherever one can start if no other would do its work."""
-        if self._start_like(lost):
-            return
         sched, others = self._session.sched, self._session._active_nodes - {lost}
+        if self._start_like(lost):
+            if lost in self._placeholders:
+                sched.mark_test_pending(self._placeholders[lost])
+            return
         reason = self._given_up[lost.gateway.spec]
         if not sched.collection_is_completed:  # The others would wait for ever.
             raise pytest.Session.Interrupted(f"a worker was lost at the start: {reason}")
         if terminal := self._session.terminal:
             terminal.write_line(f"difftest: going on with one worker less: {reason}")
         # xdist dismisses each worker once every case has been given out, and cannot call it back.
-        if sched.has_pending and all(node.shutting_down for node in others) and self._results is not None:
+        if not sched.tests_finished and all(node.shutting_down for node in others):
             any(map(self._start_like, list(self._workers.inboxes)))
 
     def _start_like(self, node: Any) -> bool:
@@ -98,7 +105,9 @@ class LostWorkers:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error is None:
             return
-        self.any = True
+        if self._timed_cases:
+            self._workers.tell_done(done_from(self._workers.inboxes[node].last_case))
+            self._timed_cases.take_back(node)
         # xdist would replace it without end.
         name = self._workers.name(node)
         if name and not self._workers.inboxes[node].held and error != "keyboard-interrupt":
@@ -111,11 +120,19 @@ class LostWorkers:
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
         """Another worker finishes the case. If that one is lost on it too, it is left for --resume."""
         case = crashitem.removeprefix(f"{NODE}::")
-        if self._results is None or case == crashitem or case in self._handed_on:
+        if case == crashitem or case in self._handed_on:
+            return
+        if self._timed_cases:
+            self._placeholders[report.node] = crashitem
+            _skip(report)
             return
         self._handed_on.add(case)
         self._workers.tell_done(done_from(result for result in self._results if result.case == case))
         with suppress(NotImplementedError):  # Not every --dist can.
             sched.mark_test_pending(crashitem)
-            report.when, report.outcome = "call", "skipped"
-            report.longrepr = NODE, 0, f"{report.longrepr}, which was handed on"
+            _skip(report)
+
+
+def _skip(report: pytest.TestReport) -> None:
+    report.when, report.outcome = "call", "skipped"
+    report.longrepr = NODE, 0, f"{report.longrepr}, which was handed on"

@@ -7,6 +7,7 @@ clock, so the cases that ran are the start of the sequence however fast each wor
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
@@ -22,11 +23,16 @@ class TimedCases:
         self._deadline: float | None = None
         self._count = 0
         self._stopped = False
+        self._running: dict[object, str | None] = {}  # by worker
+        self._to_rerun: list[str] = []
+        self._lost: Counter[str] = Counter()
         self.time_is_up = False
 
     def next_case(self) -> str | None:
         """The next case's id, or None to stop. The clock starts with the first, after any slow start."""
         with self._lock:
+            if self._to_rerun and (self.time_is_up or not self._stopped):
+                return self._to_rerun.pop()
             if self._stopped:
                 return None
             case_id, now = next(self._remaining, None), time.monotonic()
@@ -51,9 +57,27 @@ class TimedCases:
     def started(self) -> Iterable[str]:
         return islice(self._sequence, self._count)
 
-    def serve(self, channel: Any) -> None:
+    def serve(self, worker: object, channel: Any) -> None:
         """Answer an xdist worker on this channel."""
-        channel.setcallback(lambda _: channel.send(self.next_case()))
+
+        def answer(_: None) -> None:
+            self._running[worker] = case_id = self.next_case()
+            channel.send(case_id)
+
+        channel.setcallback(answer)
+
+    def take_back(self, worker: object) -> None:
+        """Give a lost worker's case to the next that asks, unless one was lost on it before."""
+        with self._lock:
+            if case_id := self._running.pop(worker, None):
+                self._lost[case_id] += 1
+                if self._lost[case_id] == 1:
+                    self._to_rerun.append(case_id)
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the run ended before its time, or left a lost worker's case unfinished."""
+        return not self.time_is_up or bool(self._to_rerun) or any(n > 1 for n in self._lost.values())
 
 
 def request_case(channel: Any) -> str | None:

@@ -32,6 +32,7 @@ class Inbox:
     def __init__(self, store: Callable[[Result], None], lock: threading.Lock) -> None:
         self._store, self._lock = store, lock
         self.held: list[str] = []
+        self.last_case: list[Result] = []  # the results so far of the latest case
         self.is_open = False
         self.error: Exception | None = None
 
@@ -57,7 +58,8 @@ class Inbox:
 
     def _pass_on(self, text: str) -> None:
         try:
-            self._store(Result.from_json(json.loads(text)))
+            self._store(result := Result.from_json(json.loads(text)))
+            self.last_case = [*(each for each in self.last_case if each.case == result.case), result]
         except Exception as error:  # Such as a full disk. The main thread raises it.
             self.error = error
 
@@ -144,7 +146,7 @@ class XdistWorkers:
         given["done"] = self._done
         if self._timed_cases:
             given["timed_cases"] = node.gateway.newchannel()
-            self._timed_cases.serve(given["timed_cases"])
+            self._timed_cases.serve(node, given["timed_cases"])
         if not _is_local(node.gateway.spec):
             given |= {"kernel_files": self._kernel_files, "captures": node.gateway.newchannel()}
             remote_files.serve_captures(given["captures"])

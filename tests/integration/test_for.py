@@ -190,3 +190,29 @@ def test_a_stopped_run_opens_whole_and_is_not_green(stop, capsys):
     assert f"reached 1 of the suite's 1 case, and drew {len(ran) - 1} new cases" in text
     assert "INCOMPLETE: stopped before its time was up" in text
     assert main(["report", "out", "--out=merged"]) == 2
+
+
+KILLS_ITS_WORKER = """
+import os, psutil, torch
+
+def before(q, k, v, *, scale):
+    return (torch.softmax(q.float() @ k.float().mT * scale, -1) @ v.float()).to(q.dtype)
+
+def kills(q, k, v, *, scale):
+    if left := os.listdir("kills"):
+        os.unlink(f"kills/{left[0]}")
+        here = (each for each in psutil.process_iter(["cwd", "cmdline"]) if each.info["cwd"] == os.getcwd())
+        next(each for each in here if "readline" in "".join(each.info["cmdline"])).kill()
+        os.read(os.pipe()[0], 1)
+    return before(q, k, v, scale=scale)
+"""
+
+
+@pytest.mark.parametrize(("losses", "code", "stored"), [(1, 0, 2), (2, 2, 1)])
+def test_the_case_of_a_lost_worker_is_rerun_once(losses, code, stored):
+    Path("k.py").write_text(KILLS_ITS_WORKER)
+    Path("kills").mkdir()
+    for number in range(losses):
+        Path(f"kills/{number}").touch()
+    done = run("--case", LUCKY, "--for=0.001s", "-n1", "--impl=k.py:before", "--impl=k.py:kills")
+    assert (done.returncode, len(results())) == (code, stored), done.stdout
