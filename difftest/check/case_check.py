@@ -12,6 +12,7 @@ from ..adapter import facts
 from ..adapter.call import Call, Outputs
 from ..adapter.declaration import Declaration
 from ..adapter.function import Implementation
+from ..diagnosis.effort import Effort
 from ..inputs.generate import generate
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
@@ -34,7 +35,11 @@ from .server_call import make_call
 
 
 def check_case(
-    load: Callable[[], Implementation], name: str, check: "CaseCheck", save_to: str | None = None
+    load: Callable[[], Implementation],
+    name: str,
+    check: "CaseCheck",
+    save_to: str | None = None,
+    effort: Effort | None = None,
 ) -> tuple[Result, Fitness]:
     """The result of an implementation on a case, whatever it raises, but for a user's own interruption."""
     case, fitness, facts.current.backend = check.case, Fitness(), None
@@ -49,7 +54,7 @@ def check_case(
         elif failure := too_big(case, check.device):
             result = Result(case.id, name, "unsupported", reason=str(failure), failures=[failure])
         else:
-            result = check.check(name, impl, save_to)
+            result = check.check(name, impl, save_to, effort)
     except BaseException as error:
         if check.monitor.interactive and isinstance(error, KeyboardInterrupt | BdbQuit):
             raise
@@ -90,9 +95,16 @@ class CaseCheck:
             poison(out)
 
     def check(
-        self, name: str, impl: Implementation, save_to: str | None = None, second_try: bool = False
+        self,
+        name: str,
+        impl: Implementation,
+        save_to: str | None = None,
+        effort: Effort | None = None,
+        second_try: bool = False,
     ) -> Result:
-        case, declared = self.case, impl.declared
+        """Unless the kernel's failures share an `effort`, each gets a full search for its cause."""
+        case, declared, effort = self.case, impl.declared, effort or Effort()
+        effort.count_result()
         impl.take_hazards()  # Those of another case's diagnosis.
         call = make_call(impl, case, self.problem(declared))
         self.call_predecessor(impl)
@@ -104,12 +116,14 @@ class CaseCheck:
         called = call_and_probe(
             call, self.monitor, case.repeats, lambda outputs: not check_numbers(outputs).failures
         )
+        exposed = bool(self._oracles)  # Whether a reference was in memory while a kernel ran
         verdict = Verdict({"form": called.form}) if called.form else check_numbers(called.outputs)
         if verdict.failures and called.outputs and self._details:
             # An earlier kernel's stray write may have hit the inputs or the reference.
-            if not self._renew(declared) and not second_try:
-                return self.check(name, impl, save_to, second_try=True)
-            verdict = check_numbers(called.outputs)
+            intact = self._renew(declared, exposed)
+            if not intact and not second_try:
+                return self.check(name, impl, save_to, effort, second_try=True)
+            verdict = check_numbers(called.outputs) if exposed or not intact else verdict
 
         outputs, problem, oracle = call.natural(called.outputs), self.problem(declared), self.oracle(declared)
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios), undisturbed=called.undisturbed)
@@ -127,7 +141,7 @@ class CaseCheck:
             result.status = "fail"
             if self._details:
                 backend = facts.current.backend  # The diagnosis may call another kernel.
-                Explainer(impl, case, problem, oracle.exact, self.monitor).explain(
+                Explainer(impl, case, problem, oracle.exact, self.monitor, effort).explain(
                     result, called, verdict, call
                 )
                 facts.current.backend = backend
@@ -174,13 +188,15 @@ class CaseCheck:
             self._oracles[key] = Oracle(problem, *options)
         return self._oracles[key]
 
-    def _renew(self, declared: Declaration) -> bool:
-        """Make the inputs again and forget the references. Returns whether the inputs were intact."""
+    def _renew(self, declared: Declaration, references_too: bool) -> bool:
+        """Make the inputs again, and return whether they were intact. If not, forget the references."""
         old = self.problem(declared).tensors
         self._problems.clear()
-        self._oracles.clear()
         new = self.problem(declared).tensors
-        return all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in new.items())
+        intact = all(torch.equal(as_bits(x), as_bits(old[name])) for name, x in new.items())
+        if references_too or not intact:
+            self._oracles.clear()
+        return intact
 
     def call_predecessor(self, impl: Implementation) -> None:
         before = self.case._predecessor()

@@ -13,6 +13,7 @@ from ..adapter.function import Implementation
 from ..diagnosis.context import Context
 from ..diagnosis.declarable import EMPTY_ROWS_HINT, hint, only_empty_rows
 from ..diagnosis.diagnose import UNEXPLAINED, Diagnosis, diagnose
+from ..diagnosis.effort import Effort
 from ..inputs.formats import parts_of
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
@@ -64,6 +65,7 @@ class Explainer:
     problem: Problem
     oracle: ExactOracle
     monitor: Monitor
+    effort: Effort
 
     def explain(self, result: Result, called: CallResult, verdict: Verdict, call: Call) -> None:
         """A broken contract comes first, since it may be why the numbers are wrong."""
@@ -110,7 +112,7 @@ class Explainer:
         if dense and case.v_in_k:
             buffers.setdefault("v", buffers["k"][..., : case.head_dim_v])
         strided = [buffers[name] for name in "qkv" if dense and name in buffers]
-        context = Context(case, buffers, self._rerun, _packed(call, case), self.impl.parameters)
+        context = Context(case, buffers, self._rerun, _packed(call, case), self.impl.parameters, self.effort)
         clean = self.oracle.without_nan_spread(outputs)
         return diagnose(
             self.problem, self.oracle, verdict, clean, self.impl.declared, strided, explain, context

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..results.store import REPORT, RUN
-from ..results.summary import FAILED, PASSED
+from ..results.summary import FAILED, NOTHING_CHECKED, PASSED
 from ..tools.history.classify import State
 from ..tools.history.outputs import terminal_text, write_page
 from ..tools.history.overview import read_history
@@ -30,7 +30,9 @@ def execute(arguments: argparse.Namespace) -> int:
         history = read_history(arguments.folders)
         write_page(history, arguments.out)
         print(terminal_text(history, arguments.out))
-        return FAILED if history.findings[State.NEW] else PASSED
+        if history.findings[State.NEW]:
+            return FAILED
+        return NOTHING_CHECKED if history.runs[-1].followed_by else PASSED
     finally:
         gc.freeze()
         gc.enable()

@@ -38,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-s", action="store_true", help="show what kernels print, and let breakpoint() work")
     parser.add_argument("-v", action="store_true", help="print each case as it ends")
     parser.add_argument("--lf", action="store_true", help="only the cases that failed last time")
+    parser.add_argument("--ff", action="store_true", help="first the cases that failed last time")
     parser.add_argument("--junitxml", metavar="FILE", help="also write JUnit XML")
     parser.epilog = "Exit codes: 0 passed, 1 failures, 2 interrupted, 4 bad usage, 5 nothing was checked."
 
@@ -63,7 +64,8 @@ def execute(arguments: argparse.Namespace) -> int:
     suites = arguments.suites or ([] if arguments.case or arguments.resume else ["smoke"])
     words += [f"--difftest-suite={suite}" for suite in suites]
     words += as_words(arguments, OPTIONS, "--difftest-")
-    words += ["-x"] * arguments.x + ["--lf"] * arguments.lf + ["--difftest-terminal"] * arguments.s
+    words += ["-x"] * arguments.x + ["--lf"] * arguments.lf + ["--ff"] * arguments.ff
+    words += ["--difftest-terminal"] * arguments.s
     words += [f"-k={arguments.k}"] if arguments.k else []
     words += [f"--junitxml={arguments.junitxml}"] if arguments.junitxml else []
     with closing(ForkServer.start()) as fork_server:  # It imports torch while this process imports pytest.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..inputs.problem import Problem
 from ..spec.case import Case
+from .effort import Effort
 
 
 class Rerun(Protocol):
@@ -30,6 +31,7 @@ class Context:
     # With a cache format: what `pack` returned for k, v, extra_k and extra_v.
     packed: Mapping[str, Any] = field(default_factory=dict)
     parameters: Collection[str] | None = None  # the kernel's keywords, if it takes only some of the buffers
+    effort: Effort = field(default_factory=Effort)  # A new one gives a full search.
 
     def gets(self, keyword: str) -> bool:
         """Whether the kernel got this buffer, and so may have misused it."""

@@ -23,6 +23,7 @@ _OF_LOGITS, _CLEAN_LSE = ("round_products", "quantize_qk_int8", "quantize_qk_fp8
 # Rounding errs in every row. A fault that is small beside a wide bound errs in some.
 _SPREAD = 0.1
 _NOISE = 0.7
+_LEAST_OF_EACH_SIGN = 3  # of an LSE's errors, for them to count as rounding
 EMPTY_ROWS_HINT = "if such rows are never read, declare undefined_empty_rows=True"
 
 
@@ -122,7 +123,14 @@ def passing_choices(
         return []
     name = "lse" if "lse" in verdict.failures and "element" not in verdict.failures else "out"
     rows, found = ~oracle.reference.empty[..., 0], []
-    noisy = name == "lse" or _is_noise(out, right)
+    if name == "lse":
+        errors = (outputs["lse"].flatten() - oracle.reference.lse.flatten())[rows.flatten()]
+        minority = min(int((errors > 0).sum()), int((errors < 0).sum()))
+        if len(errors) > 2 and not minority:  # Lost or extra keys move every row one way.
+            return []
+        noisy = minority >= max(_LEAST_OF_EACH_SIGN, len(errors) / 5)
+    else:
+        noisy = _is_noise(out, right)
     for choice in _applicable(problem, verdict):
         other = _with(problem, declared, choice)
         if other and not other(outputs).failures and "zeros" not in other.blind_spots(["out"]):

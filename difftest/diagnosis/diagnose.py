@@ -14,6 +14,7 @@ from ..oracle.checks import Verdict
 from ..oracle.exact import ExactOracle
 from ..oracle.locate import place
 from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES
+from ..results.records import NOT_SEARCHED
 from . import (
     cache_format,
     declarable,
@@ -159,16 +160,30 @@ def diagnose(
     picture = error_map(evidence.ratios.view(1, -1, 1, 1) if name == "dsinks" else evidence.ratios, of)
     if not explain:
         return Diagnosis(UNEXPLAINED, [where], picture)
-    try:
+    effort = context.effort
+
+    def search() -> tuple[str, list[str]]:
+        with_choices = not effort.earlier_causes_only or bool(effort.causes & {"precision", "empty_rows"})
         if forward:
             cause, lines = _explain(evidence)
-        elif finding := declarable.prescaled_k(problem, oracle, outputs, declared):
+        elif with_choices and (finding := declarable.prescaled_k(problem, oracle, outputs, declared)):
             cause, lines = finding.cause, [finding.text]
         else:
             cause, lines = _explain_gradients(evidence, map(evidence_of, wrong[1:]))
-        cause, lines = _with_choices(cause, lines, on_device, oracle, verdict, outputs, declared)
+        if with_choices:
+            return _with_choices(cause, lines, on_device, oracle, verdict, outputs, declared)
+        return cause, lines
+
+    cause, lines = UNEXPLAINED, [NOT_SEARCHED]
+    try:
+        for _ in effort.passes((name, verdict.failures[next(iter(verdict.failures))].code)):
+            if (found := search())[0] != UNEXPLAINED or not effort.earlier_causes_only:
+                cause, lines = found
+                break
     except (MemoryError, torch.OutOfMemoryError):
         cause, lines = UNEXPLAINED, [_NO_MEMORY]
+    if cause != UNEXPLAINED:
+        effort.found(cause)
     return Diagnosis(cause, [*lines, where], picture)
 
 
@@ -201,7 +216,8 @@ def _with_choices(
 
 def _explain(evidence: Evidence) -> tuple[str, list[str]]:
     """Takes the first search that finds anything: by key, by slot, by other tiles, by fits, by more calls."""
-    problem = evidence.problem
+    problem, effort = evidence.problem, evidence.context.effort
+    evidence.odd_tiles = False
     limit = _MOST_ELEMENTS.get(problem.q.device.type, _MOST_ELEMENTS["cpu"])
     elements = evidence.keys * (problem.k.shape[3] + problem.v.shape[3])
     by_slot, by_key = has_slots(problem), elements <= limit
@@ -210,7 +226,7 @@ def _explain(evidence: Evidence) -> tuple[str, list[str]]:
     by_key &= not by_slot or evidence.keys <= _MOST_TOPK_KEYS
     in_slots = SlotEvidence(**{x.name: getattr(evidence, x.name) for x in fields(evidence)})
     model = in_slots if by_slot else evidence
-    findings = list(fp8.ignored_scales(model)) if by_key or by_slot else []
+    findings = list(effort.candidates([fp8.ignored_scales], model)) if by_key or by_slot else []
     if by_key and not findings:
         findings = _findings(evidence, _HYPOTHESES, _FINDERS)
     if by_slot and not findings:
@@ -222,15 +238,19 @@ def _explain(evidence: Evidence) -> tuple[str, list[str]]:
         findings = _or_fitted(findings, evidence, _FITTED)
     elif by_slot:
         findings = _or_fitted(findings, in_slots, [mappings.mappings])
-    findings = findings or list(islice(reruns.misread_bytes(evidence), 1))
+    findings = findings or list(islice(effort.candidates([reruns.misread_bytes], evidence), 1))
     if not (findings or by_key or by_slot):
         return UNEXPLAINED, [_TOO_LONG]
-    findings = findings or list(nan_from_first_tile(model, by_slot))
-    findings = findings or list(extremes.nan_from_an_extreme(model)) or list(extremes.fp32_mask(model))
+    for finder in (_nan_from_first_tile, extremes.nan_from_an_extreme, extremes.fp32_mask):
+        findings = findings or list(effort.candidates([finder], model))
     cause, lines = _conclusion(findings, _SUBJECTS[evidence.of], "the output")
-    if not findings:
+    if not (findings or effort.earlier_causes_only):
         lines += [_TOO_LARGE] * evidence.caches.too_large + attended(model)
     return cause, lines
+
+
+def _nan_from_first_tile(evidence: Evidence) -> Iterator[Finding]:
+    return nan_from_first_tile(evidence, isinstance(evidence, SlotEvidence))
 
 
 def _or_fitted(findings: list[Finding], evidence: Evidence, families: Sequence[Family]) -> list[Finding]:
@@ -241,7 +261,7 @@ def _or_fitted(findings: list[Finding], evidence: Evidence, families: Sequence[F
         return findings
     if evidence.shows_one_key:  # Among so many hypotheses, one would pick that key by luck.
         return findings
-    fitted = _best(_fitting((x for family in families for x in family(evidence)), evidence.test))
+    fitted = _best(_fitting(evidence.context.effort.candidates(families, evidence), evidence.test))
     return fitted if not findings or any(not x.partial for x in fitted) else findings
 
 
@@ -251,7 +271,8 @@ def _explain_gradients(first: GradientEvidence, others: Iterable[GradientEvidenc
         gain = float((first.got.double() * first.right).sum() / first.right.square().sum())
         text = f"{OUTPUT_NAMES[first.name]}: on average, the values are {gain:.4f} times the right ones"
         return UNEXPLAINED, [f"unexplained: {text}"]
-    hypotheses = [] if first.name == "dsinks" else [x for family in gradients.FAMILIES for x in family(first)]
+    families = () if first.name == "dsinks" else gradients.FAMILIES
+    hypotheses = list(first.context.effort.candidates(families, first))
     found = _fitting(hypotheses, first.test)
     for finding in sink_gradient.findings(first) if first.name == "dsinks" else ():
         found.setdefault(finding.cause, finding)
@@ -293,15 +314,14 @@ def _findings(evidence: Evidence, families: Sequence[Family], finders: Sequence[
     """A finding for each cause that fits."""
     if evidence.of == "max_logits":
         families, finders = [softmax.max_logits], [special.special_values]
-    hypotheses = (hypothesis for family in families if evidence.probe for hypothesis in family(evidence))
-    found = _fitting(hypotheses, evidence.test)
+    candidates = evidence.context.effort.candidates
+    found = _fitting(candidates(families if evidence.probe else (), evidence), evidence.test)
     # An extra rounding is the costliest to test, and cannot pass for a gross error that has a cause.
     explained = any(not finding.partial for finding in found.values())
     gross = explained and evidence.ratios.nan_to_num().max() > _GROSS
-    for finder in finders[bool(gross) :] if evidence.wrong.any() else finders[:1]:
-        for finding in finder(evidence):
-            if finding.cause not in found or found[finding.cause].partial:
-                found[finding.cause] = finding
+    for finding in candidates(finders[bool(gross) :] if evidence.wrong.any() else finders[:1], evidence):
+        if finding.cause not in found or found[finding.cause].partial:
+            found[finding.cause] = finding
     return _best(found)
 
 

@@ -1,6 +1,7 @@
 """Gives a pytest process its roles. Without xdist, one process has both."""
 
 import json
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from .executor import ControllerLink, Executor
 from .options import as_pytest_error
 from .timed_cases import request_case
 from .timed_terminal import TimedTerminal
-from .xdist_workers import WORKER_INPUT
+from .xdist_workers import STOP, WORKER_INPUT
 
 
 def activate(config: pytest.Config, request: Request) -> None:
@@ -54,7 +55,8 @@ def _join(config: pytest.Config) -> Executor:
     plan = msgspec.convert(json.loads(given["plan"]), Plan)
     slot, channel = WorkerSlot(**given["slot"]), given["channel"]
     plan.done |= given["done"]
-    channel.setcallback(plan.done.update)
+    stopped = threading.Event()
+    channel.setcallback(lambda news: stopped.set() if news == STOP else plan.done.update(news))
     fork_server = ForkServer.at(slot.fork_server) or ForkServer()
     config.add_cleanup(fork_server.close)
     # The discovery comes first on the channel, and then each result as soon as it is known. All are texts,
@@ -66,5 +68,6 @@ def _join(config: pytest.Config) -> Executor:
         next_case=partial(request_case, given["timed_cases"]) if plan.run.duration else None,
         kernel_files=given.get("kernel_files"),
         captures=given.get("captures"),
+        is_stopped=stopped.is_set,
     )
     return Executor(config, plan, fork_server, link)

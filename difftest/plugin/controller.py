@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -30,6 +31,13 @@ from .options import as_pytest_error
 from .progress import Progress
 from .timed_cases import TimedCases
 from .xdist_workers import XdistWorkers
+
+
+def _write_line(terminal: pytest.TerminalReporter, line: str) -> None:
+    """On a line of its own, which pytest does not see to after the dots of -q."""
+    if terminal.config.get_terminal_writer().width_of_current_line:
+        terminal.line("")
+    terminal.line(line)
 
 
 class Controller:
@@ -91,6 +99,8 @@ class Controller:
             return
         if result.status in FAILING:
             self._failed[result.impl] += 1
+            if self._progress:
+                self._progress.failed(result)
         if not self.timed_cases:  # Such a run may last for days, and reads its results back at the end.
             self._results.append(result)
 
@@ -140,7 +150,9 @@ class Controller:
                 what = f"--for {self._request.duration} --seed {run.seed}: {what} and then new ones"
             terminal.write_line(f"difftest: {what} for {names}, on {where}")
             to_run = {case for case in run.cases if len(self.plan.done.get(case, ())) < len(run.impls)}
-            self._progress = Progress(terminal.write_line, len(run.cases), to_run, self.timed_cases)
+            self._progress = Progress(
+                partial(_write_line, terminal), len(run.cases), to_run, self.timed_cases
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._write_error:
@@ -157,6 +169,8 @@ class Controller:
             self._progress.case_ended(nodeid.removeprefix(f"{NODE}::"), self._failed)
         if self.timed_cases and (self._session.shouldfail or self._session.shouldstop):
             self.timed_cases.stop()
+        elif self._session.shouldfail:
+            self.workers.tell_to_stop()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session

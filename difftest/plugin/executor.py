@@ -44,6 +44,7 @@ class ControllerLink(NamedTuple):
     next_case: NextCase | None
     kernel_files: dict[str, Any] | None = None  # These two are for a worker that may share no disk with it.
     captures: Any = None
+    is_stopped: Callable[[], bool] = lambda: False  # as by -x, after another worker's failure
 
 
 class Executor:
@@ -65,7 +66,8 @@ class Executor:
             if self._link.kernel_files:
                 self.plan.specs = unpack(self._link.kernel_files, self.plan.specs, stack)
             slot = self._link.slot()
-            self._runner = stack.enter_context(closing(Runner(self.plan, self._fork_server, slot)))
+            runner = Runner(self.plan, self._fork_server, slot, budgets_diagnosis=True)
+            self._runner = stack.enter_context(closing(runner))
             found = self._runner.discovery
             self._builders, self._sms = builder_count(slot, found.device == "cuda"), found.sms
         except UsageError as error:
@@ -101,7 +103,9 @@ class Executor:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool | None:
         option = self._config.option
-        if self._link.next_case and isinstance(item, Placeholder):
+        if self._link.is_stopped():
+            item.session.shouldstop = "stopping after another worker's failure"
+        elif self._link.next_case and isinstance(item, Placeholder):
             self._run_timed(item, self._link.next_case)
         elif isinstance(item, CaseItem) and self._config.getoption("difftest_bare") and not option.xmlpath:
             self._run_bare(item)

@@ -140,6 +140,7 @@ def _check_drawing(config: pytest.Config) -> None:
     for flag, given in {
         "-k": option.get("keyword"),
         "--lf": option.get("lf"),
+        "--ff": option.get("failedfirst"),
         "--stepwise": option.get("stepwise") or option.get("stepwise_skip") or option.get("stepwise_reset"),
         "--deselect": any(node.startswith("difftest::") for node in option.get("deselect") or ()),
         "--collect-only": option.get("collectonly"),

@@ -22,6 +22,7 @@ from .options import hide_paths
 from .timed_cases import TimedCases
 
 WORKER_INPUT = "difftest_plan"
+STOP = "stop"
 # A worker takes seconds to start, which fewer cases than this do not repay.
 _CASES_FOR_A_WORKER = 4
 
@@ -97,9 +98,16 @@ class XdistWorkers:
     def tell_done(self, done: Done) -> None:
         """So that no worker runs these again. It arrives before any case that is scheduled after it."""
         self._done |= done
+        self._tell(done)
+
+    def tell_to_stop(self) -> None:
+        """xdist would let each worker finish all the cases that it was given, which may be thousands."""
+        self._tell(STOP)
+
+    def _tell(self, news: Done | str) -> None:
         for channel in self._channels:
             with suppress(OSError):
-                channel.send(done)
+                channel.send(news)
 
     def stop_receiving(self) -> None:
         """Take no more results. After an interruption, workers may still be sending them."""

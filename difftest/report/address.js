@@ -1,5 +1,5 @@
 // Keeps the filters, the matrix's page and the open case in the address, and follows it.
-// An address that names only a section or a case keeps the filters, which its entry in the history then holds.
+// A link that names only a section or a case keeps the filters, and they are added to its address.
 
 let applied; // the filters that the matrix shows
 let latest = 0;
@@ -41,9 +41,11 @@ async function followAddress() {
     remember(`#${[matrixAddress(), ofCase].filter(String).join("&")}`);
     return shown;
   }
-  remember(location.href);
+  const section = byId(address.get("at") ?? fragment);
+  remember(section && matrixAddress() ? `#${matrixAddress()}&at=${section.id}` : location.href);
   dialog.close();
-  if (namesFilters && isNew) showMatrix();
+  if (isNew && section) section.scrollIntoView();
+  else if (isNew && namesFilters) showMatrix();
 }
 
 function showMatrix() {

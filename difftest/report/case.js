@@ -7,6 +7,12 @@ function figures(values) {
   return Object.entries(values ?? {}).map(([name, value]) => `${name.replaceAll("_", " ")} ${figure(value)}`).join(", ");
 }
 
+/** An `exact_` figure ignores declared design choices. Without any, it only repeats the plain one. */
+function distinctMetrics(metrics) {
+  const repeats = ([name, value]) => name.includes("exact_") && metrics[name.replace("exact_", "")] === value;
+  return Object.fromEntries(Object.entries(metrics).filter((entry) => !repeats(entry)));
+}
+
 function commands(impl, row, state) {
   const id = data.cases[row];
   if (!/^\w[\w.+-]*$/.test(id) || state === "not planned") return [];
@@ -31,8 +37,8 @@ function resultCard(impl, row, results) {
   const facts = [
     ["Reason", result.reason],
     ["Error/bound", figures(result.ratios) || impl.ratios[row]],
-    ["Error", figures(result.metrics)],
-    ["Time", result.timing && `${result.timing.median_ms} ms`],
+    ["Error", figures(distinctMetrics(result.metrics ?? {}))],
+    ["Time", result.timing && `${Number(result.timing.median_ms.toPrecision(4))} ms`],
     ["Would also pass", result.blind_spots?.join(", ")],
     ["Was a known failure", result.fixed],
     ["Notes", result.notes?.join("; ")],

@@ -26,7 +26,7 @@ def _column(field: Field, table: CaseTable) -> dict[str, Any]:
     values = table.values[field.name]
     constant = values and values.count(values[0]) == len(values)
     places = {value: place for place, value in enumerate(values[:1] if constant else dict.fromkeys(values))}
-    column: dict[str, Any] = {"choices": list(field.choices), "isSwitch": field.is_switch}
+    column: dict[str, Any] = {"choices": list(field.choices)}
     optional_number = field.is_number and field.is_switch
     distinct = [value or None for value in places] if optional_number else places
     column["values"] = [_INFINITY if value == math.inf else value for value in distinct]

@@ -23,10 +23,12 @@ class Row(NamedTuple):
     checked: int
     passed: int
     failed: int
+    unchecked_failures: int  # errors, crashes and timeouts
     known: int
     skipped: int
     error: Relative | None
-    milliseconds: float | None  # the median of its timed cases
+    timed: int
+    milliseconds: float | None  # the median of those
     time: Relative | None
 
 
@@ -43,9 +45,11 @@ def rows(summary: Summary) -> list[Row]:
             checked=summary.checked[info.name],
             passed=counts["pass"],
             failed=sum(counts[status] for status in FAILING),
+            unchecked_failures=sum(counts[status] for status in FAILING if status != "fail"),
             known=counts["known"],
             skipped=sum(counts[status] for status in _SKIPPED),
             error=errors.get(info.name),
+            timed=len(own_times),
             milliseconds=median(own_times) if own_times else None,
             time=times.get(info.name),
         )

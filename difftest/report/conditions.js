@@ -3,7 +3,7 @@
 
 class ConditionError extends Error {}
 
-const TOKEN = /\s*(?:(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)|([a-z_]\w*)|'([^']*)'|"([^"]*)"|(==|!=|<=|>=|\/\/|\S))/giy;
+const TOKEN = /\s*(?:(0[xob][\da-f_]+|\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)|([a-z_]\w*)|'([^']*)'|"([^"]*)"|(==|!=|<=|>=|\/\/|\S))/giy;
 const WORDS = ["and", "or", "not", "in"];
 const MOST_TOKENS = 2000;
 

@@ -1,14 +1,14 @@
 // The form that chooses the matrix's cases and implementations.
 
 const FILTERS = ["q", "status", "column", "group", "feature"];
-const SEVERAL_STATES = { failing: FAILING, skipped: ["unsupported", "inconclusive", "compiled"] };
+const SEVERAL_STATES = { checked: ["pass", "fail", "known"], failing: FAILING, skipped: ["unsupported", "inconclusive", "compiled"] };
 
 const filters = byId("filters");
 
 function offerChoices() {
   const offer = (name, value, text) => filters.elements[name].append(element("option", { value }, text));
   const present = data.states.filter((_, i) => data.impls.some((impl) => impl.states.includes(String.fromCharCode(97 + i))));
-  for (const [value, text] of Object.entries({ failing: "any failure", skipped: "any skip" })) {
+  for (const [value, text] of Object.entries({ checked: "checked", failing: "any failure", skipped: "any skip" })) {
     if (present.some((state) => SEVERAL_STATES[value].includes(state))) offer("status", value, text);
   }
   for (const state of present) offer("status", state, state);
@@ -36,11 +36,16 @@ function wordTest(word) {
 
 /** Returns a test of a case's row, from a condition or from words of an id. */
 async function searchTest(text) {
-  const hasOperator = /[=<>()[\]'"%*]|(^|\s)(and|or|not|in)(\s|$)/.test(text);
-  if (hasOperator || (/^[a-z_]+$/.test(text) && data.switches.includes(text))) return parseCondition(text, await caseKeys());
-  const words = text.toLowerCase().split(/\s+/).filter((word) => word && word !== "!");
-  const tests = words.map((word) => [wordTest(word.replace(/^!/, "")), word[0] !== "!"]);
-  return (row) => tests.every(([pattern, wanted]) => pattern.test(data.cases[row]) === wanted);
+  if (/[=<>()[\]'"%*#]|(^|\s)(and|or|not|in)(\s|$)/.test(text)) return parseCondition(text, await caseKeys());
+  const tests = [];
+  for (const word of text.toLowerCase().split(/\s+/).filter((word) => word && word !== "!")) {
+    const bare = word.replace(/^!/, "");
+    const pattern = wordTest(bare);
+    // A word that is a condition by itself, such as `window`, may be spelt otherwise in an id, or not at all.
+    const test = data.switches.includes(bare) ? parseCondition(bare, await caseKeys()) : (row) => pattern.test(data.cases[row]);
+    tests.push(word === bare ? test : (row) => !test(row));
+  }
+  return (row) => tests.every((test) => test(row));
 }
 
 /** The rows and implementations that the form chooses, and what is wrong with its condition, if anything. */

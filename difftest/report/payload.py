@@ -20,6 +20,7 @@ from ..results.records import STATUSES, ImplInfo, Result
 from ..results.store import encode_result
 from ..results.summary import replay_options
 from ..spec.case import KEYS
+from ..spec.predicate_checks import NEVER_OFF
 from ..text import clip
 from ..triage.groups import GroupedSummary
 from ..triage.terms import Column
@@ -67,7 +68,7 @@ def pack(summary: GroupedSummary, grid: Grid) -> Payload:
     index["groups"] = [f"{summary.run.impl(g.impl).label}: {clip(g.headline, 200)}" for g in summary.groups]
     index["impls"] = list(map(column, shown))
     index["features"] = {feature.name: _bits(feature.flags) for feature in grid.features}
-    index["switches"] = [name for name, field in KEYS.items() if field.is_switch]
+    index["switches"] = ["true", "false", *(name for name in KEYS if name not in NEVER_OFF)]
     cells, keys = _deflate(json.dumps(index, separators=(",", ":"))), _deflate(keys_json(summary.table))
 
     columns = {info.name: number for number, info in enumerate(shown)}

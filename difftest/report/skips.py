@@ -14,6 +14,8 @@ _REMEDIES = {
     r"has no `\w+` parameter, though": "Rename that parameter: difftest passes only the keywords it knows.",
     r"has no `\w+` parameter": "If the kernel has the feature, add that keyword to the function.",
     r"does not take (bf|fp)\w+$": _DECLARE.format("list the dtype in `dtypes`"),
+    r"does not take kv_format own$": "These cases are for a kernel with a `difftest.KVFormat` of its own.",
+    r"streams and CUDA graphs need a GPU": "Run it on a GPU.",
     r"does not take kv_format|takes only a quantised cache$": _DECLARE.format(
         "list the format in `kv_formats`, or None for a plain cache,"
     ),

@@ -12,7 +12,7 @@ from ..triage.groups import GroupedSummary
 from . import figures
 from .auto import auto_lines
 from .caveats import not_checked, warnings
-from .text import adopted, left_out, peer_lines, suspicion
+from .text import adopted, left_out, peer_lines, reach, suspicion
 
 _GROUPS_SHOWN, _GROUPS_NAMED = 3, 10
 
@@ -44,13 +44,7 @@ def summary_text(summary: GroupedSummary, folder: Path) -> str:
 
 def _reach(summary: GroupedSummary) -> Iterator[Line]:
     if summary.drawing:
-        reached, own, drawn = summary.reach
-        seeds = ", ".join(dict.fromkeys(str(run.seed) for run in summary.drawing))
-        yield (
-            f"reached {reached:,} of the suite's {plural(own, 'case')}, and drew {plural(drawn, 'new case')} "
-            f"(--seed {seeds})",
-            "yellow" if reached < own else "",
-        )
+        yield reach(summary), "yellow" if summary.reach.reached < summary.reach.own else ""
 
 
 def _table(summary: GroupedSummary) -> Iterator[Line]:

@@ -1,10 +1,19 @@
-"""The wording of a group's failures, which the terminal and the page share."""
+"""The wording that the terminal and the page share."""
 
 from collections.abc import Iterator
 
 from ..results.records import Run
+from ..results.summary import Summary
 from ..text import first_few, plural
 from ..triage.groups import Group
+
+
+def reach(summary: Summary) -> str:
+    """How far a run under --for came."""
+    reached, own, drawn = summary.reach
+    seeds = ", ".join(dict.fromkeys(str(run.seed) for run in summary.drawing))
+    cases = f"reached {reached:,} of the suite's {plural(own, 'case')}"
+    return f"{cases}, and drew {plural(drawn, 'new case')} (--seed {seeds})"
 
 
 def peer_lines(run: Run, group: Group) -> Iterator[str]:

@@ -12,6 +12,7 @@ from .failures import Failure
 FORMAT = 1
 
 UNEXPLAINED = "unexplained"  # the cause of a wrong result that no diagnosis fits
+NOT_SEARCHED = "unexplained: among so many failures, this one got no full search. Replay it for a diagnosis"
 FAILING = ("fail", "error", "crash", "timeout")
 UNCHECKED = ("inconclusive", "compiled", "unsupported", "unavailable")
 STATUSES = ("pass", *FAILING, "known", *UNCHECKED)

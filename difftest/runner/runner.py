@@ -36,8 +36,10 @@ class Runner:
         environment: Mapping[str, str] | None = None,
         *,
         excuses_known_failures: bool = True,
+        budgets_diagnosis: bool = False,
     ) -> None:
         self.plan, self._environment = plan, dict(environment or {})
+        self._budgets_diagnosis = budgets_diagnosis
         with ExitStack() as self._stack:
             if plan.interactive:  # Only a process that starts here inherits the terminal.
                 fork_server = None
@@ -143,7 +145,10 @@ class Runner:
         started, worker = time.monotonic(), self.workers[subject.spec.process]
         try:
             save_to, strict = self._tensors_file(case, info.name), bool(self.plan.run.strict_hazards)
-            reply = self._ask(worker, "run", case, subject, save_to=save_to, strict_hazards=strict)
+            options = {"save_to": save_to, "strict_hazards": strict}
+            reply = self._ask(
+                worker, "run", case, subject, full_search=self._searches(case, info.name), **options
+            )
         except WorkerLost as lost:
             before_call = lost.stage == "prepare"
             if before_call and retry and lost.status == "crash":
@@ -164,6 +169,11 @@ class Runner:
         if result.status != "unsupported":
             result.seconds = round(time.monotonic() - started, 4)
         return result, reply.get("out_of_memory", False)
+
+    def _searches(self, case: Case, name: str) -> bool:
+        """Whether a failure gets a full diagnosis, as it must if a known failure's `match` will read it."""
+        entries = self._known.get(name, ())
+        return not self._budgets_diagnosis or any(entry.match and entry.when(case) for entry in entries)
 
     def _tensors_file(self, case: Case, name: str) -> str | None:
         if self.plan.tensors_folder is None:

@@ -7,6 +7,7 @@ import platform
 import sys
 import traceback
 from bdb import BdbQuit
+from collections import defaultdict
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +26,7 @@ from ..check.exceptions import from_exception
 from ..check.isolation import IsolatedImplementation, loaded_sources
 from ..check.monitor import Monitor
 from ..check.settings import NotRestored
+from ..diagnosis.effort import Effort
 from ..errors import Unavailable, UsageError
 from ..results.records import ImplInfo
 from ..spec.case import Case
@@ -69,6 +71,7 @@ class Server:
         self._monitor = monitor
         self._loaded: dict[str, IsolatedImplementation] = {}
         self._check: CaseCheck | None = None
+        self._efforts: dict[str, Effort] = defaultdict(Effort)
         self._stopwatches: dict[tuple[str, str], Stopwatch] = {}
 
     def machine(self, device: str | None) -> dict[str, Any]:
@@ -152,6 +155,7 @@ class Server:
         save_to: str | None = None,
         strict_hazards: bool = False,
         details: bool = True,
+        full_search: bool = True,
         **source: Any,
     ) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
@@ -159,7 +163,11 @@ class Server:
         parsed, place = _parse(case), torch.device(device)
         if self._check is None or self._check.case != parsed:
             self._check = CaseCheck(parsed, place, self._monitor, details, strict_hazards)
-        result, fitness = check_case(partial(self._impl, name, place, **source), name, self._check, save_to)
+        load, effort = (
+            partial(self._impl, name, place, **source),
+            None if full_search else self._efforts[name],
+        )
+        result, fitness = check_case(load, name, self._check, save_to, effort)
         result.sources = loaded_sources.take()
         if impl := self._loaded.get(name):
             result.changed, impl.changed = list(impl.changed), {}

@@ -81,7 +81,7 @@ class Case:
         within=(1, 2**24),
         covers={
             "decode": lambda c: c.seqlen_q == 1,
-            "heads packed into M": lambda c: c.seqlen_q < TILE // 2 <= c.seqlen_q * c.group,
+            "few queries, many heads a group": lambda c: c.seqlen_q < TILE // 2 <= c.seqlen_q * c.group,
             "partial Q tile": lambda c: c.seqlen_q % TILE != 0,
         },
         price=1.15,
@@ -303,7 +303,7 @@ class Case:
         choices=("buffers", "graph"),
         excludes=("side_stream", *_NOT_AS_A_SERVER),
         keywords={"plan": _never},
-        covers="replay with other values",
+        covers="buffer reuse or graph replay",
         simpler=(None, "buffers"),
     )
     side_stream: bool = flag("stream", excludes=_NOT_AS_A_SERVER, covers="side stream")

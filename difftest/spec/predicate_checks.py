@@ -20,7 +20,7 @@ _FLAGS = {"true", "false", *(name for name, field in KEYS.items() if field.type 
 _TEXTS = {name for name, field in KEYS.items() if field.type is str}
 _WORDS = {name: field.choices for name, field in KEYS.items() if field.choices}
 # These are true for a case that leaves them at their default.
-_NEVER_OFF = {name for name, f in KEYS.items() if not (f.is_switch or f.only_with or f.default == 0)}
+NEVER_OFF = {name for name, f in KEYS.items() if not (f.is_switch or f.only_with or f.default == 0)}
 _FLAG, _NUMBER, _TEXT, _LIST = "true or false", "a number", "text", "a list"
 _MOST_TRIED = 100  # constants; the trials take time for the square of their number
 
@@ -97,7 +97,7 @@ def _check_test(node: ast.expr, before: ast.expr | None = None) -> None:
             node, "a list is always true. Join tests with `and` or `or`, or write `head_dim in [128, 256]`."
         )
     can_be_zero = any(isinstance(part, ast.Mod | ast.Sub | ast.FloorDiv) for part in ast.walk(node))
-    if _kind(node) != _FLAG and names <= _NEVER_OFF and not can_be_zero:
+    if _kind(node) != _FLAG and names <= NEVER_OFF and not can_be_zero:
         name = min(names)
         example = f"{name} == {next(iter(_WORDS[name]))!r}" if name in _WORDS else f"{name} > 1"
         example = {"id": "'-sinks' in id", "scale": "scale != 0` or `'-scale' in id"}.get(name, example)
@@ -173,8 +173,8 @@ def _check_alike(test: ast.Compare, a: ast.expr, b: ast.expr) -> None:
 def _check_value(test: ast.Compare, name: str, value: ast.expr) -> None:
     choices = _WORDS.get(name, ())
     # A count that is off equals false, but one that is on does not equal true.
-    if name not in _FLAGS and _truth(value) is not None and (_truth(value) or name in _TEXTS | _NEVER_OFF):
-        advice = "Compare it with a value." if name in _NEVER_OFF else f"Write `{name}` or `not {name}`."
+    if name not in _FLAGS and _truth(value) is not None and (_truth(value) or name in _TEXTS | NEVER_OFF):
+        advice = "Compare it with a value." if name in NEVER_OFF else f"Write `{name}` or `not {name}`."
         _refuse(test, f"{name} is {_kind(ast.Name(name))}. {advice}")
     match value:
         case ast.Name(id=word) if word in choices:

@@ -80,7 +80,8 @@ def separate(table: CaseTable, failing: int, passing: int) -> tuple[Condition, i
         caught + wrongly,
         failures - caught,
         failures + passes - caught - wrongly,
-        tentative=bool(exact) and _BITS_FOR_A_TERM * _price(exact) > _bits_to_list(failures, passes),
+        tentative=bool(exact)
+        and (failures <= 2 or _BITS_FOR_A_TERM * _price(exact) > _bits_to_list(failures, passes)),
     )
     return condition, held
 

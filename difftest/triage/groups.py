@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 from operator import or_
 from typing import NamedTuple
 
-from ..results.records import FAILING, UNEXPLAINED, ImplInfo, Result
+from ..results.records import FAILING, NOT_SEARCHED, UNEXPLAINED, ImplInfo, Result
 from ..results.summary import Summary
 from ..spec.case import TILE
 from .conditions import Condition, separate
@@ -222,6 +222,7 @@ class _Outcomes:
 
 def _typical(results: Sequence[Result]) -> Result:
     """The first that fails the checks that most of them fail, with rows enough for a map if any has."""
+    results = [result for result in results if not result.diagnosis.startswith(NOT_SEARCHED)] or results
     checks = Counter(tuple(result.failed_checks) for result in results).most_common(1)[0][0]
     usual = [result for result in results if tuple(result.failed_checks) == checks]
     return next((r for r in usual if r.error_map and r.error_map["shape"][2] > TILE), usual[0])

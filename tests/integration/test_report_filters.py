@@ -77,6 +77,20 @@ def test_the_filters_and_the_page_outlast(visit, report, link, leave):
     expect(page.locator("[name=q]")).to_have_value("head_dim > 32")
 
 
+def test_a_copied_address_has_the_filters_after_a_link_to_a_section(visit, report):
+    page = visit(report, "#q=sq1")
+    page.click("nav a[href='#accuracy']")
+    expect(page).to_have_url(re.compile("#q=sq1&at=accuracy$"))
+    other = visit(report, "#q=sq1&at=accuracy")
+    expect(other.locator("#shown")).to_have_text("1-60 of 60")
+    expect(other.locator("#accuracy h2")).to_be_in_viewport()
+
+
+def test_a_key_is_a_word_even_if_no_id_spells_it(visit, report):
+    texts = ["masked", "!masked", "masked fp16", "true", "masked # all of them", "head_dim == 0x80"]
+    assert counts(visit(report), texts) == [90, 91, 45, 181, 90, 60]
+
+
 def test_a_click_on_a_condition_applies_it_and_back_undoes_that(visit, report):
     page = visit(report)
     page.click("#g1 .when")

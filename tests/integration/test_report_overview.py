@@ -44,8 +44,8 @@ def cells(page, selector, row):
 def test_one_table_on_the_first_screen_compares_counts_accuracy_and_time(visit, report):
     page = visit(report, java_script_enabled=False)
     expect(page.locator("#implementations table")).to_be_in_viewport(ratio=1)
-    mine = ["1", "90", "60", "30", "90", "0.25", "1.50× on 60", "1 ms", "1.00× on 60"]  # noqa: RUF001
-    peer = ["2", "180", "180", "0", "0", "0.25", "1.00× on 60", "4 ms", "4.00× on 60"]  # noqa: RUF001
+    mine = ["1", "90", "60", "30", "90", "0.25", "1.50× on 60", "1 ms on 60", "1.00× on 60"]  # noqa: RUF001
+    peer = ["2", "180", "180", "0", "0", "0.25", "1.00× on 60", "4 ms on 180", "4.00× on 60"]  # noqa: RUF001
     assert [cells(page, "#implementations tbody tr", name) for name in ("mine", "peer")] == [mine, peer]
 
 
@@ -61,7 +61,7 @@ def test_the_grid_shows_what_was_never_checked(visit, report):
     assert cells(page, "#features tr", "head dim 128") == ["30/30 fail", "60"]
     expect(page.locator("#absent")).to_contain_text(re.compile("fp8;.*paged KV;.*backward"))
     page.locator("#features tr", has_text="head dim 64").locator("td a").first.click()
-    expect(page.locator("#shown")).to_have_text("1-60 of 60")
+    expect(page.locator("#shown")).to_have_text("1-30 of 30")
     assert all("-d64" in case for case in page.locator("#matrix tbody th").all_text_contents())
 
 
@@ -86,3 +86,9 @@ def test_on_a_phone_no_table_needs_sideways_scrolling(visit, tmp_path):
         assert table.evaluate("table => table.scrollWidth <= innerWidth")
     last = page.locator("#matrix tbody tr").first.locator("td").last
     assert names[-1] in last.evaluate("cell => getComputedStyle(cell, '::before').content")
+
+
+def test_a_timed_run_says_how_much_of_its_suite_it_reached(visit, tmp_path):
+    store(tmp_path, sweep("mine", cases=GRID[:5]), duration=9, seed=7, suite_cases=[case.id for case in GRID])
+    assert main(["report", str(tmp_path)]) == 0
+    expect(visit(tmp_path).locator("#reach")).to_contain_text("reached 5 of the suite's 180 cases")

@@ -141,3 +141,12 @@ def test_a_gradient_within_its_bounds_may_be_biased():
     result = check(faulty("ds_an_ulp_small"), "bf16-b2-h4-hkv2-sq130-sk200-d64-causal-bwd-bshd")
     assert [(x.code, x.tensor) for x in result.failures][:1] == [("biased", "dq")]
     assert "on average, the values are 0.99" in result.diagnosis
+
+
+def test_a_lost_key_that_shows_only_in_the_lse_is_not_offered_a_choice():
+    def attention(q, k, v, *, scale, causal, window):
+        s = (q.float() @ k.float().mT * scale)[..., -window[0] :]
+        return (s.softmax(-1) @ v.float()[:, :, -window[0] :]).to(q.dtype), s.logsumexp(-1)
+
+    result = check(attention, "bf16-h4-sq1-sk1100-d64-causal-win127_0-v_offset")
+    assert (result.failed_checks, "declare" in result.diagnosis) == (["lse"], False)

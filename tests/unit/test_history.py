@@ -278,7 +278,7 @@ def test_what_is_no_run_is_left_out_with_its_reason(capsys):
     night(2, {CASE: "S"}, folder="reports/idle")
     night(3, {CASE: "P"}, folder="reports/built", compile_only=True)
     (night(4, {CASE: "P"}, folder="reports/damaged") / "results.jsonl").write_text("{\n")
-    assert main(["history", "reports"]) == 0
+    assert main(["history", "reports"]) == 5  # The latest checked nothing.
     assert capsys.readouterr().out.splitlines()[:8] == [
         "2 runs, from 2000-01-01 00:00 to 2000-01-02 00:00 UTC",
         "left out reports/built: compiled only",

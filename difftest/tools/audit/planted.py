@@ -147,7 +147,7 @@ NEEDS: dict[str, Callable[[Case], bool]] = {
     "a second pool": FEATURES["second pool"],
     "infinite sinks": FEATURES["infinite sinks"],
     "a sparse kernel's LSE and max logits": lambda case: bool(case.topk and case.sinks),
-    "a replay": FEATURES["replay with other values"],
+    "a replay": FEATURES["buffer reuse or graph replay"],
 }
 FAULTS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 
