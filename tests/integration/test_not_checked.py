@@ -38,7 +38,7 @@ def test_a_run_of_nothing_but_known_errors_checked_nothing(project):
     done = run("--case", UNLUCKY, impl("raises"), "--ledger=known.toml")
     assert done.returncode == 5
     assert "NOTHING CHECKED for raises" in done.stdout
-    assert "1 case of raises, in which it raised" in page()
+    assert "1 case of raises, in which it is known to raise" in page()
     assert "the ledger has entries for another_kernel" in done.stdout
 
 

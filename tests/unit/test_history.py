@@ -319,4 +319,4 @@ def test_runs_of_the_first_release_are_read_without_torch():
     done = subprocess.run([sys.executable, "-c", script, "history", *folders], capture_output=True, text=True)
     assert done.stdout.startswith("6 runs"), done.stderr
     assert "the output is 2 times the right one" in done.stdout
-    assert done.stdout.endswith("0 False\n")
+    assert done.stdout.endswith("1 new failure, in 1 case\n1 False\n")  # The gate ran its head first.

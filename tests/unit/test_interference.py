@@ -1,6 +1,7 @@
 """Which calls get dirty shared memory and load. A mock stands in for the GPU's side."""
 
 import json
+import re
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -49,10 +50,21 @@ def recorder(monkeypatch):
     return recorder
 
 
-@pytest.mark.parametrize(("repeats", "events"), [(1, "DQ"), (2, "DQQ"), (3, "DQQL"), (8, "DQQQQQLLL")])
-def test_the_first_call_is_dirtied_and_the_later_half_of_many_repeats_loaded(recorder, repeats, events):
+@pytest.mark.parametrize(("repeats", "events"), [(1, "DQD"), (2, "DQDQ"), (3, "DQDQL"), (8, "DQDQQQQLLL")])
+def test_the_first_calls_are_dirtied_and_the_later_half_of_many_repeats_loaded(recorder, repeats, events):
     assert check(recorder.kernel(), f"{LUCKY}-rep{repeats}").status == "pass"
-    assert recorder.events == events
+    assert re.sub("D+", "D", recorder.events) == events
+
+
+def test_each_allocation_of_the_first_call_is_followed_by_a_dirtying(recorder):
+    def attention(q, k, v, *, scale):
+        recorder.events += "["
+        torch.empty(8)
+        recorder.events += "]"
+        return good(q, k, v, scale=scale, causal=False)
+
+    assert check(attention, LUCKY).status == "pass"
+    assert recorder.events.startswith("D[D]")
 
 
 def test_bits_that_differ_only_under_load_are_said_to(recorder):
@@ -62,7 +74,7 @@ def test_bits_that_differ_only_under_load_are_said_to(recorder):
 
 
 def test_load_is_not_blamed_for_bits_that_differ_without_it(recorder):
-    result = check(recorder.kernel(lambda events: len(events) > 4), f"{LUCKY}-rep8")
+    result = check(recorder.kernel(lambda events: events.count("Q") > 3), f"{LUCKY}-rep8")
     assert "changed between 8 identical calls: " in result.diagnosis
 
 

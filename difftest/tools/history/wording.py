@@ -26,6 +26,8 @@ MEANINGS = {
 def title(history: History) -> str:
     if new := history.findings[State.NEW]:
         return f"{plural(len(new), 'new failure')}, in {plural(history.cases(State.NEW), 'case')}"
+    if history.runs[-1].followed_by:
+        return "NOTHING CHECKED by the latest run"
     if len(history.runs) == 1:
         return "Only one run, so nothing to compare"
     rest = [
