@@ -163,7 +163,7 @@ def diagnose(
     effort = context.effort
 
     def search() -> tuple[str, list[str]]:
-        with_choices = not effort.earlier_causes_only or bool(effort.causes & {"precision", "empty_rows"})
+        with_choices = not effort.only or bool(effort.only & {"precision", "empty_rows"})
         if forward:
             cause, lines = _explain(evidence)
         elif with_choices and (finding := declarable.prescaled_k(problem, oracle, outputs, declared)):
@@ -176,8 +176,8 @@ def diagnose(
 
     cause, lines = UNEXPLAINED, [NOT_SEARCHED]
     try:
-        for _ in effort.passes((name, verdict.failures[next(iter(verdict.failures))].code)):
-            if (found := search())[0] != UNEXPLAINED or not effort.earlier_causes_only:
+        for _ in effort.attempts((name, verdict.failures[next(iter(verdict.failures))].code)):
+            if (found := search())[0] != UNEXPLAINED or not effort.only:
                 cause, lines = found
                 break
     except (MemoryError, torch.OutOfMemoryError):
@@ -244,7 +244,7 @@ def _explain(evidence: Evidence) -> tuple[str, list[str]]:
     for finder in (_nan_from_first_tile, extremes.nan_from_an_extreme, extremes.fp32_mask):
         findings = findings or list(effort.candidates([finder], model))
     cause, lines = _conclusion(findings, _SUBJECTS[evidence.of], "the output")
-    if not (findings or effort.earlier_causes_only):
+    if not (findings or effort.only):
         lines += [_TOO_LARGE] * evidence.caches.too_large + attended(model)
     return cause, lines
 

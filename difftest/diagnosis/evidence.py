@@ -114,9 +114,17 @@ class Evidence:
     @cached_property
     def sample(self) -> list[Rows]:
         """All the rows, or in a large problem a spread of wrong and of right ones."""
-        wrong, heads_q = self.wrong_rows.flatten(0, 1), self.wrong.shape[1]
         budget = max(_MOST_LOGITS // self.problem.k.shape[2], _PROBE_ROWS)
-        heads = wrong_and_right(wrong.any(-1), min(_MOST_HEADS, max(2, budget // 64)))
+        return self._spread(budget, min(_MOST_HEADS, max(2, budget // 64)))
+
+    @property
+    def small_sample(self) -> list[Rows]:
+        """Enough to confirm a cause that the kernel has shown on other cases."""
+        return self._spread(4 * _PROBE_ROWS, 2)
+
+    def _spread(self, budget: int, most_heads: int) -> list[Rows]:
+        wrong, heads_q = self.wrong_rows.flatten(0, 1), self.wrong.shape[1]
+        heads = wrong_and_right(wrong.any(-1), most_heads)
         return [
             self.rows(head // heads_q, head % heads_q, wrong_and_right(wrong[head], budget // len(heads)))
             for head in heads.tolist()
@@ -149,7 +157,7 @@ class Evidence:
         if self.probe is None or not self.improves(hypothesis.apply(self.probe)):
             return None
         support, everywhere = 0.0, True
-        for rows in (self.probe, *self.sample):
+        for rows in (self.probe, *(self.small_sample if self.context.effort.only else self.sample)):
             faulty, got, wrong = hypothesis.apply(rows), self.at(rows, self.got), self.at(rows, self.wrong)
             predicted, bound = faulty.predict(self.of), faulty.bound(self.of)
             fits = (excess_error(got, predicted) <= bound) | (got == predicted.to(got.dtype))

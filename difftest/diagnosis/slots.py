@@ -129,3 +129,7 @@ class SlotEvidence(Evidence):
         chosen = real[wrong_and_right(wrong.flatten()[real], count)]
         places = zip(*(x.tolist() for x in torch.unravel_index(chosen, wrong.shape)), strict=True)
         return [self.rows(batch, head, positions[row : row + 1]) for batch, head, row in places]
+
+    @property
+    def small_sample(self) -> list[Rows]:
+        return self.sample[:: -(-len(self.sample) // _LEAST_ROWS)]

@@ -19,12 +19,12 @@ def attention(q, k, v, *, scale):
 @pytest.fixture
 def sweep(monkeypatch):
     """Checks cases with these head dims in turn, and returns the results and which got a full search."""
-    monkeypatch.setattr(effort, "_FIRST_SEARCHES", 3.0)
-    monkeypatch.setattr(effort, "_KEPT_FOR_NEW_CAUSES", 2)
+    monkeypatch.setattr(effort, "_FIRST_FAILURES", 2)
+    monkeypatch.setattr(effort, "_SPARE_SEARCHES", 1)
     shared, searched, explain = effort.Effort(), [], diagnose._explain
 
     def counted(evidence):
-        searched[-1] |= not evidence.context.effort.earlier_causes_only
+        searched[-1] |= not evidence.context.effort.only
         return explain(evidence)
 
     def run(*dims):
