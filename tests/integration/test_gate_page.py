@@ -260,7 +260,9 @@ def test_plots_and_hostile_names_in_each_theme_and_width(project, visit, scheme,
     page = visit("out/gate.html", color_scheme=scheme, viewport=viewport or {"width": 1280, "height": 800})
     errors, times = page.locator(".pair").all()
     expect(errors.locator("figcaption")).to_contain_text(SHOWN.replace(r"\ud800", ""))
-    expect(errors).to_contain_text(re.compile(r"60 grew too much\s+1 outside the bound.*118 others", re.S))
+    expect(errors).to_contain_text(
+        re.compile(r"60 grew too much\s+1 failed in base or head.*118 others", re.S)
+    )
     expect(times).to_contain_text("58 grew too much")
     for plot in page.locator(".pair > svg").all():
         grown, others = (plot.locator(mark).bounding_box() for mark in (".blocks", ".within"))
