@@ -202,7 +202,8 @@ def kills(q, k, v, *, scale):
     if left := os.listdir("kills"):
         os.unlink(f"kills/{left[0]}")
         here = (each for each in psutil.process_iter(["cwd", "cmdline"]) if each.info["cwd"] == os.getcwd())
-        next(each for each in here if "readline" in "".join(each.info["cmdline"])).kill()
+        workers = (each for each in here if "readline" in "".join(each.info["cmdline"]))
+        next(each for each in workers if each.pid != THE_TEST).kill()  # It may be an xdist worker here too.
         os.read(os.pipe()[0], 1)
     return before(q, k, v, scale=scale)
 """
@@ -210,7 +211,7 @@ def kills(q, k, v, *, scale):
 
 @pytest.mark.parametrize(("losses", "code", "stored"), [(1, 0, 2), (2, 2, 1)])
 def test_the_case_of_a_lost_worker_is_rerun_once(losses, code, stored):
-    Path("k.py").write_text(KILLS_ITS_WORKER)
+    Path("k.py").write_text(KILLS_ITS_WORKER.replace("THE_TEST", str(os.getpid())))
     Path("kills").mkdir()
     for number in range(losses):
         Path(f"kills/{number}").touch()
