@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .constants import ENTRY_WORDS, RESERVED_SHARED, WAIT_WORDS
+from .constants import ENTRY_WORDS, LARGEST_CLUSTER, RESERVED_SHARED, WAIT_WORDS
 from .emit import Refusal
 from .lines import SourceLines
 
@@ -125,7 +125,7 @@ def read_reports(words: Sequence[int], modules: Sequence[Module]) -> list[Hazard
         places = [lines.place(detail) for detail in details]
         what = (ERRORS | WARNINGS)[name].format(*details, place=places, allocated=_columns(details[3]))
         if name == "DEADLOCK":
-            what = f"deadlock in CTA ({x}, {y}, {z}):\n{_waits(waits, lines)}"
+            what = f"deadlock in CTA ({x}, {y}, {z}):\n{_cluster_waits(waits, details[0], details[3], lines)}"
         where = f"in warp {warp} of CTA ({x}, {y}, {z}), at {lines.whole_place(line)}"
         source = lines.source(line) or str(lines.path)
         hazards.append(Hazard(name, what, where, source, name in ERRORS or name in errors))
@@ -143,7 +143,20 @@ def _columns(units: int) -> str:
     return f"columns {_spans([n for n in range(16) if units >> n & 1], 32)}" if units else "none"
 
 
-def _waits(words: Sequence[int], lines: SourceLines) -> str:
+def _cluster_waits(words: Sequence[int], own_rank: int, exited: int, lines: SourceLines) -> str:
+    """What this CTA's warps wait for, and then those of the others in its cluster."""
+    size = WAIT_WORDS // LARGEST_CLUSTER
+    found = [_waits(words[start : start + size], lines) for start in range(0, WAIT_WORDS, size)]
+    text = found[own_rank]
+    for rank, waits in enumerate(found):
+        if exited >> rank & 1:
+            text.append(f"CTA {rank} of its cluster has exited")
+        elif rank != own_rank:
+            text += [f"in CTA {rank} of its cluster, {wait}" for wait in waits]
+    return "\n".join(text)
+
+
+def _waits(words: Sequence[int], lines: SourceLines) -> list[str]:
     groups: dict[tuple[int, ...], list[int]] = {}
     for warp in range(32):
         if (wait := tuple(words[3 * warp : 3 * warp + 3]))[2]:
@@ -153,5 +166,6 @@ def _waits(words: Sequence[int], lines: SourceLines) -> str:
         who = f"warps {_spans(warps)} wait" if warps[1:] else f"warp {warps[0]} waits"
         phase = f"phase {parity}" if parity < 2 else "its phase"
         byte = barrier % 2**24 - RESERVED_SHARED
-        text.append(f"{who} for {phase} of the barrier at shared byte {byte} ({lines.place(line)})")
-    return "\n".join(text)
+        what = f"for {phase} of the barrier at shared byte {byte}" if barrier else "at a named barrier"
+        text.append(f"{who} {what} ({lines.place(line)})")
+    return text

@@ -297,6 +297,16 @@ def test_a_deadlock_names_each_warp_barrier_and_phase():
     assert "warp 5 waits for phase 0 of the barrier at shared byte 0 (line 90)" in str(hazard)
 
 
+def test_a_deadlock_says_what_the_rest_of_the_cluster_does():
+    waits = [0, 0, 70, *[0] * 93, 1024 + 8, 0, 90]
+    (hazard,) = reports(("DEADLOCK", 90, 1, 0, 0, 0b100), waits=waits)
+    assert hazard.what.splitlines()[1:] == [
+        "warp 0 waits for phase 0 of the barrier at shared byte 8 (line 90)",
+        "in CTA 0 of its cluster, warp 0 waits at a named barrier (line 70)",
+        "CTA 2 of its cluster has exited",
+    ]
+
+
 def test_a_hazard_comes_once_for_each_line_of_source_with_errors_first():
     entries = [("STORE_AT_EXIT", 10), *(("NO_PROXY_FENCE", line, 10) for line in (8, 7, 10))]
     assert [(x.name, x.source, x.is_error) for x in reports(*entries, ptx=LOCATED)] == [

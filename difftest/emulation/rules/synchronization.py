@@ -1,6 +1,6 @@
 """Barriers, elections, register budgets and cluster launch control."""
 
-from ..constants import Kernel
+from ..constants import BARRIER_LINE_OFFSET, Kernel
 from ..emit import CTA, WAIT, Block, original
 from ..ptx import Instruction, vector
 from .table import observer, rule
@@ -46,7 +46,13 @@ def wait(instruction: Instruction, block: Block) -> None:
 @observer("bar(rier)?(.cta|.cluster)?.(sync|arrive|red)…|(cp.async.)?mbarrier.arrive…", optional=True)
 def arrive(instruction: Instruction, block: Block) -> None:
     """From here on, another warp can know that this one's TMEM accesses are over."""
-    block.add(f"st.relaxed.cta.global.b32 [{block.warp_record()}], 0", original(instruction))
+    record, store = block.warp_record(), "st.relaxed.cta.global.b32"
+    block.add(f"{store} [{record}], 0")
+    if "arrive" in instruction.modifiers:
+        block.add(original(instruction))
+    else:  # The report of a deadlock says who waits here.
+        place = f"[{record}+{BARRIER_LINE_OFFSET}]"
+        block.add(f"{store} {place}, {instruction.line}", original(instruction), f"{store} {place}, 0")
 
 
 @rule(

@@ -99,7 +99,7 @@ EXPORT u64 dt_idle(Cta* cta, u64 state, u32 barrier, u32 parity, u32 line) {
     volatile Wait& wait = cta->waits[warp_index()];
     wait.barrier = barrier, wait.parity = parity, wait.line = line;
   }
-  if (polls == DEADLOCK_POLLS) give_up(cta, DEADLOCK, line);
+  if (polls == DEADLOCK_POLLS) give_up(cta, DEADLOCK, line, cta->rank, cta->cluster[0]->exited_ctas);
   team.merge();
   return u64(patience.pulse) << 32 | polls;
 }

@@ -6,7 +6,7 @@
 #define SPECIAL(type, constraint, name) \
   ([] { type value; asm volatile("mov." #type " %0, %%" #name ";" : "=" constraint(value)); return value; }())
 
-constexpr u32 FULL_WARP = 0xFFFFFFFF, QUEUE = 256, LARGEST_CLUSTER = 16, TRACKED_STORES = 64;
+constexpr u32 FULL_WARP = 0xFFFFFFFF, QUEUE = 256, TRACKED_STORES = 64;
 
 struct Mma {
   u64 a, b;  // matrix descriptors; `a` is a TMEM address under MMA_A_IN_TMEM
@@ -45,10 +45,11 @@ struct Warp {
   u64 uncommitted[2];  // accumulators of its MMAs, in lanes 0-15 and 16-31 of each 32
   u64 unwaited[2];  // its tcgen05.ld and tcgen05.st
   u32 uncommitted_line, unwaited_line[2];
+  u32 barrier_line;  // while it waits at a named barrier
 };
 
 struct BulkStore { u64 issued; u32 warp, start, bytes, line, commits; };
-struct Wait { u32 barrier, parity, line; };
+struct Wait { u32 barrier, parity, line; };  // `barrier` is an mbarrier's address, or 0 for a named barrier
 
 // It is found through a register, since %smid may change when a CTA is paused.
 struct Cta {
@@ -80,6 +81,7 @@ struct DeviceState {
 };
 static_assert(sizeof(Cta) <= RECORD_BYTES && sizeof(Warp) == WARP_BYTES, "see constants.py");
 static_assert(sizeof(Cta::writes) == WARPS_OFFSET && 8 + sizeof(Warp::uncommitted) == UNWAITED_OFFSET, "see constants.py");
+static_assert(UNWAITED_OFFSET + 28 == BARRIER_LINE_OFFSET, "see constants.py");
 
 // The host replaces these in the cubin: the addresses of its DeviceState and its Reports, and the module's number.
 __device__ volatile u64 dt_anchors[3] = {ANCHOR_STATE, ANCHOR_REPORTS, ANCHOR_MODULE};

@@ -8,7 +8,7 @@ constexpr u32 POLL_NANOSECONDS = 1000, DEADLOCK_POLLS = 1 << 19, LONGEST_DELAY_N
 // In host memory. hazards.py reads it.
 struct Reports {
   u32 any;
-  Wait waits[32];
+  Wait waits[LARGEST_CLUSTER][32];
   struct { u32 hazard, module, line, cta[3], warp, details[4]; } entries[HAZARD_KINDS][REPORTS_OF_A_KIND];
 };
 static_assert(sizeof(Reports) == 4 * REPORT_WORDS, "see constants.py");
@@ -39,9 +39,11 @@ __device__ __noinline__ void give_up(Cta* cta, Hazard hazard, u32 line, u32 a = 
   volatile u32& stage = device_state()->giving_up;
   if (!atomicCAS(plain(stage), 0, 1)) {
 #pragma unroll 1
-    for (u32 warp = 0; cta && warp < 32; warp++) {
-      volatile Wait &from = cta->waits[warp], &to = reports()->waits[warp];
-      to.barrier = from.barrier, to.parity = from.parity, to.line = from.line;
+    for (u32 index = 0; cta && index < 32 * cluster_size(); index++) {
+      Cta* member = cta->cluster[index / 32];
+      volatile Wait &from = member->waits[index % 32], &to = reports()->waits[index / 32][index % 32];
+      u32 named = member->warps[index % 32].barrier_line;
+      to.barrier = named ? 0 : from.barrier, to.parity = from.parity, to.line = named ? named : from.line;
     }
     report(hazard, line, a, 0, 0, d);
     stage = 2;

@@ -50,7 +50,7 @@ EXPORT Cta* dt_begin(u32 flags, u32 line) {
   for (u32 index = thread_index(); index < 32; index += thread_count()) {
     volatile Warp& warp = cta->warps[index];
     warp.uncommitted[0] = warp.uncommitted[1] = warp.unwaited[0] = warp.unwaited[1] = 0;
-    warp.unsynced_line = warp.registers = cta->waits[index].line = 0;
+    warp.unsynced_line = warp.barrier_line = warp.registers = cta->waits[index].line = 0;
   }
   for (u32 offset = 16 * thread_index(); offset + 16 <= shared_bytes; offset += 16 * thread_count())
     store_chunk(in_cta(cta, RESERVED_SHARED + offset), {SHARED_POISON, SHARED_POISON, SHARED_POISON, SHARED_POISON});
