@@ -49,7 +49,7 @@ def lost_tiles(case: Case) -> list[float]:
         out[0].flatten(0, 1)[-128:] = attend(
             q, problem.k[0, -1], problem.v[0, -1], problem.scale, hidden, problem.sinks
         )
-        ratios.append(fused.ratios(out, None)["element"])
+        ratios.append(fused.ratios(out).reported["element"])
     return ratios
 
 

@@ -1,6 +1,6 @@
 """A whole sweep on a GPU, beside a parametrised pytest with FlashAttention's check on the same cases.
 
-python benchmarks/sweep.py --impl sdpa-flash --impl sdpa-efficient --impl fa2 --impl fa3 --workers 0 2 4
+python benchmarks/sweep.py --workers 4 6 --peer-workers 3
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 from difftest.spec.suite import load_suite
 
 HERE = Path(__file__).parent
+IMPLS = ["sdpa-flash", "second=sdpa-flash", "third=sdpa-flash", "sdpa-efficient"]
 
 
 def timed(command: list[str], folder: str, **variables: str) -> str:
@@ -30,16 +31,18 @@ def timed(command: list[str], folder: str, **variables: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", default=str(HERE / "sweep.toml"))
-    parser.add_argument("--impl", action="append", required=True)
+    parser.add_argument("--impl", action="append", help=f"default: {' '.join(IMPLS)}")
     parser.add_argument("--workers", nargs="*", default=["0", "2", "4"])
     parser.add_argument("--peer-workers", nargs="*", help="default: the same")
     arguments = parser.parse_args()
+    arguments.impl = arguments.impl or IMPLS
     suite = load_suite(arguments.suite)
     with tempfile.TemporaryDirectory() as folder:
         plan = Path(folder, "plan.json")
         plan.write_text(json.dumps({"cases": [case.id for case in suite.cases], "impls": arguments.impl}))
         ours = [sys.executable, "-m", "difftest", "run", *(f"--impl={name}" for name in arguments.impl)]
-        print("warming the caches:", timed([*ours, "--case", suite.cases[0].id, "-n0"], folder), flush=True)
+        of_each_length = {case.seqlen_q: f"--case={case.id}" for case in suite.cases}.values()
+        print("warming the caches:", timed([*ours, *of_each_length, "-n0"], folder), flush=True)
         for n in arguments.workers:
             print(f"difftest -n {n}:", timed([*ours, str(suite.path.resolve()), "-n", n], folder), flush=True)
         peer = [

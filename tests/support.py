@@ -75,10 +75,10 @@ def bench(case, device="cpu", details=True):
     )
 
 
-def check(function, case, device="cpu"):
+def check(function, case, device="cpu", queued=False):
     from difftest.adapter.function import Implementation
 
-    return bench(case, device).check("kernel", Implementation(function))
+    return bench(case, device).check("kernel", Implementation(function), queued=queued)
 
 
 @functools.cache

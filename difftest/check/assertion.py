@@ -65,6 +65,7 @@ def assert_attention_close(
     from ..oracle.checks import form_fault, lse_dtype
     from ..oracle.empty_rows import EmptyRowFiller
     from ..oracle.fused.oracle import Oracle
+    from ..transfer import Reads
 
     check_keywords("assert_attention_close", keywords, _OWN_KEYWORDS)
     keywords.update(scale=scale, causal=causal, top_left=top_left, window=window, softcap=softcap)
@@ -88,7 +89,7 @@ def assert_attention_close(
             EmptyRowFiller(stored)(outputs)
         outputs = stored.dense(outputs)
         oracle = Oracle(problem, declared, normalized, TILE)
-        if not (verdict := oracle.clear_pass(outputs)):
+        if not (verdict := oracle.queue_clear_pass(Reads(), outputs)()):
             check_finite(problem)
             verdict = oracle.exact(outputs)
         if verdict.failures:

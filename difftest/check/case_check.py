@@ -2,8 +2,9 @@
 
 from bdb import BdbQuit
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,21 +18,24 @@ from ..inputs.generate import generate
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.fused.oracle import Oracle
-from ..oracle.fused.passes import digest, distances, normal
+from ..oracle.fused.passes import normal, queue_digest
 from ..results.records import Result
 from ..spec.case import Case
 from ..toolchain.modes import COMPILED
+from ..transfer import Reads
 from .contract import CallResult, call_and_probe, synchronize
 from .exceptions import Fitness, from_exception, hazard_failure, is_unsupported
 from .explain import Explainer
 from .invariance import invariances
 from .memory import too_big
-from .metrics import exact_pairs, set_aside_nonfinite
+from .metrics import queue_metrics
 from .monitor import Monitor
 from .poison import poison
+from .queued import QueuedCalls
 from .refusal import check_refusal
 from .saved_tensors import save_tensors
 from .server_call import make_call
+from .timeline import Timeline, timeline_for
 
 
 def check_case(
@@ -40,9 +44,13 @@ def check_case(
     check: "CaseCheck",
     save_to: str | None = None,
     effort: Effort | None = None,
+    queued: bool = False,
 ) -> tuple[Result, Fitness]:
-    """The result of an implementation on a case, whatever it raises, but for a user's own interruption."""
-    case, fitness, facts.current.backend = check.case, Fitness(), None
+    """The result of an implementation on a case, whatever it raises, but for a user's own interruption.
+
+    If `queued`, it may not wait for the GPU between its calls and checks.
+    """
+    case, fitness, facts.current.backend, check.timeline = check.case, Fitness(), None, None
     try:
         impl = load()
         if reason := impl.declines(case):
@@ -54,11 +62,16 @@ def check_case(
         elif failure := too_big(case, check.device):
             result = Result(case.id, name, "unsupported", reason=str(failure), failures=[failure])
         else:
-            result = check.check(name, impl, save_to, effort)
+            result = check.check(name, impl, save_to, effort, queued=queued)
     except BaseException as error:
         if check.monitor.interactive and isinstance(error, KeyboardInterrupt | BdbQuit):
             raise
-        result, fitness = from_exception(error, case.id, name, check.device, check.monitor.stage)
+        stage = check.monitor.stage
+        if check.timeline and (fault := check.timeline.fault()):
+            # Any later launch may have been the one to notice it.
+            error, stage = fault, stage if check.timeline.reached_a_call else "prepare"
+        result, fitness = from_exception(error, case.id, name, check.device, stage)
+        fitness.queued = check.timeline is not None
     result.backend = facts.current.backend
     return result, fitness
 
@@ -79,6 +92,7 @@ class CaseCheck:
     ) -> None:
         self.case, self.device, self.monitor, self._details = case, device, monitor, details
         self._strict_hazards = strict_hazards
+        self.timeline: Timeline | None = None  # while calls are queued
         self._oracles: dict[tuple[object, ...], Oracle] = {}
         self._problems: dict[tuple[object, ...], Problem] = {}
         # Each kernel's output, with the key of its inputs. Only kernels with the same inputs are compared.
@@ -101,6 +115,7 @@ class CaseCheck:
         save_to: str | None = None,
         effort: Effort | None = None,
         second_try: bool = False,
+        queued: bool = False,
     ) -> Result:
         """Unless the kernel's failures share an `effort`, each gets a full search for its cause."""
         case, declared, effort = self.case, impl.declared, effort or Effort()
@@ -112,12 +127,18 @@ class CaseCheck:
         def check_numbers(outputs: Outputs) -> Verdict:
             return self.oracle(declared)(call.natural(outputs))
 
-        synchronize(self.device)
-        called = call_and_probe(
-            call, self.monitor, case.repeats, lambda outputs: not check_numbers(outputs).failures
-        )
-        exposed = bool(self._oracles)  # Whether a reference was in memory while a kernel ran
-        verdict = Verdict({"form": called.form}) if called.form else check_numbers(called.outputs)
+        measures, exposed = None, bool(self._oracles)  # Whether a reference was in memory while a kernel ran
+        self.timeline = timeline_for(call, case) if queued else None
+        if self.timeline:
+            called, verdict, measures = self._run_queued(impl, call, self.timeline)
+            self.timeline = None
+        else:
+            synchronize(self.device)
+            called = call_and_probe(
+                call, self.monitor, case.repeats, lambda outputs: not check_numbers(outputs).failures
+            )
+            exposed = bool(self._oracles)
+            verdict = Verdict({"form": called.form}) if called.form else check_numbers(called.outputs)
         if verdict.failures and called.outputs and self._details:
             # An earlier kernel's stray write may have hit the inputs or the reference.
             intact = self._renew(declared, exposed)
@@ -125,7 +146,10 @@ class CaseCheck:
                 return self.check(name, impl, save_to, effort, second_try=True)
             verdict = check_numbers(called.outputs) if exposed or not intact else verdict
 
-        outputs, problem, oracle = call.natural(called.outputs), self.problem(declared), self.oracle(declared)
+        problem, oracle = self.problem(declared), self.oracle(declared)
+        outputs = (
+            measures.outputs if measures and measures.own is called.outputs else call.natural(called.outputs)
+        )
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios), undisturbed=called.undisturbed)
         if not (verdict.failures or called.violations):
             result.unchecked = self._check_invariances(impl, outputs, called)
@@ -135,9 +159,7 @@ class CaseCheck:
         called.violations[:0] = map(hazard_failure, failing)
         result.warnings = [hazard_failure(x) for x in hazards if x not in failing]
 
-        if outputs and declared.deterministic:
-            result.digest = digest(x for key, x in called.outputs.items() if not declared.may_vary(key))
-        if called.violations or verdict.failures:
+        if failed := bool(called.violations or verdict.failures):
             result.status = "fail"
             if self._details:
                 backend = facts.current.backend  # The diagnosis may call another kernel.
@@ -152,12 +174,22 @@ class CaseCheck:
                     result.tensors = save_to
                 except OSError as error:
                     result.diagnosis += f"\nits tensors could not be saved: {error}"
-        kept = oracle.without_nan_spread(outputs)["out"] if outputs else None
-        if kept is not None and self._details:
-            self._measure(result, outputs | {"out": kept}, declared)
-        for x in {*called.outputs.values(), *outputs.values()} - {out for _, out in self._outputs.values()}:
-            poison(x)
-        if result.status == "fail":
+        if (
+            failed
+            or not measures
+            or measures.own is not called.outputs
+            or measures.reference is not oracle.fused
+        ):
+            oracle.confirm()
+            measures = self._queue_measures(Reads(), impl, call, called.outputs, failed)
+        result.digest = measures.digest()
+        measures.fill(result)
+        if measures.kept is not None and declared.normalized:
+            self._outputs[name] = declared.conventions(case).inputs_key, measures.kept
+        copies = {*called.outputs.values(), *outputs.values(), *measures.outputs.values(), measures.kept}
+        for x in copies - {None, *(out for _, out in self._outputs.values())}:
+            poison(cast(Tensor, x))
+        if failed:
             return result
         result.blind_spots = oracle.blind_spots(list(outputs))
         if "zeros" in result.blind_spots:
@@ -165,6 +197,27 @@ class CaseCheck:
         if result.unchecked and (case.batch_invariant or case.lse_invariant):
             return Result(case.id, name, "unsupported", reason=result.unchecked[0])
         return result
+
+    def _run_queued(
+        self, impl: Implementation, call: Call, timeline: Timeline
+    ) -> tuple[CallResult, Verdict, "_Measures | None"]:
+        """Queue the calls and all that a pass needs, and only then wait."""
+        reads = Reads()
+        calls = QueuedCalls(call, self.monitor, timeline, reads, self.case.repeats)
+        oracle = self.oracle(impl.declared)
+        checks = [oracle.queue(reads, call.natural(outputs)) for outputs in calls.outputs]
+        measures = None
+        if calls.outputs and oracle.fused:
+            measures = self._queue_measures(reads, impl, call, calls.outputs[-1], failed=False)
+        called = calls.finish()
+        verdict = Verdict({"form": called.form} if called.form else {})
+        # Of outputs that may vary, the first wrong ones are reported.
+        for called.outputs, check in zip(calls.outputs, checks, strict=False):
+            if (verdict := check()).failures:
+                break
+        for x in {x for each in calls.copies for x in each.values()} - set(called.outputs.values()):
+            poison(x)
+        return called, verdict, measures
 
     def _check_invariances(self, impl: Implementation, outputs: Outputs, called: CallResult) -> list[str]:
         """Add any violations to `called`. Returns the reason if a call that they need is unsupported."""
@@ -214,26 +267,35 @@ class CaseCheck:
         for x in called.outputs.values():
             poison(x)
 
-    def _measure(self, result: Result, outputs: Outputs, declared: Declaration) -> None:
-        out, oracle = outputs["out"], self.oracle(declared)
-        pairs = {"": (out, oracle.right)}
-        for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
-            pairs[f"{name}_"] = outputs[name], oracle.exact.gradients[name].exact
-        exact = exact_pairs(outputs, declared, self.oracle)
-        counts = set_aside_nonfinite(exact) if result.status == "fail" else {}
-        pairs |= exact
-        inputs = declared.conventions(self.case).inputs_key
-        peers = {name: x for name, (key, x) in self._outputs.items() if key == inputs and declared.normalized}
-        # For most kernels the two references are one tensor, which is then read once.
-        unique = {tuple(map(id, pair)): pair for pair in pairs.values()}
-        found = distances([*unique.values(), *((out, theirs) for theirs in peers.values())])
-        measured = dict(zip(unique, found, strict=False))
-        for prefix, pair in pairs.items():
-            figures = measured[tuple(map(id, pair))]
-            result.metrics |= {prefix + key: x for key, x in figures.items() if key != "cosine" or not prefix}
-        result.metrics |= counts
-        result.differences = {name: dict(x) for name, x in zip(peers, found[len(unique) :], strict=True)}
-        if declared.normalized:
-            self._outputs[result.impl] = inputs, out
-        else:
-            poison(out)
+    def _queue_measures(
+        self, reads: Reads, impl: Implementation, call: Call, own: Outputs, failed: bool
+    ) -> "_Measures":
+        """`own` are the kernel's outputs, as it returned them."""
+        declared, outputs = impl.declared, call.natural(own)
+        steady = (x for name, x in own.items() if not declared.may_vary(name))
+        oracle = self.oracle(declared)
+        measures = _Measures(own, oracle.fused, outputs)
+        if outputs and declared.deterministic:
+            measures.digest = queue_digest(reads, steady)
+        if outputs and self._details:
+            inputs = declared.conventions(self.case).inputs_key
+            peers = {
+                name: x for name, (key, x) in self._outputs.items() if key == inputs and declared.normalized
+            }
+            measures.kept = oracle.without_nan_spread(outputs)["out"]
+            measures.fill = queue_metrics(
+                reads, outputs | {"out": measures.kept}, declared, self.oracle, peers, failed
+            )
+        return measures
+
+
+@dataclass
+class _Measures:
+    """What a result stores of a kernel's outputs, queued on the device."""
+
+    own: Outputs
+    reference: object
+    outputs: Outputs
+    digest: Callable[[], str] = str
+    fill: Callable[[Result], None] = lambda _: None
+    kept: Tensor | None = None  # the output that other kernels are compared with

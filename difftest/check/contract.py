@@ -51,19 +51,19 @@ def call_and_probe(
         returned = call()
     synchronize(device)
     monitor.enter("judge")
-    called.form = _form(returned, call)
-    called.violations += _writes(call, {} if called.form else returned, allocations)
+    called.form = wrong_form(returned, call)
+    called.violations += stray_writes(call, {} if called.form else returned, allocations)
     if called.form:
         return called
     called.outputs = {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
-    _release(returned, call)
+    release(returned, call)
     del returned
     if not called.violations:
         _repeat(called, call, repeats - 1, monitor, accept, interference)
     return called
 
 
-def _writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[Failure]:
+def stray_writes(call: Call, outputs: Outputs, allocations: Allocations) -> Iterator[Failure]:
     """What was written and should not have been, and the reverse."""
     of_inputs = (guarded.suspect() for guarded in call.buffers.values())
     of_outputs = (look(x) for x in outputs.values() for look in (unwritten, allocations.overrun))
@@ -108,7 +108,7 @@ def _repeat(
         monitor.enter("kernel")
         with load(loaded) if load and loaded else nullcontext():
             returned = call()
-        if list(returned) != names or _form(returned, call):
+        if list(returned) != names or wrong_form(returned, call):
             called.violations.append(Failure(Code.REPEAT_MALFORMED))
             break
         same = count == 1 and not any_set(as_bits(returned[name]) != as_bits(x) for name, x in steady.items())
@@ -123,26 +123,27 @@ def _repeat(
         if varies:
             synchronize(device)
             monitor.enter("judge")
-            _release({name: x for name, x in called.outputs.items() if name not in steady}, call)
+            release({name: x for name, x in called.outputs.items() if name not in steady}, call)
             called.outputs = {
                 name: steady[name] if name in steady else x.clone() for name, x in returned.items()
             }
-        _release(returned, call)
+        release(returned, call)
     synchronize(device)
     monitor.enter("judge")
-    called.violations += _writes(call, {}, Allocations(device))
+    called.violations += stray_writes(call, {}, Allocations(device))
     for name, flags in differing.items():
         if flags.any():
-            remedy = (
-                "deterministic=False" if name in ("out", *OF_EACH_ROW) else f"nondeterministic=[{name!r}]"
-            )
-            data = {"calls": count + 1, "where": locate(flags), "gap": float(gaps[name][flags].max())}
-            if loaded and not differing_unloaded[name].any():
-                data["loaded"] = loaded
-            called.violations.append(Failure(Code.NONDETERMINISTIC, name, data | {"remedy": remedy}))
+            under_load = {"loaded": loaded} if loaded and not differing_unloaded[name].any() else {}
+            called.violations.append(varied(name, flags, gaps[name], count + 1, **under_load))
 
 
-def _form(returned: dict[str, Any], call: Call) -> Failure | None:
+def varied(name: str, differing: torch.Tensor, gaps: torch.Tensor, calls: int, **more: int) -> Failure:
+    remedy = "deterministic=False" if name in ("out", *OF_EACH_ROW) else f"nondeterministic=[{name!r}]"
+    data = {"calls": calls, "where": locate(differing), "gap": float(gaps[differing].max())}
+    return Failure(Code.NONDETERMINISTIC, name, data | more | {"remedy": remedy})
+
+
+def wrong_form(returned: dict[str, Any], call: Call) -> Failure | None:
     if call.declared.max_logits and isinstance(returned["out"], tuple):
         return Failure(Code.NO_MAX_LOGITS, "out")
     for name, x in returned.items():
@@ -157,7 +158,7 @@ def _form(returned: dict[str, Any], call: Call) -> Failure | None:
     return None
 
 
-def _release(outputs: Outputs, call: Call) -> None:
+def release(outputs: Outputs, call: Call) -> None:
     # An output may be a view of an input: with one key, it is v.
     inputs = {guarded.tensor.untyped_storage().data_ptr() for guarded in call.buffers.values()}
     for x in outputs.values():

@@ -36,6 +36,7 @@ class Fitness:
     restart: bool = False
     out_of_memory: bool = False
     stage: str = ""  # in which it raised
+    queued: bool = False  # whether it raised before its first call had been judged
 
 
 def hazard_failure(hazard: Hazard) -> Failure:

@@ -9,39 +9,74 @@ from torch import Tensor
 from ..adapter.call import Outputs
 from ..adapter.declaration import GRADIENTS, Declaration
 from ..oracle.fused.oracle import Oracle
-from ..oracle.fused.structures import ROW
+from ..oracle.fused.passes import queue_distance
 from ..results.failures import OF_EACH_ROW
+from ..results.records import Result
+from ..transfer import Reads
 
 Pairs = dict[str, tuple[Tensor, Tensor]]  # an output and its reference, by the prefix of their metrics
 
 
-def exact_pairs(outputs: Outputs, declared: Declaration, checker_for: Callable[..., Oracle]) -> Pairs:
+def queue_metrics(
+    reads: Reads,
+    outputs: Outputs,
+    declared: Declaration,
+    checker_for: Callable[..., Oracle],
+    peers: Outputs,
+    failed: bool,
+) -> Callable[[Result], None]:
+    """Returns a function that gives a result its metrics, and its differences from other kernels' outputs."""
+    checker = checker_for(declared)
+    pairs = {"": (outputs["out"], checker.right())}
+    for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
+        pairs[f"{name}_"] = outputs[name], checker.right(name)
+    exact = _exact_pairs(outputs, declared, checker_for)
+    counts = _set_aside_nonfinite(exact) if failed else {}
+    pairs |= exact
+    # For most kernels the two references are one tensor, which is then read once.
+    unique = {tuple(map(id, pair)): pair for pair in pairs.values()}
+    distances = {key: queue_distance(reads, *pair) for key, pair in unique.items()}
+    differences = {name: queue_distance(reads, outputs["out"], theirs) for name, theirs in peers.items()}
+
+    def fill(result: Result) -> None:
+        measured = {key: later() for key, later in distances.items()}
+        for prefix, pair in pairs.items():
+            figures = measured[tuple(map(id, pair))]
+            result.metrics |= {prefix + key: x for key, x in figures.items() if key != "cosine" or not prefix}
+        result.metrics |= counts
+        result.differences = {name: dict(later()) for name, later in differences.items()}
+
+    return fill
+
+
+def _exact_pairs(outputs: Outputs, declared: Declaration, checker_for: Callable[..., Oracle]) -> Pairs:
     """Pairs each output with a reference that no declaration moves, so that two revisions can be compared."""
     plain = replace(declared, numerics=frozenset())
     checker = checker_for(plain, plain_q=True)
-    right, pairs = checker.right, {"exact_": (outputs["out"], checker.right)}
+    if checker is not checker_for(declared):
+        checker.confirm()
+    right = checker.right()
+    pairs = {"exact_": (outputs["out"], right)}
     if declared.numerics or checker is not checker_for(plain):
-        pairs["numerics_"] = checker_for(declared).right, right
+        pairs["numerics_"] = checker_for(declared).right(), right
     if not declared.normalized:
         # The error is scaled by what normalises each row of the reference.
-        normal = checker_for(replace(plain, normalized=True), plain_q=True).right
+        normal = checker_for(replace(plain, normalized=True), plain_q=True).right()
         scale = normal.abs().amax(-1, keepdim=True) / right.abs().amax(-1, keepdim=True)
         scale.nan_to_num_(nan=1.0, posinf=1.0)
         pairs = {prefix: (normal + (x - right) * scale, normal) for prefix, (x, _) in pairs.items()}
     clean = checker_for(declared).without_nan_spread(outputs)
     for name in filter(clean.__contains__, OF_EACH_ROW):
-        got, fused = clean[name], checker.fused if name == "lse" else None
-        exact = fused.bounds.rows[:, ROW.index("lse")] if fused else checker.exact.expected(name).exact
-        exact = exact.reshape(got.shape)
+        got, exact = clean[name], checker.right(name)
         # Relative beyond 1, since fp32 holds a large LSE less finely. A row with no key has -inf.
         error = torch.where(got == exact, 0.0, (got - exact) / exact.abs().clamp(1, 1e300))
         pairs[f"{name}_exact_"] = error, torch.zeros_like(error)
     for name in filter(outputs.__contains__, GRADIENTS):
-        pairs[f"{name}_exact_"] = outputs[name], checker.exact.gradients[name].exact
+        pairs[f"{name}_exact_"] = outputs[name], checker.right(name)
     return pairs
 
 
-def set_aside_nonfinite(pairs: Pairs) -> dict[str, int]:
+def _set_aside_nonfinite(pairs: Pairs) -> dict[str, int]:
     """Counts each output's NaNs and infinities, and replaces them in `pairs` so that other errors show."""
     counts = {}
     for prefix, (got, right) in pairs.items():

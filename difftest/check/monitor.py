@@ -4,7 +4,7 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, BinaryIO
@@ -34,18 +34,24 @@ class Monitor:
     def __init__(self, pipe: BinaryIO | None = None, interactive: bool = False) -> None:
         self._pipe, self._lock, self.interactive = pipe, threading.RLock(), interactive
         self.stage = "idle"
+        self._has_ended: Callable[[], bool] | None = None
         if pipe:
             threading.Thread(target=self._pulse, args=(threading.get_ident(),), daemon=True).start()
 
     def enter(self, stage: str) -> None:
         """The stages are "prepare", then "kernel" for each call, then "judge"."""
         with self._lock:
-            self.stage = stage
+            self.stage, self._has_ended = stage, None
             self._send({"stage": stage})
+
+    def judge_while_running(self, has_ended: Callable[[], bool]) -> None:
+        """Enter "judge". The kernel's clock runs on until its work on the GPU has ended."""
+        with self._lock:
+            self.stage, self._has_ended = "judge", has_ended
 
     def reply(self, reply: dict[str, Any]) -> None:
         with self._lock:
-            self.stage = "idle"
+            self.stage, self._has_ended = "idle", None
             self._send({"reply": reply})
 
     def _send(self, message: dict[str, Any]) -> None:
@@ -57,6 +63,8 @@ class Monitor:
         while True:
             time.sleep(_PULSE_SECONDS)
             with self._lock:
+                if self._has_ended and self._has_ended():
+                    self.enter("judge")
                 if self.stage == "kernel" or self.interactive:
                     stack = list(_stack(sys._current_frames().get(thread)))
                     if self.interactive and any(file.endswith("/bdb.py") for file, _ in stack):

@@ -33,14 +33,14 @@ class Guarded:
         # Two tiles of rows on each side, in a multiple of 256 elements, which keeps the alignment.
         guard = self.rows * min(values.shape[-1], _WIDEST_ROW)
         extent = 1 + sum((n - 1) * step for n, step in zip(values.shape, placement.strides, strict=True))
-        words = -(-(2 * guard + placement.offset + extent) * values.element_size() // 2)
+        words = 4 * -(-(2 * guard + placement.offset + extent) * values.element_size() // 8)
         self._bits = torch.full((words,), self._guard, dtype=torch.int16, device=values.device)
         self._geometry = (values.shape, placement.strides, guard + placement.offset)
         self.tensor = self._bits.view(self._dtype).as_strided(*self._geometry)
         self._distinct = tuple(slice(1 if step == 0 else None) for step in placement.strides)
         self._elements(self._bits).copy_(values.detach().view(_INTEGERS[values.itemsize])[self._distinct])
-        self._sparse = words > max(_COPIED_WORDS, 8 * values.numel())
-        self._before = (self._elements(self._bits) if self._sparse else self._bits).clone()
+        self.sparse = words > max(_COPIED_WORDS, 8 * values.numel())
+        self._before = (self._elements(self._bits) if self.sparse else self._bits).clone()
 
     def _elements(self, bits: Tensor) -> Tensor:
         return bits.view(_INTEGERS[self._dtype.itemsize]).as_strided(*self._geometry)[self._distinct]
@@ -50,20 +50,22 @@ class Guarded:
         self._bits.copy_(other._bits)
 
     def restore(self) -> None:
-        (self._elements(self._bits) if self._sparse else self._bits).copy_(self._before)
+        (self._elements(self._bits) if self.sparse else self._bits).copy_(self._before)
 
     def suspect(self) -> Tensor:
         """Returns flags, without waiting for the device. If none is set, `damage` would return None."""
-        return self._bits.new_ones((), dtype=torch.bool) if self._sparse else self._bits != self._before
+        if self.sparse:
+            return self._bits.new_ones((), dtype=torch.bool)
+        return self._bits.view(torch.int64) != self._before.view(torch.int64)
 
     def damage(self) -> Failure | None:
         """Returns the failure if a kernel wrote to this buffer."""
-        if not self._sparse and torch.equal(self._bits, self._before):
+        if not self.sparse and torch.equal(self._bits, self._before):
             return None
         now = self._elements(self._bits)
-        if not torch.equal(now, self._before if self._sparse else self._elements(self._before)):
+        if not torch.equal(now, self._before if self.sparse else self._elements(self._before)):
             return Failure(Code.INPUT_CHANGED, self.name)
-        if self._sparse:
+        if self.sparse:
             now.copy_(self._bits.new_full((2,), self._guard).view(now.dtype)[0])
             extremes = self._bits.aminmax()
             now.copy_(self._before)

@@ -1,5 +1,6 @@
 """The pass rule: an output passes when rounding alone explains its distance from the reference."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from ..inputs.conventions import NO_KEY
 from ..inputs.problem import Problem
 from ..results.failures import OF_EACH_ROW, OUTPUT_NAMES, Code, Failure
 from .checks import Verdict, bias_bound, excess_error, form_fault, noise_bound, record
-from .gradients import Expected, Gradients, compute_gradients
+from .gradients import Expected, Gradients, bias_lines, compute_gradients
 from .locate import count, locate
 from .nan_spread import nan_spread
 from .numerics import precision_of
@@ -21,6 +22,16 @@ def _biased(name: str, ratio: float) -> Failure:
     return Failure(
         Code.BIASED, name, {"direction": "away from" if ratio > 0 else "toward", "ratio": abs(ratio)}
     )
+
+
+def gradient_names(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in ("out", *OF_EACH_ROW)]
+
+
+def all_blind_spots(of_output: list[str], blind: list[str], nonzero: int) -> list[str]:
+    """`blind` names those of the `nonzero` gradients for which zeros would pass."""
+    spots = [*of_output, *(f"zeros in {OUTPUT_NAMES[name]}" for name in blind)]
+    return ["zeros", *spots] if blind and len(blind) == nonzero and "zeros" not in spots else spots
 
 
 class ExactOracle:
@@ -120,12 +131,9 @@ class ExactOracle:
         if name not in ("dq", "dk", "dv") or not self.distinct_rows:
             return 0.0
         ref, exact, deviation = self.reference, self.gradients[name].exact, self._gradients.deviations[name]
-        lines = ref.averaged[..., 0]
-        if name != "dq":
-            # Where most keys tie, all of P rounds one way. So a KV head needs mostly rows of many keys.
-            averaged, rows = (f.reshape(*exact.shape[:2], -1).sum(-1) for f in (lines, ~ref.empty))
-            lines = (averaged >= 0.75 * rows)[..., None] & exact.any(-1)
-        lines = lines & (x.abs() < torch.finfo(x.dtype).max).all(-1)
+        lines = bias_lines(name, exact, ref.averaged, ref.empty) & (x.abs() < torch.finfo(x.dtype).max).all(
+            -1
+        )
         if not (count := min(self.distinct_rows, int(lines.sum())) if name == "dq" else int(lines.sum())):
             return 0.0
         signed = (x.double() - exact).sign_() * exact.sign() * excess_error(x, exact) / deviation
@@ -139,13 +147,7 @@ class ExactOracle:
 
     def without_nan_spread(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """The outputs, with the right values wherever an input's NaN may have spread."""
-        if not self._nan:
-            return outputs
-        reference, allowed = self.reference, self._nan.allowed
-        clean = {"out": torch.where(allowed, reference.out.to(outputs["out"].dtype), outputs["out"])}
-        for name in filter(outputs.__contains__, OF_EACH_ROW):
-            clean[name] = torch.where(allowed.any(-1), self.expected(name).exact.float(), outputs[name])
-        return clean
+        return self._nan.replaced(outputs, lambda name: self.expected(name).exact) if self._nan else outputs
 
     def lost_nan(self, out: Tensor) -> Failure | None:
         """A failure if the output has a number where an input's NaN must show."""
@@ -157,11 +159,10 @@ class ExactOracle:
 
     def blind_spots(self, names: list[str]) -> list[str]:
         """The deliberately wrong outputs that would pass too. "zeros" means that the case proves nothing."""
-        gradients = {name: self.gradients[name] for name in names if name not in ("out", *OF_EACH_ROW)}
+        gradients = {name: self.gradients[name] for name in gradient_names(names)}
         nonzero = {name: pair for name, pair in gradients.items() if (pair.exact.abs() > 2.0**-100).any()}
         blind = [name for name, (exact, bound) in nonzero.items() if (exact.abs() <= bound).all()]
-        spots = [*self._forward_blind_spots, *(f"zeros in {OUTPUT_NAMES[name]}" for name in blind)]
-        return ["zeros", *spots] if blind and len(blind) == len(nonzero) and "zeros" not in spots else spots
+        return all_blind_spots(self._forward_blind_spots, blind, len(nonzero))
 
     @cached_property
     def _forward_blind_spots(self) -> list[str]:

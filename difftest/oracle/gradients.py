@@ -3,8 +3,9 @@
 Several sums are bounded by their 2-norms. That holds because dO is noise, which no rounding error follows.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from .blocks import Block, blocks, by_kv_head
 from .logits import LOG2E, precision_of
 from .narrow import DEVIATIONS
 from .numerics import Precision
-from .reference import Reference, tie_masses
+from .reference import tie_masses
 
 
 class Expected(NamedTuple):
@@ -29,7 +30,29 @@ class Gradients(NamedTuple):
     deviations: dict[str, Tensor]  # the unit of the bias check, which dsinks has too few values for
 
 
-class _Rows(NamedTuple):
+class Forward(Protocol):
+    """What the gradients need of a `Reference`."""
+
+    out: Tensor
+    bound: Tensor
+    deviation: Tensor
+
+    @property
+    def lse(self) -> Tensor: ...
+
+    @property
+    def lse_bound(self) -> Tensor: ...
+
+
+class Sums(NamedTuple):
+    """What `gradient_block` returns, for the whole problem."""
+
+    dq: Sequence[Tensor] | Tensor
+    dk: Sequence[Tensor] | Tensor
+    dv: Sequence[Tensor] | Tensor
+
+
+class Rows(NamedTuple):
     """Each is (B * Hkv, rows, columns or 1)."""
 
     dout: Tensor
@@ -39,12 +62,8 @@ class _Rows(NamedTuple):
     weight_error: Tensor  # rho: relative, and shared by all the P of a row
 
 
-def compute_gradients(problem: Problem, reference: Reference, numerics: frozenset[str]) -> Gradients:
-    assert problem.dout is not None
-    k_is_v = problem.k is problem.v
-    if "backward_prescale_k" in numerics and (factor := problem.scale * LOG2E):
-        problem = replace(problem, k=(problem.k.float() * factor).to(problem.q.dtype).double() / factor)
-    precision, rows = precision_of(problem), _rows(problem, reference)
+def _plain_sums(problem: Problem, rows: Rows, numerics: frozenset[str]) -> Sums:
+    precision = precision_of(problem)
     u, group = precision.rounding, problem.q.shape[1] // problem.k.shape[1]
     dq = torch.zeros(3, *by_kv_head(problem, problem.q).shape, dtype=torch.float64, device=problem.q.device)
     dk, dv = (
@@ -53,12 +72,28 @@ def compute_gradients(problem: Problem, reference: Reference, numerics: frozense
     for block in blocks(problem, numerics):
         h, r = block.heads, block.rows
         # A kernel may round the gradient of each query head, and then add up the group.
-        parts = gradient_block(block, _Rows(*(x[h, r] for x in rows)), problem, precision, u * (group > 1))
+        parts = gradient_block(block, Rows(*(x[h, r] for x in rows)), problem, precision, u * (group > 1))
         dq[:, h, r] = parts[0]
         dk[:, h] += parts[1]
         dv[:, h] += parts[2]
+    return Sums(dq, dk, dv)
 
-    def of_keys(sums: Tensor, like: Tensor, more: Tensor | float = 0.0) -> Expected:
+
+def compute_gradients(
+    problem: Problem,
+    reference: Forward,
+    numerics: frozenset[str],
+    compute_sums: Callable[[Problem, Rows, frozenset[str]], Sums] = _plain_sums,
+) -> Gradients:
+    assert problem.dout is not None
+    k_is_v = problem.k is problem.v
+    if "backward_prescale_k" in numerics and (factor := problem.scale * LOG2E):
+        problem = replace(problem, k=(problem.k.float() * factor).to(problem.q.dtype).double() / factor)
+    precision, rows = precision_of(problem), _rows(problem, reference)
+    u, group = precision.rounding, problem.q.shape[1] // problem.k.shape[1]
+    dq, dk, dv = compute_sums(problem, rows, numerics)
+
+    def of_keys(sums: Sequence[Tensor] | Tensor, like: Tensor, more: Tensor | float = 0.0) -> Expected:
         exact, l1, squares, floor = sums[:4]
         bound = _sum_bound(l1, squares, 4) + u * exact.abs() + floor + more + 2.0**-126
         bound += precision.underflow * group * (group > 1)
@@ -87,12 +122,33 @@ def compute_gradients(problem: Problem, reference: Reference, numerics: frozense
     return Gradients(found, deviations)
 
 
+def bias_lines(name: str, exact: Tensor, averaged: Tensor, empty: Tensor) -> Tensor:
+    """Flags of a gradient's rows that the bias check takes, from (B, Hq, Sq, 1) flags of the output's."""
+    if name == "dq":
+        return averaged[..., 0]
+    # Where most keys tie, all of P rounds one way. So a KV head needs mostly rows of many keys.
+    many, rows = (flags.reshape(*exact.shape[:2], -1).sum(-1) for flags in (averaged, ~empty))
+    return (many >= 0.75 * rows)[..., None] & exact.any(-1)
+
+
 def _sum_bound(l1: Tensor, squares: Tensor, deviations: float) -> Tensor:
     """A bound on a sum of errors: their 1-norm, or some multiple of their 2-norm if that is less."""
     return torch.minimum(l1, deviations * squares.sqrt())
 
 
-def _rows(problem: Problem, reference: Reference) -> _Rows:
+def steady_error(problem: Problem, logit_error: Tensor, magnitude: Tensor) -> Tensor:
+    """Relative errors that differ from key to key, and need not cancel: the logit's, exp's and the sums'."""
+    all_rows = problem.q.shape[1] // problem.k.shape[1] * problem.q.shape[2]
+    sums = max(all_rows, problem.k.shape[2]) / precision_of(problem).block + 8
+    return (logit_error + 2.0**-21 * magnitude).clamp(max=20).expm1() + sums * 2.0**-23
+
+
+def dq_bound(dq: Tensor, l1: Tensor, squares: Tensor, floor: Tensor, shifted: Tensor, rho: Tensor) -> Tensor:
+    """From the norms of its random terms, its steady part, and what a wrong delta adds."""
+    return _sum_bound(l1, squares, 4) + floor + shifted + rho * dq.abs()
+
+
+def _rows(problem: Problem, reference: Forward) -> Rows:
     assert problem.dout is not None
     precision, dout, o = precision_of(problem), problem.dout.double(), reference.out
     # The kernel takes delta from its own output, which is rounded.
@@ -102,21 +158,18 @@ def _rows(problem: Problem, reference: Reference) -> _Rows:
     lse = reference.lse.nan_to_num(neginf=0.0)
     weight_error = (reference.lse_bound + 2.0**-22 * lse.abs()).clamp(max=20).expm1()
     parts = (dout, lse, (dout * o).sum(-1, keepdim=True), delta_error, weight_error)
-    return _Rows(*(by_kv_head(problem, x) for x in parts))
+    return Rows(*(by_kv_head(problem, x) for x in parts))
 
 
 def gradient_block(
-    block: Block, rows: _Rows, problem: Problem, precision: Precision, regrouped: float
+    block: Block, rows: Rows, problem: Problem, precision: Precision, regrouped: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, its bound and that bound's steady part; and for dk and dv, these rows' part of their sums."""
     s, k, (v, v_abs, _), scale = block.logits, block.k, block.moments, problem.scale
     q, dout, u, size = block.q.double(), rows.dout, precision.rounding, abs(scale)
     p = (s.values - rows.lse).exp_()
     gap = dout @ v.mT - rows.delta
-    # Errors that differ from key to key, and need not cancel: the logit's, the exp's, and fp32's sums.
-    all_rows = problem.q.shape[1] // problem.k.shape[1] * problem.q.shape[2]
-    sums = max(all_rows, k.shape[1]) / precision.block + 8
-    steady = (s.error + 2.0**-21 * s.magnitude).clamp(max=20).expm1() + sums * 2.0**-23
+    steady = steady_error(problem, s.error, s.magnitude)
     lost = 2 * p.clamp(max=precision.underflow)
     weights, random = p, (2 * u + precision.exp) * p
     if problem.softcap:
@@ -132,10 +185,10 @@ def gradient_block(
     dq = ds @ k
     copies = (tie_masses(s.values, p) / p).nan_to_num_(nan=0.0).clamp_(max=k.shape[1])
     dq_floor = floor @ k.abs()
-    dq_bound = _sum_bound(random @ k.abs(), (copies * random.square()) @ k.square(), 4) + dq_floor
+    norms = random @ k.abs(), (copies * random.square()) @ k.square()
     # A wrong delta also passes through the rounding of dS, where the keys no longer cancel.
-    dq_bound += rows.delta_error * ((weights @ k).abs() + (2 * u + steady) * (weights @ k.abs()))
-    dq_bound += rows.weight_error * dq.abs()
+    shifted = rows.delta_error * ((weights @ k).abs() + (2 * u + steady) * (weights @ k.abs()))
+    bound = dq_bound(dq, *norms, dq_floor, shifted, rows.weight_error)
 
     def over_rows(errors: Tensor, x: Tensor) -> list[Tensor]:
         return [errors.mT @ x.abs(), errors.square().mT @ x.square()]
@@ -151,10 +204,10 @@ def gradient_block(
         *over_rows((u + precision.exp + rows.weight_error + regrouped) * p, dout),
         (steady * p + lost).mT @ dout.abs(),
     ]
-    return torch.stack([dq * scale, dq_bound * size, dq_floor * size]), torch.stack(dk), torch.stack(dv)
+    return torch.stack([dq * scale, bound * size, dq_floor * size]), torch.stack(dk), torch.stack(dv)
 
 
-def _of_sinks(problem: Problem, sinks: Tensor, rows: _Rows, reference: Reference) -> Expected:
+def _of_sinks(problem: Problem, sinks: Tensor, rows: Rows, reference: Forward) -> Expected:
     precision = precision_of(problem)
     dout, lse, delta, delta_error, weight_error = (x.reshape(*problem.q.shape[:3], -1) for x in rows)
     share = (sinks.double()[:, None, None] - lse).exp()

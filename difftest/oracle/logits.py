@@ -2,7 +2,8 @@
 
 The order is: scale, softcap, biases, masks. A sink is then one more logit of each row. To add a mask or a
 bias, write one function with `@_hides` or `@_adds`. The reference, the gradients, the diagnosis and the
-audit's serving kernel all get it from `Modifiers`. No adapter may use this file: a shared mistake would pass.
+audit's serving kernel all get it from `Modifiers`. The fused oracle leaves a problem with a new field to
+them, until fused/logits.cuh models it too. No adapter may use this file: a shared mistake would pass.
 """
 
 import math
@@ -215,6 +216,15 @@ class Logits(NamedTuple):
         return softcap_slope(self.values - self.bias, softcap), 2 * (precision.tanh + self.error / softcap)
 
 
+def prescaled(q: Tensor, scale: float, numerics: frozenset[str]) -> tuple[Tensor, float]:
+    """The q that a kernel with these numerics multiplies by k, and the scale that is then left."""
+    if "prescale_q" in numerics:
+        return (q.float() * scale).to(q.dtype), 1.0
+    if "prescale_q_log2e" in numerics:
+        return (q.float() * (scale * LOG2E)).to(q.dtype), 1 / LOG2E
+    return q, scale
+
+
 def compute_logits(
     q: Tensor,
     k: Tensor,
@@ -227,10 +237,7 @@ def compute_logits(
 ) -> Logits:
     """The logits of `q`, (heads, rows, D) in the input dtype, and `k`, (heads, keys, D) in float64."""
     dtype = q.dtype
-    if "prescale_q" in numerics:
-        q, scale = (q.float() * scale).to(dtype), 1.0
-    elif "prescale_q_log2e" in numerics:
-        q, scale = (q.float() * (scale * LOG2E)).to(dtype), 1 / LOG2E
+    q, scale = prescaled(q, scale, numerics)
     q = q.double()
     products, sizes = q @ k.mT, q.abs() @ k.abs().mT
     relative = (q.shape[-1] / precision.block + 4) * 2.0**-23

@@ -1,11 +1,13 @@
 """What a NaN in an input must reach, and what it may."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..inputs.problem import Problem
+from ..results.failures import OF_EACH_ROW
 from .logits import modifiers_of
 
 
@@ -14,6 +16,13 @@ class NanSpread(NamedTuple):
 
     required: Tensor
     allowed: Tensor  # a hidden key's NaN can still spread, through an additive mask or a P of 0
+
+    def replaced(self, outputs: dict[str, Tensor], right: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The forward outputs, with the right values wherever the NaN may have spread."""
+        clean = {"out": torch.where(self.allowed, right("out").to(outputs["out"].dtype), outputs["out"])}
+        for name in filter(outputs.__contains__, OF_EACH_ROW):
+            clean[name] = torch.where(self.allowed.any(-1), right(name).float(), outputs[name])
+        return clean
 
 
 def nan_spread(problem: Problem, name: str, element: tuple[int, ...]) -> NanSpread:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .numerics import Precision
 
-_RANGES = 8
+RANGES = 8
 DEVIATIONS = 6  # how far an error that is a sum of many roundings may go
 
 
@@ -15,7 +15,7 @@ def partial_sums(weights: Tensor, v: Tensor, whole: Tensor, noise: Tensor) -> Te
     `whole` is the 1-norm. Over long ranges, only a part of V that keeps its sign comes near that, and the
     rest is within `noise`.
     """
-    ranges = zip(weights.tensor_split(_RANGES, -1), v.tensor_split(_RANGES, -2), strict=True)
+    ranges = zip(weights.tensor_split(RANGES, -1), v.tensor_split(RANGES, -2), strict=True)
     return torch.minimum(whole, sum(((w @ x).abs_() for w, x in ranges), noise))
 
 

@@ -40,6 +40,7 @@ class Runner:
     ) -> None:
         self.plan, self._environment = plan, dict(environment or {})
         self._budgets_diagnosis = budgets_diagnosis
+        self._waited_for: set[str] = set()  # Kernels that have crashed or hung get a wait after each call.
         with ExitStack() as self._stack:
             if plan.interactive:  # Only a process that starts here inherits the terminal.
                 fork_server = None
@@ -143,9 +144,11 @@ class Runner:
         if info.unavailable:
             return Result(case.id, info.name, "unavailable", reason=info.unavailable), False
         started, worker = time.monotonic(), self.workers[subject.spec.process]
+        # With a lock, a timeout is run again, and then it is sure to be of one call.
+        queued = bool(self._lock) and not (self.plan.interactive or info.name in self._waited_for)
         try:
             save_to, strict = self._tensors_file(case, info.name), bool(self.plan.run.strict_hazards)
-            options = {"save_to": save_to, "strict_hazards": strict}
+            options = {"save_to": save_to, "strict_hazards": strict, "queued": queued}
             reply = self._ask(
                 worker, "run", case, subject, full_search=self._searches(case, info.name), **options
             )
@@ -157,6 +160,7 @@ class Runner:
             result = Result.of(
                 case.id, info.name, lost.status, failure, output=lost.output, process=worker.name
             )
+            self._waited_for.add(info.name)
             return result, lost.status == "timeout"
         result = Result.from_json(reply["result"])
         result.process = worker.name
@@ -166,6 +170,11 @@ class Runner:
             worker.close()
             if retry and reply["stage"] == "prepare":
                 return self._retry_in_new_worker(case, subject, result.diagnosis)
+            if reply["queued"] and result.status == "crash":
+                # A stray write of the first call may be why the repeat crashed.
+                self._waited_for.add(info.name)
+                if (again := self._attempt(case, subject))[0].status in FAILING:
+                    return again
         if result.status != "unsupported":
             result.seconds = round(time.monotonic() - started, 4)
         return result, reply.get("out_of_memory", False)

@@ -40,7 +40,7 @@ from .recipe import recipe
 from .stopwatch import Stopwatch
 
 # Cached GPU memory above this goes back after a case, for the other workers.
-_KEPT_BYTES = 2**29
+_KEPT_BYTES = 2**31
 _parse = lru_cache(maxsize=1)(Case.parse)  # Each implementation in turn gets the same case.
 
 
@@ -156,6 +156,7 @@ class Server:
         strict_hazards: bool = False,
         details: bool = True,
         full_search: bool = True,
+        queued: bool = False,
         **source: Any,
     ) -> dict[str, Any]:
         """One result, and whether this process is fit to go on."""
@@ -167,7 +168,7 @@ class Server:
             partial(self._impl, name, place, **source),
             None if full_search else self._efforts[name],
         )
-        result, fitness = check_case(load, name, self._check, save_to, effort)
+        result, fitness = check_case(load, name, self._check, save_to, effort, queued)
         result.sources = loaded_sources.take()
         if impl := self._loaded.get(name):
             result.changed, impl.changed = list(impl.changed), {}

@@ -3,9 +3,10 @@
 #include <bit>
 #include <cmath>
 #include <utility>
-using std::max, std::min;
+using std::exp, std::fabs, std::max, std::min, std::tanh;
 
 #define KERNEL extern "C" void
+#define ROW_KERNEL KERNEL
 #define __device__
 #define __shared__
 #define __align__(bytes)
@@ -17,6 +18,8 @@ constexpr Index threadIdx{0}, blockDim{1};
 inline void __syncthreads() {}
 template <class T> T __shfl_xor_sync(unsigned, T x, int) { return x; }
 template <class T> void atomicAdd(T *sum, T x) { *sum += x; }
+inline void atomicMax(unsigned *most, unsigned x) { *most = max(*most, x); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline void atomicOr(unsigned *flags, unsigned x) { *flags |= x; }
 inline unsigned atomicCAS(unsigned *slot, unsigned expected, unsigned x) {
   return *slot == expected ? std::exchange(*slot, x) : *slot;

@@ -1,19 +1,29 @@
-// Numbers of each dtype, and reductions. Every kernel works with any power of two of threads, down to one,
+// Numbers of each dtype, and reductions. Every kernel works with any number of warps, and with one thread,
 // which is how the tests run them on a CPU.
 #pragma once
 
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned short u16;
-enum Dtype { BF16, FP16, FP32, FP64 };  // as in launch.py
+enum Dtype { BF16, FP16, FP32, FP64, BOOL };  // as in structures.py
 
 #define INFINITE __longlong_as_double(0x7FF0000000000000ll)
 #define EACH(i, count) \
   for (i64 i = blockIdx.x * (i64)blockDim.x + threadIdx.x; i < (count); i += (i64)gridDim.x * blockDim.x)
 #define IN_BLOCK(i, count) for (int i = threadIdx.x; i < (count); i += blockDim.x)
 
+#define FOUR(i) _Pragma("unroll") for (int i = 0; i < 4; i++)
+
+// Neighbours in a row, which are loaded and stored as one.
+template <class T> struct alignas(sizeof(T) < 4 ? 8 : 16) Four {
+  T values[4];
+  __device__ T &operator[](int i) { return values[i]; }
+};
+
 #ifdef __CUDACC__
 #define KERNEL extern "C" __global__ __launch_bounds__(1024) void
+// This bound leaves registers for three blocks of 256 on an SM.
+#define ROW_KERNEL extern "C" __global__ __launch_bounds__(768) void
 __device__ inline float from_fp16(u16 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -31,12 +41,25 @@ __device__ inline u16 to_bf16(float x) {
   unsigned bits = __float_as_uint(x);
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
-__device__ inline float widened(u16 bits, i64 dtype) { return dtype == BF16 ? from_bf16(bits) : from_fp16(bits); }
-__device__ inline u16 narrowed(double x, i64 dtype) { return dtype == BF16 ? to_bf16(x) : to_fp16(x); }
 
-__device__ inline double element(const void *x, i64 dtype, i64 i) {
-  if (dtype == FP64) return ((const double *)x)[i];
-  return dtype == FP32 ? ((const float *)x)[i] : widened(((const u16 *)x)[i], dtype);
+// These take any float dtype but FP64.
+__device__ inline float widened(unsigned bits, int dtype) {
+  return dtype == BF16 ? from_bf16(bits) : dtype == FP16 ? from_fp16(bits) : __uint_as_float(bits);
+}
+__device__ inline unsigned narrowed(float x, int dtype) {
+  return dtype == BF16 ? to_bf16(x) : dtype == FP16 ? to_fp16(x) : __float_as_uint(x);
+}
+__device__ inline unsigned load_bits(const void *x, int dtype, i64 i) {
+  return dtype == FP32 ? ((const unsigned *)x)[i] : ((const u16 *)x)[i];
+}
+__device__ inline void store_bits(void *x, int dtype, i64 i, unsigned bits) {
+  if (dtype == FP32) ((unsigned *)x)[i] = bits;
+  else ((u16 *)x)[i] = bits;
+}
+__device__ inline float single(const void *x, int dtype, i64 i) { return widened(load_bits(x, dtype, i), dtype); }
+
+__device__ inline double element(const void *x, int dtype, i64 i) {
+  return dtype == FP64 ? ((const double *)x)[i] : single(x, dtype, i);
 }
 
 // SplitMix64's finaliser, as in inputs/noise.py.
@@ -62,6 +85,7 @@ template <class Op, class T> __device__ T reduced(T x) {
   __shared__ T warps[32];
   for (int step = (blockDim.x < 32 ? blockDim.x : 32) / 2; step; step /= 2) x = Op()(x, __shfl_xor_sync(~0u, x, step));
   __syncthreads();
+  if (blockDim.x <= 32) return x;
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
   __syncthreads();
   x = warps[0];

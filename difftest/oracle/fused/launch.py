@@ -13,24 +13,35 @@ from torch import Tensor
 from ... import cache
 from . import structures
 
-DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.float64: 3}
-SOURCE = "".join(f'#include "{name}.cu"\n' for name in ("noise", "reference", "compare"))
+# Each file is built when one of its kernels is first launched.
+_FILES = {
+    "noise": ("normal",),
+    "compare": ("check", "apart", "checksum", "mark"),
+    "direct": ("direct",),
+    "operands": ("copy_lines",),
+    "weights": ("weigh", "weigh_split"),
+    "bounds": ("bound",),
+    "gradients": ("differentiate",),
+}
+SOURCES = {name: f'#include "{file}.cu"\n' for file, names in _FILES.items() for name in names}
 MOST_SHARED = 2**16  # bytes, which every GPU since Ampere gives a block
-_MOST_BLOCKS, _THREADS, _FOR_A_THREAD = 1024, 256, 4
+_MOST_BLOCKS, _THREADS, _FOR_A_THREAD = 512, 256, 4
+_MOST_ROW_THREADS = 768  # as in common.cuh
 
 
+@functools.cache
 def headers() -> dict[str, bytes]:
     files = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.cu*"))}
     return files | {"structures.h": structures.header().encode()}
 
 
-def _checked(status: Any, *values: Any) -> Any:
+def checked(status: Any, *values: Any) -> Any:
     if status:
         raise RuntimeError(f"CUDA error: {status!r}")
     return values[0] if len(values) == 1 else values
 
 
-def build(arch: str, source: str = SOURCE) -> bytes:
+def build(arch: str, source: str) -> bytes:
     """Returns the cubin of a source, which may include the files of this folder."""
     from cuda.bindings import nvrtc
 
@@ -38,19 +49,19 @@ def build(arch: str, source: str = SOURCE) -> bytes:
     names, texts = [name.encode() for name in files], list(files.values())
 
     def compile_source() -> cache.Entry:
-        program = _checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"fused.cu", len(files), texts, names))
+        program = checked(*nvrtc.nvrtcCreateProgram(source.encode(), b"fused.cu", len(files), texts, names))
         try:
             if nvrtc.nvrtcCompileProgram(program, 2, [f"-arch={arch}".encode(), b"-std=c++17"])[0]:
-                log = b" " * _checked(*nvrtc.nvrtcGetProgramLogSize(program))
+                log = b" " * checked(*nvrtc.nvrtcGetProgramLogSize(program))
                 nvrtc.nvrtcGetProgramLog(program, log)
                 raise RuntimeError(log.decode())
-            cubin = b" " * _checked(*nvrtc.nvrtcGetCUBINSize(program))
-            _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+            cubin = b" " * checked(*nvrtc.nvrtcGetCUBINSize(program))
+            checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
             return {"cubin": cubin}
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    version = str(_checked(*nvrtc.nvrtcVersion()))
+    version = str(checked(*nvrtc.nvrtcVersion()))
     return cache.fetch(cache.key(arch, version, source, *texts), compile_source)["cubin"]
 
 
@@ -70,39 +81,54 @@ def grid(count: int) -> tuple[int, int]:
     return min(_MOST_BLOCKS, -(-count // (_THREADS * _FOR_A_THREAD))), _THREADS
 
 
-class Kernels:
-    """The loaded kernels of one GPU, which must be the current one when they are called."""
+def threads_for(wanted: int) -> int:
+    """The threads of a block that takes one row."""
+    return _MOST_ROW_THREADS if wanted > _THREADS else max(32, 1 << (wanted - 1).bit_length())
 
-    def __init__(self, device: torch.device, source: str = SOURCE) -> None:
+
+class Kernels:
+    """The kernels of one GPU, which must be the current one when they are called.
+
+    They are those of this folder, or else of `source`.
+    """
+
+    def __init__(self, device: torch.device, source: str | None = None) -> None:
         from cuda.bindings import driver
 
         self.device, self._driver = device, driver
         torch.cuda.synchronize(device)
-        cubin = build("sm_{}{}".format(*torch.cuda.get_device_capability(device)), source)
-        self._module = _checked(*driver.cuModuleLoadData(cubin))
-        self._functions: dict[str, Any] = {}
+        self._source, self._modules, self._functions = source, dict[str, Any](), dict[str, Any]()
+        self._module("normal")  # This shows whether NVRTC works.
         self.memory = torch.cuda.get_device_properties(device).total_memory
+
+    def _module(self, name: str) -> Any:
+        if (source := self._source or SOURCES[name]) not in self._modules:
+            cubin = build("sm_{}{}".format(*torch.cuda.get_device_capability(self.device)), source)
+            self._modules[source] = checked(*self._driver.cuModuleLoadData(cubin))
+        return self._modules[source]
 
     def _function(self, name: str) -> Any:
         if name not in self._functions:
-            self._functions[name] = _checked(*self._driver.cuModuleGetFunction(self._module, name.encode()))
+            self._functions[name] = checked(
+                *self._driver.cuModuleGetFunction(self._module(name), name.encode())
+            )
             self.set_attribute(name, "MAX_DYNAMIC_SHARED_SIZE_BYTES", MOST_SHARED)
         return self._functions[name]
 
     def set_attribute(self, name: str, attribute: str, value: int) -> None:
         key = getattr(self._driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
-        _checked(*self._driver.cuFuncSetAttribute(self._function(name), key, value))
+        checked(*self._driver.cuFuncSetAttribute(self._function(name), key, value))
 
     def device_attribute(self, attribute: str) -> int:
         key = getattr(self._driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
-        return _checked(*self._driver.cuDeviceGetAttribute(key, _checked(*self._driver.cuCtxGetDevice())))
+        return checked(*self._driver.cuDeviceGetAttribute(key, checked(*self._driver.cuCtxGetDevice())))
 
     def __call__(self, name: str, blocks: int, threads: int, *arguments: Any, shared: int = 0) -> None:
         values = [to_c(value) for value in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         shape = (blocks, 1, 1, threads, 1, 1)
-        _checked(
+        checked(
             *self._driver.cuLaunchKernel(
                 self._function(name), *shape, shared, stream, ctypes.addressof(pointers), 0
             )

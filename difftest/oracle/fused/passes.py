@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...inputs import noise
+from ...transfer import Reads
 from .. import checks
-from .launch import DTYPES, grid, kernels_for
-from .structures import APART
+from .launch import grid, kernels_for
+from .structures import APART, DTYPES
 
 
 def normal(seed: int, name: str, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -24,21 +26,16 @@ def normal(seed: int, name: str, shape: Sequence[int], device: torch.device) -> 
     return out
 
 
-def distances(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[dict[str, float]]:
-    """`checks.distance` for each pair, with one wait for the GPU."""
-    if (kernels := kernels_for(pairs[0][0].device)) is None:
-        return [checks.distance(out, other) for out, other in pairs]
-    results = []
-    for out, other in pairs:
-        blocks, threads = grid(out.numel())
-        results.append(out.new_empty(blocks, len(APART), dtype=torch.float64))
-        operands = (out.contiguous(), DTYPES[out.dtype], other.contiguous(), DTYPES[other.dtype])
-        kernels("apart", blocks, threads, *operands, out.numel(), results[-1])
-    return [_distance(parts, out.numel()) for parts, (out, _) in zip(_fetched(results), pairs, strict=True)]
-
-
-def _fetched(results: list[Tensor]) -> list[NDArray[Any]]:
-    return [part.numpy() for part in torch.cat(results).cpu().split([len(x) for x in results])]
+def queue_distance(reads: Reads, out: Tensor, other: Tensor) -> Callable[[], dict[str, float]]:
+    """Returns a function that gives `checks.distance`."""
+    if (kernels := kernels_for(out.device)) is None:
+        return partial(checks.distance, out, other)
+    blocks, threads = grid(out.numel())
+    results = out.new_empty(blocks, len(APART), dtype=torch.float64)
+    operands = (out.contiguous(), DTYPES[out.dtype], other.contiguous(), DTYPES[other.dtype])
+    kernels("apart", blocks, threads, *operands, out.numel(), results)
+    later = reads.later(results)
+    return lambda: _distance(later(), out.numel())
 
 
 def _distance(parts: NDArray[Any], count: int) -> dict[str, float]:
@@ -51,25 +48,26 @@ def _distance(parts: NDArray[Any], count: int) -> dict[str, float]:
         }
 
 
-def digest(outputs: Iterable[Tensor]) -> str:
-    """A hash of the bits. A GPU's digests cannot be compared with a CPU's."""
-    state, words = hashlib.sha256(), [x.contiguous().flatten().view(torch.int16) for x in outputs]
-    if words and words[0].is_cuda:
-        state.update(b"".join(checksum.to_bytes(8, "little") for checksum in _checksums(words)))
-    else:
-        for x in words:
+def queue_digest(reads: Reads, outputs: Iterable[Tensor]) -> Callable[[], str]:
+    """Returns a function that gives a hash of the bits. A GPU's digests cannot be compared with a CPU's."""
+    words = [x.contiguous().flatten().view(torch.int16) for x in outputs]
+    sums = [reads.later(_checksum(x)) for x in words if x.is_cuda]
+
+    def digest() -> str:
+        state = hashlib.sha256(b"".join((int(parts().sum()) % 2**64).to_bytes(8, "little") for parts in sums))
+        for x in () if sums else words:
             state.update(x.numpy().data)
-    return state.hexdigest()[:16]
+        return state.hexdigest()[:16]
+
+    return digest
 
 
-def _checksums(tensors: list[Tensor]) -> list[int]:
-    kernels, results = kernels_for(tensors[0].device), []
-    for words in tensors:
-        if kernels is None:
-            places = torch.arange(len(words), device=words.device)
-            results.append(noise.hashed(places << 16 | words.long() & 0xFFFF).sum()[None])
-        else:
-            blocks, threads = grid(len(words))
-            results.append(words.new_empty(blocks, dtype=torch.int64))
-            kernels("checksum", blocks, threads, words, len(words), results[-1])
-    return [int(parts.sum()) % 2**64 for parts in _fetched(results)]
+def _checksum(words: Tensor) -> Tensor:
+    """Returns parts that add up to it."""
+    if (kernels := kernels_for(words.device)) is None:
+        places = torch.arange(len(words), device=words.device)
+        return noise.hashed(places << 16 | words.long() & 0xFFFF).sum()[None]
+    blocks, threads = grid(len(words))
+    parts = words.new_empty(blocks, dtype=torch.int64)
+    kernels("checksum", blocks, threads, words, len(words), parts)
+    return parts

@@ -1,175 +1,187 @@
-"""The reference and its bounds. The logits and the output are float64 products, and the bounds bf16 ones."""
+"""The fused reference and its bounds. Matrix products alternate with kernels that each take a row."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...inputs.problem import Problem
-from ..blocks import by_kv_head
-from ..logits import precision_of
+from ..logits import prescaled
+from ..narrow import RANGES
+from ..numerics import WITH_GRADIENTS, precision_of
 from . import structures
-from .launch import DTYPES, MOST_SHARED, Kernels, grid
-from .structures import Block
+from .blocks import ALIGN, Blocks, blocks_of, round_up
+from .launch import MOST_SHARED, Kernels, threads_for
+from .products import Float64, Inputs, Split
+from .structures import DTYPES, ROW, Form, Planes, Products, Results, parts, pointer
 
-_MODELLED = ("q", "k", "v", "scale", "causal", "window", "top_left", "sinks", "softcap", "sequences")
-_OPEN, _ALIGN = 2**40, 16
-# A block takes 12 or 14 bytes for each logit. With many keys it grows, since few rows would idle the GPU.
-_LOGITS, _ROWS, _SHARE_OF_MEMORY = 45_000_000, 4096, 256
+_MODELLED = (
+    *("q", "k", "v", "scale", "causal", "window", "top_left", "softcap", "alibi_slopes", "sequences", "mask"),
+    *("sinks", "infinite_sinks", "lse_sink", "empty_lse", "dout", "nan"),
+    *("indices", "topk_length", "extra_keys", "extra_indices", "extra_topk_length"),
+    *("kv_format", "k_source", "v_source", "quantized_q"),
+    *("quantized", "q_scale", "k_scale", "v_scale", "hopper_fp8"),
+)
+# The memory of a block's logits and planes
+_PLANE_BYTES = 35_000_000 * 16
 # Up to these, one kernel does it all.
 _DIRECT_KEYS, _DIRECT_PRODUCTS = 1024, 2**27
-_KEYS_FOR_A_THREAD = 32
+KEYS_FOR_A_THREAD = 32
 
 
 @dataclass
 class Bounds:
-    """As `Reference`, with the output's shape, but for `rows`."""
+    """As `Reference`, with the output's shape down to `truncated`."""
 
     out: Tensor
     bound: Tensor
     deviation: Tensor
-    truncated: Tensor  # already rounded
-    rows: Tensor  # (rows, structures.ROW)
-    tally: Tensor  # see `bound` in reference.cu
+    rms: Tensor | None
+    own_error: Tensor | None  # the most that `out` is wrong by, unless it is from float64 products
+    truncated: Tensor | None  # already rounded
+    rows: Tensor | None  # (B, Hq, Sq, structures.ROW)
+    flags: Tensor  # (B, Hq, Sq, 1)
+    tally: Tensor  # see `count_row` in bounds.cu
+
+    @cached_property
+    def pointers(self) -> Any:
+        return Results(*(pointer(getattr(self, name)) for name, _ in Results._fields_))
+
+    def of_rows(self, name: str) -> Tensor:
+        assert self.rows is not None
+        return self.rows.narrow(3, ROW.index(name), 1)
+
+    @property
+    def lse(self) -> Tensor:
+        return self.of_rows("lse")
+
+    @property
+    def lse_bound(self) -> Tensor:
+        return self.of_rows("lse_bound")
 
 
 def covers(problem: Problem, numerics: frozenset[str]) -> bool:
-    """Whether the kernels model all of the problem."""
-    narrow = problem.q.element_size() == 2 and problem.q.dtype == problem.k.dtype == problem.v.dtype
-    return narrow and not numerics and problem.uses_only((*_MODELLED, "kv_format", "k_source", "v_source"))
+    """Whether the kernels model all of the problem, and all that is declared."""
+    if not (numerics <= WITH_GRADIENTS and problem.uses_only(_MODELLED)):
+        return False
+    precision = precision_of(problem, numerics)
+    return not (precision.narrow and precision.accumulator) and (
+        problem.mask is None or problem.mask.dtype in DTYPES
+    )
 
 
-def _blank(problem: Problem, block: Block) -> Bounds:
-    q, shape = problem.q, (*problem.q.shape[:3], block.head_dim_v)
-    dtypes = (torch.float64, torch.float32, torch.float32, q.dtype)
-    out, bound, deviation, truncated = (q.new_empty(shape, dtype=dtype) for dtype in dtypes)
-    rows = out.new_empty((block.slots // 2, len(structures.ROW)))
-    return Bounds(out, bound, deviation, truncated, rows, q.new_zeros(2 + block.slots, dtype=torch.int32))
+def _blank(problem: Problem, has_rms: bool, split: bool) -> Bounds:
+    q, rows = problem.q, problem.q.shape[:3]
+
+    def new(dtype: torch.dtype, width: int = problem.v.shape[3]) -> Tensor:
+        return q.new_empty((*rows, width), dtype=dtype)
+
+    return Bounds(
+        out=new(torch.float64),
+        bound=new(torch.float32),
+        deviation=new(torch.float32),
+        rms=new(torch.float32) if has_rms else None,
+        own_error=new(torch.float32) if split else None,
+        truncated=new(q.dtype),
+        rows=new(torch.float64, len(ROW)),
+        flags=new(torch.int32, 1),
+        tally=q.new_zeros(2 + 2 * rows.numel(), dtype=torch.int32),
+    )
 
 
-def compute_bounds(kernels: Kernels, problem: Problem, normalized: bool, tile_n: int) -> Bounds:
-    block, bounds = _whole(problem, normalized, tile_n), None
-    heads, rows, keys = problem.k.shape[0] * block.heads_kv, block.group * block.seqlen_q, block.seqlen_k
-    head_dim, head_dim_v, padded = block.head_dim, block.head_dim_v, -(-keys // _ALIGN) * _ALIGN
-    block.slots = 2 * heads * rows
-    sequences = problem.sequences and torch.tensor(problem.sequences, device=problem.q.device)
-    small = sequences, None if problem.sinks is None else problem.sinks.double().contiguous()
-    if keys <= _DIRECT_KEYS and heads * rows * max(padded, 128) * (head_dim + head_dim_v) <= _DIRECT_PRODUCTS:
-        block.rows, block.width, bounds = rows, padded, _blank(problem, block)
-        stride = 14 * padded + 32 * head_dim_v
-        scratch = problem.q.new_empty(heads * rows * stride, dtype=torch.uint8)
-        inputs = (x.contiguous() for x in (problem.q, problem.k, problem.v))
-        kernels("direct", heads * rows, 128, block, *small, *inputs, scratch, stride, *vars(bounds).values())
-        return bounds
-
-    q, k, v = (by_kv_head(problem, x) for x in (problem.q, problem.k, problem.v))
-    budget = max(_LOGITS, min(_ROWS * padded, kernels.memory // _SHARE_OF_MEMORY))
-    # A row's copies and products take as much memory as this many logits.
-    columns = 5 * (head_dim + head_dim_v) // 4
-    row_step = _even_step(rows, budget // (padded + columns))
-    head_step = _even_step(heads, budget // (row_step * padded + (rows + padded) * columns))
-    for block.first_head in range(0, heads, head_step):
-        part = [_part(x, 0, block.first_head, min(head_step, heads - block.first_head)) for x in (q, k, v)]
-        operands = _widened(kernels, block, part, padded)
-        for block.first_row, block.rows in _row_blocks(rows, problem.q.shape[2], row_step):
-            block.first_key, block.width = _keys_seen(block, padded, banded=not problem.sequences)
-            count, *products = _products(kernels, block, operands, small)
-            bounds = bounds or _blank(problem, block)  # Only now, so that the GPU starts sooner.
-            kernels("bound", count, _threads(head_dim_v // 4), block, *products, *vars(bounds).values())
-            del products
-    assert bounds is not None
+def compute_bounds(
+    kernels: Kernels, problem: Problem, numerics: frozenset[str], normalized: bool, tile_n: int, split: bool
+) -> Bounds:
+    """With `split`, the products are from 16-bit tensor cores, and the result has `own_error`."""
+    precision, (q, scale) = (
+        precision_of(problem, numerics),
+        prescaled(problem.multiplied_q, problem.scale, numerics),
+    )
+    k, bounds = problem.k.contiguous(), _blank(problem, precision.fp8_p, split)
+    inputs = Inputs(q.contiguous(), k, k if problem.v is problem.k else problem.v.contiguous())
+    options = {"scale": scale, "normalized": normalized, "distinct_slots": len(bounds.tally) - 2}
+    for blocks in blocks_of(kernels, problem, precision, **options):
+        block = blocks.block
+        block.cut, block.counts = (
+            (block.seqlen_k - 1) // tile_n * tile_n,
+            bool(block.narrow or block.accumulator),
+        )
+        if not split and _is_small(blocks, inputs):
+            _direct(blocks, inputs, bounds)
+        else:
+            _by_products(blocks, (Split if split else Float64)(blocks, inputs), bounds)
     return bounds
 
 
-def _whole(problem: Problem, normalized: bool, tile_n: int) -> Block:
-    (_, heads_q, seqlen_q, head_dim), (_, heads_kv, seqlen_k, head_dim_v) = problem.q.shape, problem.v.shape
-    precision, (left, right) = precision_of(problem), problem.window or (_OPEN, _OPEN)
-    return Block(
-        **{"heads_kv": heads_kv, "group": heads_q // heads_kv, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k},
-        **{"head_dim": head_dim, "head_dim_v": head_dim_v, "dtype": DTYPES[problem.q.dtype]},
-        **{"left": min(left, _OPEN), "right": 0 if problem.causal else min(right, _OPEN)},
-        **{name: getattr(precision, name) for name in ("rounding", "exp", "tanh", "underflow")},
-        top_left=bool(problem.top_left),
-        normalized=bool(normalized),
-        cut=(seqlen_k - 1) // tile_n * tile_n,
-        scale=problem.scale,
-        softcap=problem.softcap or 0.0,
-    )
-
-
-def _part(x: Tensor, axis: int, start: int, length: int) -> Tensor:
-    return x if length == x.shape[axis] else x.narrow(axis, start, length)
-
-
-def _even_step(size: int, most: int) -> int:
-    return -(-size // -(-size // max(1, most)))
-
-
-def _widened(kernels: Kernels, block: Block, inputs: list[Tensor], padded: int) -> list[Tensor]:
-    """Each of q, k and v in float64, and its sizes in bf16."""
-    copies, (heads, rows, _) = [], inputs[0].shape
-    for x, length, moments in zip(inputs, (rows, padded, padded), (1, 1, 2), strict=True):
-        copies.append(x.new_empty((heads, length, x.shape[2]), dtype=torch.float64))
-        copies.append(x.new_empty((heads, length, moments * x.shape[2]), dtype=torch.bfloat16))
-    size = max(copies[0].numel(), copies[-1].numel())
-    kernels("widen", *grid(size), block, heads, padded, *(x.contiguous() for x in inputs), *copies)
-    return copies
-
-
-def _row_blocks(rows: int, seqlen_q: int, step: int) -> Iterator[tuple[int, int]]:
-    """Where a block is less than a query head, it stays within one, so that a mask can spare it keys."""
-    span = seqlen_q if step < seqlen_q else rows
-    for start in range(0, rows, span):
-        yield from ((start + row, min(step, span - row)) for row in range(0, span, step))
-
-
-def _keys_seen(block: Block, padded: int, banded: bool) -> tuple[int, int]:
-    """The first key that a row of the block may see, and how many from there on."""
-    first, last = 0, block.seqlen_q - 1
-    if block.first_row % block.seqlen_q + block.rows <= block.seqlen_q:
-        first = block.first_row % block.seqlen_q
-        last = first + block.rows - 1
-    shift = 0 if block.top_left else block.seqlen_k - block.seqlen_q
-    low, high = (first + shift - block.left, last + shift + block.right + 1) if banded else (0, padded)
-    low = min(max(low, 0), padded - 1) // _ALIGN * _ALIGN
-    return low, -(-(min(max(high, low + 1), padded) - low) // _ALIGN) * _ALIGN
-
-
-def _products(
-    kernels: Kernels, block: Block, operands: list[Tensor], small: tuple[object, ...]
-) -> tuple[Any, ...]:
-    """The number of rows, and what `bound` takes for them."""
-    q, q_sizes = (_part(x, 1, block.first_row, block.rows) for x in operands[:2])
-    k, k_sizes, v, moments = (_part(x, 1, block.first_key, block.width) for x in operands[2:])
-    logits, sizes = torch.bmm(q, k.mT), torch.bmm(q_sizes, k_sizes.mT)
-    weights = torch.empty_like(sizes)
-    # In bf16, t is below 2^-119. To leave it out only makes the bound smaller.
-    tiny = torch.empty_like(sizes) if block.dtype == DTYPES[torch.float16] else None
-    count, width = q.shape[0] * block.rows, block.head_dim_v
-    weighed = q.new_empty(count, len(structures.WEIGHED))
-    block.cached = 8 * block.width <= MOST_SHARED
-    arguments = (block, *small, logits, sizes, weights, tiny, weighed)
-    kernels(
-        "weigh",
-        count,
-        _threads(block.width // _KEYS_FOR_A_THREAD),
-        *arguments,
-        shared=8 * block.width * block.cached,
-    )
-
-    cut = min(max(block.cut - block.first_key, 0), block.width)
-    halves = (cut, block.width - cut)
+def _is_small(blocks: Blocks, inputs: Inputs) -> bool:
+    block = blocks.block
+    products = blocks.heads * blocks.rows * max(block.seqlen_k, 128) * (block.head_dim + block.head_dim_v)
+    plain = not (block.fp8_p or block.counts or block.partials or block.gathered_keys)
     return (
-        count,
-        weighed,
-        *map(torch.bmm, logits.split_with_sizes(halves, 2), v.split_with_sizes(halves, 1)),
-        kernels.product(weights, moments),
-        kernels.product(sizes, moments.narrow(2, width, width)),
-        None if tiny is None else kernels.product(tiny, moments.narrow(2, 0, width)),
+        plain
+        and inputs.k.dtype == inputs.v.dtype
+        and block.seqlen_k <= _DIRECT_KEYS
+        and products <= _DIRECT_PRODUCTS
     )
 
 
-def _threads(wanted: int) -> int:
-    return min(1024, max(32, 1 << (wanted - 1).bit_length()))
+def _direct(blocks: Blocks, inputs: Inputs, bounds: Bounds) -> None:
+    block, (q, k, v), count = blocks.block, inputs, blocks.heads * blocks.rows
+    block.heads, block.rows, block.width = blocks.heads, blocks.rows, round_up(block.seqlen_k, ALIGN)
+    stride = 16 * block.width + 32 * block.columns
+    scratch = q.new_empty(count * stride, dtype=torch.uint8)
+    operands = (q, DTYPES[q.dtype], k, v, DTYPES[k.dtype])
+    blocks.kernels("direct", count, 128, block, *operands, scratch, stride, bounds.pointers)
+
+
+def _by_products(blocks: Blocks, exact: Float64 | Split, bounds: Bounds) -> None:
+    block, kernels = blocks.block, blocks.kernels
+    # Each plane that the bounds need, and the form of V that it is multiplied by. In bf16 and fp32, t is
+    # below 2^-119: to leave it out only makes the bound smaller.
+    with_v = {"tiny": Form.SIZE} if block.underflow > 2.0**-100 else {}
+    with_v |= {"tied": Form.SQUARE} | ({"tiny_tied": Form.SQUARE} if block.fp8_p else {})
+    with_v |= {"squared": Form.SQUARE, "counted": Form.SIGN} if block.counts else {}
+    in_ranges = ["ranges"] * bool(block.counts or block.partials) + ["tiny_ranges"] * block.fp8_p
+    forms = [Form.SIZE, Form.SQUARE, *[Form.SIGN] * block.counts, *[Form.FIRST] * bool(in_ranges)]
+    names = [*exact.planes, "weights", *with_v]
+
+    for row_blocks in blocks.head_groups(_PLANE_BYTES // max(16, 10 + 2 * len(names)), exact.unit):
+        moments = exact.load(forms)
+        of_v = dict(zip(forms, moments.split(block.columns, 2), strict=True))
+        moments = moments[..., : 2 * block.columns]
+        for _ in row_blocks:
+            logits, count = exact.logits(), block.heads * block.rows
+            planes, addresses = blocks.new_planes(names)
+            weighed = planes.new_empty((count, len(structures.WEIGHED)), dtype=torch.float64)
+            block.cached = 8 * block.width <= MOST_SHARED
+            launch = (exact.kernel, count, threads_for(block.width // KEYS_FOR_A_THREAD), block)
+            kernels(*launch, *logits, Planes(**addresses), weighed, shared=8 * block.width * block.cached)
+
+            found, plane = exact.values(logits, planes), dict(zip(names, planes.transpose(1, 2), strict=True))
+            del logits
+            found["moments"] = kernels.product(plane["weights"], blocks.own_keys(moments))
+            for name, form in with_v.items():
+                found[name] = kernels.product(plane[name], blocks.own_keys(of_v[form]))
+            if in_ranges:
+                first = names.index("weights" if in_ranges[0] == "ranges" else "tiny")
+                sums = _range_sums(blocks, planes[first : first + len(in_ranges)], of_v[Form.FIRST])
+                found |= dict(zip(in_ranges, sums.split(block.rows, 2), strict=True))
+            products = Products(**{name: parts(x) for name, x in found.items()})
+            kernels(
+                "bound", count, threads_for(block.head_dim_v // 4), block, weighed, products, bounds.pointers
+            )
+            del planes, plane, found
+
+
+def _range_sums(blocks: Blocks, planes: Tensor, v: Tensor) -> Tensor:
+    """Returns (heads, ranges, planes * rows, columns): the products with V over each range of H."""
+    block, weights = blocks.block, planes.flatten(0, 1).transpose(0, 1)
+    size, longer = divmod(block.seqlen_k, RANGES)
+    edges = accumulate((size + (number < longer) for number in range(RANGES)), initial=0)
+    edges_in_block = (min(max(edge - block.first_key, 0), block.width) for edge in edges)
+    spans = [slice(low, high) for low, high in pairwise(edges_in_block) if low < high] or [slice(None)]
+    v = blocks.own_keys(v)
+    return torch.stack([blocks.kernels.product(weights[..., span], v[:, span]) for span in spans], 1)

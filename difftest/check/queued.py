@@ -1,0 +1,111 @@
+"""contract.py's calls and checks, queued on the device. What a failure's message needs is kept."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..adapter.call import Call, Outputs
+from ..oracle.checks import as_bits
+from ..oracle.locate import locate
+from ..results.failures import Code, Failure
+from ..transfer import Reads
+from .contract import CallResult, release, stray_writes, varied, wrong_form
+from .interference import interference_for
+from .monitor import Monitor
+from .poison import Allocations, unwritten
+from .timeline import Timeline
+
+
+class QueuedCalls:
+    """One call, and perhaps a repeat. `outputs` has the first's, and a repeat's if they may vary."""
+
+    def __init__(self, call: Call, monitor: Monitor, timeline: Timeline, reads: Reads, repeats: int) -> None:
+        self._call, self._monitor, self._timeline = call, monitor, timeline
+        self._called, self._flags = CallResult(), dict[tuple[int, Code, str], Tensor]()
+        self.copies: list[Outputs] = []  # of each call's results
+        self.outputs: list[Outputs] = []
+        self._repeat_error: Exception | None = None
+        interference, self._called.undisturbed = interference_for(call)
+        dirty = interference.dirty_shared_memory if interference else lambda: None
+        self._allocations = Allocations(call.arguments[0].device, after_fill=dirty)
+        timeline.start()
+        dirty()
+        with timeline.call(monitor), self._allocations.poisoned():
+            returned = call()
+        self._called.form = wrong_form(returned, call)
+        if self._called.form:
+            return
+        self._flags |= {
+            (1, Code.OVERRUN, name): self._allocations.overrun(x).any() for name, x in returned.items()
+        }
+        self.outputs.append(first := self._keep(returned))
+        self._flags |= {(1, Code.UNWRITTEN, name): unwritten(x).any() for name, x in first.items()}
+        del returned
+        if repeats > 1:
+            dirty()
+            self._repeat(first)
+        self._later = reads.later(torch.stack(list(self._flags.values())))
+
+    def _keep(self, returned: dict[str, Any]) -> Outputs:
+        self.copies.append(
+            {name: x.clone(memory_format=torch.contiguous_format) for name, x in returned.items()}
+        )
+        release(returned, self._call)
+        for name, buffer in self._call.buffers.items():
+            self._flags[len(self.copies), Code.INPUT_CHANGED, name] = buffer.suspect().any()
+        return self.copies[-1]
+
+    def _repeat(self, first: Outputs) -> None:
+        try:
+            with self._timeline.call(self._monitor):
+                returned = self._call()
+        except Exception as error:  # It counts only if the first call kept the contract.
+            self._repeat_error = error
+            return
+        if list(returned) != list(first) or wrong_form(returned, self._call):
+            self._flags[2, Code.REPEAT_MALFORMED, ""] = first["out"].new_ones((), dtype=torch.bool)
+            return
+        second, may_vary = self._keep(returned), self._call.declared.may_vary
+        for name in [name for name in first if not may_vary(name)]:
+            self._flags[2, Code.NONDETERMINISTIC, name] = (
+                as_bits(first[name]) != as_bits(second[name])
+            ).any()
+        if any(map(may_vary, first)):
+            self.outputs.append({name: second[name] if may_vary(name) else x for name, x in first.items()})
+
+    def finish(self) -> CallResult:
+        """Wait for the GPU. The caller chooses the result's `outputs`."""
+        called = self._called
+        if called.form:
+            called.violations += stray_writes(self._call, {}, self._allocations)
+            self._monitor.enter("judge")
+            return called
+        flagged = {key for key, flag in zip(self._flags, self._later(), strict=True) if flag}
+        self._monitor.enter("judge")
+        called.violations += self._violations({key[1:] for key in flagged if key[0] == 1})
+        if called.violations:
+            del self.outputs[1:]
+        elif self._repeat_error:
+            self._monitor.enter("kernel")
+            raise self._repeat_error
+        else:
+            called.violations += self._violations({key[1:] for key in flagged if key[0] == 2})
+        return called
+
+    def _violations(self, flagged: set[tuple[Code, str]]) -> Iterator[Failure]:
+        if (Code.REPEAT_MALFORMED, "") in flagged:
+            yield Failure(Code.REPEAT_MALFORMED)
+        for name, buffer in self._call.buffers.items():
+            if (Code.INPUT_CHANGED, name) in flagged:
+                yield buffer.damage() or Failure(Code.INPUT_CHANGED, name)  # The repeat may have undone it.
+                break
+        for name, x in self.copies[0].items():
+            if (Code.UNWRITTEN, name) in flagged:
+                yield Failure(Code.UNWRITTEN, name, {"where": locate(unwritten(x))})
+            if (Code.OVERRUN, name) in flagged:
+                yield Failure(Code.OVERRUN, name)
+            if (Code.NONDETERMINISTIC, name) in flagged:
+                again = self.copies[1][name]
+                yield varied(name, as_bits(again) != as_bits(x), (again.float() - x).abs(), 2)
