@@ -67,7 +67,7 @@ def compare(case: Case, faults: int, deadline: float) -> Counter[str]:
         exact = checkers["torch"] = checkers.get("torch") or ExactOracle(problem, *key[1:])
         fails = bool(exact(outputs).failures)
         for path, logits in PATHS.items():
-            if path == "split" and (case.backward or case.dtype == "fp32"):
+            if path == "split" and case.dtype == "fp32":
                 continue
             with patch.object(oracle, "_SPLIT_LOGITS", logits):
                 fast = checkers[path] = checkers.get(path) or oracle.Oracle(problem, *key[1:])

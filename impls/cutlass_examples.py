@@ -79,6 +79,8 @@ def check_signature(function: Callable[..., Any], expected: Sequence[str]) -> No
 
 
 def declines(case: Case) -> str | None:
+    if case.misshape:
+        return "has no entry point that checks shapes: the example's script makes its own tensors"
     if case.head_dim != case.head_dim_v:
         return "needs Dv equal to D"
     if case.dtype == "fp8" and case.batch * case.heads_kv > 1:

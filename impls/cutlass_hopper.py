@@ -78,27 +78,21 @@ def cutlass_hopper(
         columns = v.new_empty(*v.shape[:2], head_dim, -(-v.shape[2] // 16) * 16)
         v = columns[..., : v.shape[2]].mT.copy_(v)
 
-    def view(x: Tensor) -> Any:
-        """As (S, D, heads in a group, KV heads, B), over the same memory."""
-        transposed = x is v and q_scale is not None
-        return cutlass_examples.to_cute(
-            x.unflatten(1, (k.shape[1], -1)).permute(3, 4, 2, 1, 0), int(not transposed)
-        )
-
-    tensors = [view(x) for x in (q, k, v, out, lse[..., None])]
+    # As (S, D, heads in a group, KV heads, B), over the same memory
+    views = [x.unflatten(1, (k.shape[1], -1)).permute(3, 4, 2, 1, 0) for x in (q, k, v, out, lse[..., None])]
     arguments = (
-        *tensors,
+        *(cutlass_examples.to_cute(x, int(x is not views[2] or q_scale is None)) for x in views),
         *(scale * math.log2(math.e), scale, cutlass_examples.number(v_scale)),
         *(None if side is None else cutlass.Int32(side) for side in sides),
         CUstream(torch.cuda.current_stream().cuda_stream),
     )
-    # A stride of 0 is compiled in, and every other stride is an argument.
+    # A stride of 0 is compiled in, and every other stride is an argument. A view may give one to a size of 1.
     key = (
         q.dtype,
         head_dim,
         mask,
         *(side is None for side in sides),
-        *(n == 0 for n in (*k.stride(), *v.stride())),
+        *(n == 0 for x in views for n in x.stride()),
     )
     if key not in _compiled:
         kernel = example.HopperFusedMultiHeadAttentionForward(

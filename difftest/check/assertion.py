@@ -61,10 +61,12 @@ def assert_attention_close(
 
     from ..diagnosis.context import Context
     from ..diagnosis.diagnose import diagnose
+    from ..inputs.call_indices import without_unread_nans
     from ..inputs.from_call import check_finite, check_keywords, read_call
     from ..oracle.checks import form_fault, lse_dtype
     from ..oracle.empty_rows import EmptyRowFiller
     from ..oracle.fused.oracle import Oracle
+    from ..oracle.gathered import worth_gathering
     from ..transfer import Reads
 
     check_keywords("assert_attention_close", keywords, _OWN_KEYWORDS)
@@ -74,7 +76,7 @@ def assert_attention_close(
     if declared.difference(BOUNDED_NUMERICS) and q_format is not None:
         raise ValueError("q_format has no bounds beside these numerics. Leave one out.")
     outputs = _named(out, {"lse": lse, "max_logits": max_logits})
-    call = read_call(q, k, v, **keywords)
+    call = read_call(q, k, v, scans_cache=False, **keywords)
     problem, stored = call.problem, call.outputs
     casting = torch.is_autocast_enabled(q.device.type)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False) if casting else nullcontext():
@@ -88,8 +90,16 @@ def assert_attention_close(
             outputs = {name: x.clone() for name, x in outputs.items()}
             EmptyRowFiller(stored)(outputs)
         outputs = stored.dense(outputs)
+        # The fused oracle reads only the keys that it gathers, so it need not wait for a scan of the cache.
+        unscanned = problem.indices is not None and worth_gathering(problem)
+        if problem.indices is not None and not unscanned:
+            problem = without_unread_nans(problem)
         oracle = Oracle(problem, declared, normalized, TILE)
-        if not (verdict := oracle.queue_clear_pass(Reads(), outputs)()):
+        verdict = oracle.queue_clear_pass(Reads(), outputs)()
+        spots = oracle.fused.blind_spots(list(outputs)) if verdict and oracle.fused else None
+        if spots is None and unscanned:
+            oracle = Oracle(problem := without_unread_nans(problem), declared, normalized, TILE)
+        if not verdict:
             check_finite(problem)
             verdict = oracle.exact(outputs)
         if verdict.failures:
@@ -100,7 +110,7 @@ def assert_attention_close(
             context = Context(buffers=buffers)
             lines = diagnose(problem, oracle.exact, verdict, outputs, kernel, strided, context=context).lines
             raise AssertionError("\n".join([*lines, *map(str, verdict.failures.values())]))
-        if "zeros" in oracle.blind_spots(list(outputs)):
+        if "zeros" in (oracle.blind_spots(list(outputs)) if spots is None else spots):
             raise AssertionError(
                 "inconclusive: an output of zeros would pass too. Use fewer keys, smaller logits, "
                 "or a few keys that dominate."

@@ -70,11 +70,13 @@ def read_call(
     lse_sink: bool = True,
     empty_lse: float = NO_KEY,
     case: Case | None = None,
+    scans_cache: bool = True,
     **keywords: Any,
 ) -> GivenCall:
     """Reads the arguments that an adapter gets, or raises ValueError. `check_finite` is a separate step.
 
-    `case` is the one that they were made from, if there is one.
+    `case` is the one that they were made from, if there is one. Unless it `scans_cache`, the problem of a
+    top-k call may still need `without_unread_nans`.
     """
     given = {name: x for name, x in keywords.items() if x is not None and name != "plan"} | {"k": k, "v": v}
     given |= {name: read(name, given[name]) for name, read in _READERS.items() if name in given}
@@ -100,7 +102,7 @@ def read_call(
     problem = replace(problem, mask=_broadcast_mask(problem))
     _check_tensor_fields(problem)
     problem = _dequantized(problem, dtypes)
-    if lists:
+    if lists and (scans_cache or format):
         problem = call_indices.without_unread_nans(problem)
     if format:
         k = call_formats.narrowed(problem.k, q.dtype)

@@ -62,7 +62,7 @@ class Rows(NamedTuple):
     weight_error: Tensor  # rho: relative, and shared by all the P of a row
 
 
-def _plain_sums(problem: Problem, rows: Rows, numerics: frozenset[str]) -> Sums:
+def plain_sums(problem: Problem, rows: Rows, numerics: frozenset[str]) -> Sums:
     precision = precision_of(problem)
     u, group = precision.rounding, problem.q.shape[1] // problem.k.shape[1]
     dq = torch.zeros(3, *by_kv_head(problem, problem.q).shape, dtype=torch.float64, device=problem.q.device)
@@ -83,7 +83,7 @@ def compute_gradients(
     problem: Problem,
     reference: Forward,
     numerics: frozenset[str],
-    compute_sums: Callable[[Problem, Rows, frozenset[str]], Sums] = _plain_sums,
+    compute_sums: Callable[[Problem, Rows, frozenset[str]], Sums] = plain_sums,
 ) -> Gradients:
     assert problem.dout is not None
     k_is_v = problem.k is problem.v
@@ -95,7 +95,7 @@ def compute_gradients(
 
     def of_keys(sums: Sequence[Tensor] | Tensor, like: Tensor, more: Tensor | float = 0.0) -> Expected:
         exact, l1, squares, floor = sums[:4]
-        bound = _sum_bound(l1, squares, 4) + u * exact.abs() + floor + more + 2.0**-126
+        bound = _sum_bound(l1, squares, 4) + u * exact.to(l1.dtype).abs() + floor + more + 2.0**-126
         bound += precision.underflow * group * (group > 1)
         return Expected(exact.view(like.shape), bound.view(like.shape))
 
@@ -145,7 +145,7 @@ def steady_error(problem: Problem, logit_error: Tensor, magnitude: Tensor) -> Te
 
 def dq_bound(dq: Tensor, l1: Tensor, squares: Tensor, floor: Tensor, shifted: Tensor, rho: Tensor) -> Tensor:
     """From the norms of its random terms, its steady part, and what a wrong delta adds."""
-    return _sum_bound(l1, squares, 4) + floor + shifted + rho * dq.abs()
+    return _sum_bound(l1, squares, 4) + floor + shifted + rho * dq.to(l1.dtype).abs()
 
 
 def _rows(problem: Problem, reference: Forward) -> Rows:

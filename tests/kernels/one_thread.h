@@ -6,7 +6,7 @@
 using std::exp, std::fabs, std::max, std::min, std::tanh;
 
 #define KERNEL extern "C" void
-#define ROW_KERNEL KERNEL
+#define LARGE_KERNEL KERNEL
 #define __device__
 #define __shared__
 #define __align__(bytes)
@@ -19,6 +19,8 @@ inline void __syncthreads() {}
 template <class T> T __shfl_xor_sync(unsigned, T x, int) { return x; }
 template <class T> void atomicAdd(T *sum, T x) { *sum += x; }
 inline void atomicMax(unsigned *most, unsigned x) { *most = max(*most, x); }
+inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+#define __log2f log2f
 inline float __fdividef(float a, float b) { return a / b; }
 inline void atomicOr(unsigned *flags, unsigned x) { *flags |= x; }
 inline unsigned atomicCAS(unsigned *slot, unsigned expected, unsigned x) {

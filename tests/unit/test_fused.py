@@ -133,7 +133,8 @@ def compare(case, device, normalized=True, numerics=NONE, **changes):
     outputs["out"] = noisy(exact.expected("out"), problem.q.dtype).masked_fill(theirs.empty, 0)
     for name, right in exact.gradients.items() if case.backward else ():
         found = fast.gradients[name]
-        assert ((found.out - right.exact).abs() <= 1e-6 * right.bound).all(), (name, case.id)
+        own = 0 if found.own_error is None else found.own_error.view_as(found.out)
+        assert ((found.out - right.exact).abs() <= 1e-6 * right.bound + own + 1e-36).all(), (name, case.id)
         assert_similar(found.bound, right.bound, (name, case.id), least=1e-17)
         outputs[name] = noisy(right, torch.float32 if name == "dsinks" else problem.q.dtype)
     ratios, verdict = fast.queue(Reads(), outputs)(), exact(outputs)
@@ -189,6 +190,8 @@ def test_small_blocks_change_nothing(device, monkeypatch, products, case):
         (blocks, "_FEWEST_BANDED_ROWS", 8),
         (blocks, "_GATHERED_SLOTS", 500),
         (exact_products, "_RANGE_KEYS", 48),
+        (gradients, "_RANGE", 16),
+        (gradients, "MOST_SHARED", 1024),
     ):
         monkeypatch.setattr(module, name, value)
     compare(Case.parse(case), device)
@@ -230,7 +233,7 @@ def test_a_clear_pass_needs_no_torch_oracle(device, monkeypatch):
 def test_float64_settles_what_the_tensor_cores_cannot(device, monkeypatch):
     use(monkeypatch, "split")
     monkeypatch.setattr(oracle, "ExactOracle", None)
-    monkeypatch.setattr(exact_products, "_summing_error", lambda terms: 1e-3)
+    monkeypatch.setattr(exact_products, "summing_error", lambda terms: 1e-3)
     checker = oracle.Oracle(generate(Case.parse("bf16-sq8-sk500-d16"), device), NONE, True, 128)
     assert not checker({"out": checker.right().bfloat16()}).failures
     assert checker.fused.bounds.own_error is None

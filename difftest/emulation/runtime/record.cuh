@@ -67,7 +67,7 @@ struct Cta {
   volatile u32 allocations, last_size, base, relinquished;
   volatile int spare_registers;
   volatile u32 exited_ctas, ended_ctas;  // of the cluster, in its first CTA's record
-  u32 rank, window, origin, running, exited_threads, flags;
+  u32 rank, window, origin, running, exited_threads, flags, stores_issued;
 };
 
 struct DeviceState {

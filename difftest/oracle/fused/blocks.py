@@ -11,7 +11,7 @@ from ...transfer import to_device
 from ..gathered import slots, worth_gathering
 from ..logits import OPEN, listed_keys
 from ..numerics import PRECISIONS, Precision
-from .launch import Kernels, threads_for
+from .launch import Kernels
 from .structures import DTYPES, Block, Form
 
 ALIGN = 16
@@ -102,6 +102,7 @@ class Blocks:
         wide: bool = False,
         bits: int = 0,
         norms: Tensor | None = None,
+        factors: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
         """Returns (heads, lines, columns) in float64 if `wide`, and in bf16 with `forms` side by side."""
         heads, width = self.block.heads, round_up(x.shape[3], 8)
@@ -110,7 +111,7 @@ class Blocks:
         codes = sum(form << 4 * place for place, form in enumerate(forms))
         self.kernels(
             "copy_lines",
-            *(heads * len(lines), threads_for(width // 4), self.block),
+            *(heads * len(lines), 32, self.block),
             *(
                 x,
                 DTYPES[x.dtype],
@@ -122,7 +123,7 @@ class Blocks:
                 valid.start,
                 valid.stop,
             ),
-            *(exact, narrow, len(forms), codes, bits, norms),
+            *(exact, narrow, len(forms), codes, bits, norms, factors),
         )
         return exact, narrow
 
@@ -179,7 +180,10 @@ def blocks_of(kernels: Kernels, problem: Problem, precision: Precision, **option
         block.seqlen_q, block.entry_queries = 1, seqlen_q
         for first, found in slots(problem, _GATHERED_SLOTS):
             block.first_query, block.seqlen_k = first, found.keys.shape[1]
-            gathered = {"gathered_keys": found.keys, "mask": found.visible[:, None, None]}
+            gathered = {
+                "gathered_keys": found.keys.where(found.visible, -1),
+                "mask": found.visible[:, None, None],
+            }
             yield Blocks(kernels, problem, block, len(found.keys), **given, **gathered)
         return
 
@@ -190,7 +194,7 @@ def blocks_of(kernels: Kernels, problem: Problem, precision: Precision, **option
     if problem.sequences:
         given["sequences"] = to_device(problem.sequences, device)
     if problem.alibi_slopes is not None:
-        given["slopes"] = problem.alibi_slopes.double().expand(batch, heads_q).contiguous()
+        given["slopes"] = problem.alibi_slopes.float().expand(batch, heads_q).contiguous()
     if problem.mask is not None:
         given["mask"] = problem.mask
     if problem.indices is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,8 @@ from ...results.failures import OF_EACH_ROW
 from ...transfer import Later, Reads
 from ..checks import bias_bound, noise_bound
 from ..exact import all_blind_spots, gradient_names
-from ..gradients import Gradients, bias_lines, compute_gradients
-from .gradients import fused_sums
+from ..gradients import Gradients, bias_lines, compute_gradients, plain_sums
+from .gradients import FusedSums
 from .launch import Kernels, grid
 from .reference import Bounds, compute_bounds
 from .structures import CHECKED, CLEAR, DTYPES, FLAGS
@@ -83,12 +83,19 @@ class FusedCheck:
 
     @cached_property
     def gradients(self) -> dict[str, Bounds]:
-        sums = partial(fused_sums, self._kernels, self.bounds)
-        found = compute_gradients(self._problem, self.bounds, self._numerics, sums)
-        return {name: self._gradient_bounds(name, found) for name in found.expected}
+        problem, sums = self._problem, FusedSums(self._kernels, self.bounds)
+        # Pieces of bf16 are too coarse for a gradient in fp32.
+        found = compute_gradients(
+            problem, self.bounds, self._numerics, plain_sums if problem.q.itemsize > 2 else sums
+        )
+        if problem.k is problem.v and sums.own_errors:
+            sums.own_errors["dk"] += sums.own_errors["dv"]
+        return {
+            name: self._gradient_bounds(name, found, sums.own_errors.get(name)) for name in found.expected
+        }
 
-    def _gradient_bounds(self, name: str, gradients: Gradients) -> Bounds:
-        exact, bound = (torch.atleast_2d(x) for x in gradients.expected[name])
+    def _gradient_bounds(self, name: str, gradients: Gradients, own_error: Tensor | None) -> Bounds:
+        exact, bound = gradients.expected[name]
         deviation, flags = bound, self.bounds.flags.new_zeros(1)
         if name != "dsinks":
             rows = (self.bounds.flags.bitwise_and(FLAGS[flag]) != 0 for flag in ("AVERAGED", "EMPTY"))
@@ -96,12 +103,18 @@ class FusedCheck:
                 gradients.deviations[name],
                 bias_lines(name, exact, *rows).int() * FLAGS["AVERAGED"],
             )
-        bound, deviation = (
-            x.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
-            for x in (bound, deviation)
+        bound, deviation = (x.float().contiguous() for x in (bound, deviation))
+        return Bounds(
+            exact.contiguous(),
+            bound,
+            deviation,
+            None,
+            own_error,
+            None,
+            None,
+            flags.contiguous(),
+            self.bounds.tally,
         )
-        exact = gradients.expected[name].exact.contiguous()
-        return Bounds(exact, bound, deviation, None, None, None, None, flags.contiguous(), self.bounds.tally)
 
     def _queue(
         self, reads: Reads, right: Bounds, dtype: torch.dtype, outputs: list[Tensor | None], gain: float = 1.0
@@ -131,7 +144,7 @@ class FusedCheck:
             x, right = outputs[name], self.gradients[name]
             of_gradients[name] = self._queue(reads, right, x.dtype, [x, None, None])
             if name not in self._zeros:
-                size = right.out.abs().view(right.bound.shape)
+                size = right.out.float().abs_()
                 ratios = size / right.bound
                 self._zeros[name] = reads.later(
                     torch.stack([x.max() for x in (size, ratios, ratios * (size > _LEAST_GRADIENT))])
@@ -147,7 +160,10 @@ class FusedCheck:
                 samples = min(distinct, lines) if name == "dq" else lines * bool(distinct)
                 reported[name] = found.element()
                 worst = _largest(worst, reported[name], found.bias(samples, "bias"))
-            return Ratios(reported, worst, max(worst, possible))
+                possible = _largest(
+                    possible, found.element("most_element"), found.bias(samples, "least_bias", "most_bias")
+                )
+            return Ratios(reported, worst, possible)
 
         return read
 
@@ -159,18 +175,17 @@ class FusedCheck:
 
     def blind_spots(self, names: list[str]) -> list[str] | None:
         """As `ExactOracle.blind_spots`, or None if it is too close to say."""
-        blind, nonzero = [], 0
+        blind = []
         for name in gradient_names(names):
             if name not in self._zeros:
                 return None
             size, ratio, sure_ratio = self._zeros[name]()
-            if size > 2.0**-100:
-                if not (ratio <= CLEAR or sure_ratio >= 1 / CLEAR):
-                    return None
-                nonzero += 1
-                blind += [name] * bool(ratio <= 1)
+            # Where a gradient cancels to 0, only the torch oracle can say what its own rounding leaves.
+            if not (size > 2.0**-100 and (1e-3 < ratio <= CLEAR or sure_ratio >= 1 / CLEAR)):
+                return None
+            blind += [name] * bool(ratio <= 1)
         spots = self._forward_blind_spots
-        return None if spots is None else all_blind_spots(spots, blind, nonzero)
+        return None if spots is None else all_blind_spots(spots, blind, len(gradient_names(names)))
 
     @cached_property
     def _forward_blind_spots(self) -> list[str] | None:

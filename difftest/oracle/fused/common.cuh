@@ -22,8 +22,8 @@ template <class T> struct alignas(sizeof(T) < 4 ? 8 : 16) Four {
 
 #ifdef __CUDACC__
 #define KERNEL extern "C" __global__ __launch_bounds__(1024) void
-// This bound leaves registers for three blocks of 256 on an SM.
-#define ROW_KERNEL extern "C" __global__ __launch_bounds__(768) void
+// For up to 768 threads. That leaves each 80 registers, where KERNEL leaves 64.
+#define LARGE_KERNEL extern "C" __global__ __launch_bounds__(768) void
 __device__ inline float from_fp16(u16 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -34,12 +34,34 @@ __device__ inline u16 to_fp16(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
+__device__ inline Four<u16> to_bf16(Four<float> x) {
+  union { unsigned pairs[2]; Four<u16> words; };
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[0]) : "f"(x[1]), "f"(x[0]));
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[1]) : "f"(x[3]), "f"(x[2]));
+  return words;
+}
+// Within 2 ulps, and 0 below 2^-126.
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #endif
 
 __device__ inline float from_bf16(u16 bits) { return __uint_as_float((unsigned)bits << 16); }
 __device__ inline u16 to_bf16(float x) {
   unsigned bits = __float_as_uint(x);
   return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+#ifndef __CUDACC__
+inline Four<u16> to_bf16(Four<float> x) { return {to_bf16(x[0]), to_bf16(x[1]), to_bf16(x[2]), to_bf16(x[3])}; }
+#endif
+__device__ inline Four<float> from_bf16(Four<u16> x) { return {from_bf16(x[0]), from_bf16(x[1]), from_bf16(x[2]), from_bf16(x[3])}; }
+// What a rounding to bf16 loses.
+__device__ inline Four<float> remainder(Four<float> x) {
+  Four<float> kept = from_bf16(to_bf16(x));
+  FOUR(i) x[i] -= kept[i];
+  return x;
 }
 
 // These take any float dtype but FP64.
@@ -51,10 +73,6 @@ __device__ inline unsigned narrowed(float x, int dtype) {
 }
 __device__ inline unsigned load_bits(const void *x, int dtype, i64 i) {
   return dtype == FP32 ? ((const unsigned *)x)[i] : ((const u16 *)x)[i];
-}
-__device__ inline void store_bits(void *x, int dtype, i64 i, unsigned bits) {
-  if (dtype == FP32) ((unsigned *)x)[i] = bits;
-  else ((u16 *)x)[i] = bits;
 }
 __device__ inline float single(const void *x, int dtype, i64 i) { return widened(load_bits(x, dtype, i), dtype); }
 

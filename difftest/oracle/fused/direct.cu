@@ -4,7 +4,7 @@
 #include "weights.cuh"
 
 // Each row has `stride` bytes of scratch: 16 for a key, and 32 for a column.
-ROW_KERNEL direct(Block b, const void *q, i64 q_dtype, const void *k, const void *v, i64 kv_dtype, char *scratch, i64 stride, Results results) {
+LARGE_KERNEL direct(Block b, const void *q, i64 q_dtype, const void *k, const void *v, i64 kv_dtype, char *scratch, i64 stride, Results results) {
   __shared__ Weighed weighed;
   const int keys = b.seqlen_k, dim = b.head_dim, columns = b.columns, head = b.first_head + own_head(b);
   double *logits = (double *)(scratch + blockIdx.x * stride);
@@ -28,11 +28,11 @@ ROW_KERNEL direct(Block b, const void *q, i64 q_dtype, const void *k, const void
   __syncthreads();
   weigh_row(b, WholeProducts{(Four<double> *)logits}, (Four<u16> *)sizes, planes, 0, weighed);
   __syncthreads();
-  IN_BLOCK(c, b.head_dim_v) {
+  IN_BLOCK(c, columns) {
     double before = 0, after = 0;
     float l1 = 0, squares = 0, ties = 0, flushed = 0;
 #pragma unroll 4
-    for (int j = 0; j < keys; j++) {
+    for (int j = 0; j < (c < b.head_dim_v ? keys : 0); j++) {
       float x = single(v, kv_dtype, (first_key + j) * b.head_dim_v + c), e = from_bf16(planes.weights[j]);
       double term = logits[j] * x;
       before += j < b.cut ? term : 0, after += j < b.cut ? 0 : term;

@@ -1,4 +1,4 @@
-"""oracle/gradients.py's sums, with float64 products for the gradients and bf16 ones for their bounds."""
+"""oracle/gradients.py's sums. The logits and dO.v are float64 products, and the rest are in bf16."""
 
 import torch
 from torch import Tensor
@@ -7,124 +7,212 @@ from ...inputs.problem import Problem
 from ..gradients import Rows, Sums, dq_bound, steady_error
 from ..logits import prescaled
 from ..numerics import precision_of
-from .blocks import Blocks, blocks_of
-from .launch import Kernels, threads_for
+from .blocks import ALIGN, Blocks, blocks_of, even_step, round_up
+from .launch import MOST_SHARED, Kernels, threads_for
+from .products import summing_error
 from .reference import KEYS_FOR_A_THREAD, Bounds
 from .structures import GRADIENT_PLANES, ROW_GRADIENT, Form, GradientPlanes
 
-_LOGITS = 2**24
-_PLANES = GRADIENT_PLANES.split()
-_FORMS = (Form.SIZE, Form.SQUARE, Form.FIRST)
-# After the gradient itself, each sum is the product of a plane and a form of k, q or dO.
-_OF_DQ = (("random", 0), ("copied", 1), ("floor", 0), ("shifted", 2), ("shifted", 0))
-_OF_DK = (("of_dk", 0), ("of_dk_squared", 1), ("floor", 0), ("shifted", 0), ("shifted_squared", 1))
-_OF_DV = (("of_dv", 0), ("of_dv_squared", 1), ("lost", 0))
+_LOGITS = 36_000_000
+# As in products.py, sums are taken in ranges of keys or rows.
+_RANGE, _MOST_RANGES = 1024, 8
+_SIZE, _SQUARE = Form.SIZE, Form.SQUARE
+# After the gradient itself, each sum is the product of a plane and one of these copies of k, q or dO.
+_OF_K, _OF_Q, _OF_DOUT = [_SIZE, _SQUARE], [_SIZE, _SQUARE, _SIZE, _SQUARE], [_SIZE, _SQUARE, _SIZE, _SIZE]
+_DQ = (("random", 0), ("copied", 1), ("floor", 0), ("weight", 2), ("weight", 0))
+_DK = (("of_dk", 0), ("of_dk_squared", 1), ("floor", 0), ("weight", 2), ("weight_squared", 3))
+_DV = (("p", 0), ("p_squared", 1), ("p", 2), ("tiny", 3))
 
 
-def fused_sums(
-    kernels: Kernels, bounds: Bounds, problem: Problem, rows: Rows, numerics: frozenset[str]
-) -> Sums:
-    precision, (batch, heads_q, seqlen_q, head_dim) = precision_of(problem), problem.q.shape
-    error = bounds.of_rows("error")
-    steady = steady_error(problem, error, bounds.of_rows("magnitude"))
-    named = {name: x.reshape(*error.shape[:3], -1) for name, x in rows._asdict().items()}
-    of_rows = torch.cat([(named | {"steady": steady, "error": error})[name] for name in ROW_GRADIENT], 3)
-    logit_q, scale = prescaled(problem.multiplied_q, problem.scale, numerics)
+class FusedSums:
+    """Call it as `compute_gradients` does. `own_errors` then has the most that each sum is wrong by."""
 
-    def zeros(like: Tensor, count: int) -> list[Tensor]:
-        shape = like.shape[:3].numel(), like.shape[3]
-        return [
-            like.new_zeros(shape, dtype=torch.float32 if part else torch.float64) for part in range(1 + count)
-        ]
+    def __init__(self, kernels: Kernels, bounds: Bounds) -> None:
+        self._kernels, self._bounds = kernels, bounds
+        self.own_errors: dict[str, Tensor] = {}
 
-    dq, dk, dv = zeros(problem.q, len(_OF_DQ)), zeros(problem.k, len(_OF_DK)), zeros(problem.v, len(_OF_DV))
-    gathered = False
-    for blocks in blocks_of(kernels, problem, precision, scale=scale):
-        _add_sums(blocks, logit_q, of_rows, dq, dk, dv)
-        gathered = bool(blocks.block.gathered_keys)
-    if gathered:  # Its rows are in the order of the queries.
-        dq = [x.view(batch, seqlen_q, heads_q, head_dim).transpose(1, 2) for x in dq]
-    exact, l1, squares, floor, shift, shift_size = (x.reshape(problem.q.shape) for x in dq)
-    # bf16 may have raised a sum that cancels.
-    shifted = (shift.abs() - 2.0**-7 * shift_size).clamp_(min=0) + (
-        2 * precision.rounding + steady
-    ) * shift_size
-    return Sums(
-        [exact.contiguous(), dq_bound(exact, l1, squares, floor, shifted, named["weight_error"]), floor],
-        dk,
-        dv,
-    )
-
-
-def _add_sums(blocks: Blocks, logit_q: Tensor, of_rows: Tensor, *totals: list[Tensor]) -> None:
-    block, kernels, problem = blocks.block, blocks.kernels, blocks.problem
-    assert problem.dout is not None
-    inputs = [x.contiguous() for x in (problem.q, problem.dout, problem.k, problem.v, logit_q)]
-    regrouped = block.rounding * (block.group > 1)
-    for row_blocks in blocks.head_groups(_LOGITS):
-        of_q, of_dout = (blocks.copy_queries(x, _FORMS[:2], wide=True) for x in inputs[:2])
-        of_k, of_v = (
-            blocks.copy_keys(inputs[2], _FORMS, wide=True),
-            blocks.copy_keys(inputs[3], _FORMS[:1], wide=True),
+    def __call__(self, problem: Problem, rows: Rows, numerics: frozenset[str]) -> Sums:
+        self._problem, precision, bounds = problem, precision_of(problem), self._bounds
+        self._regrouped = precision.rounding * (problem.q.shape[1] > problem.k.shape[1])
+        self._logit_q, scale = prescaled(problem.multiplied_q, problem.scale, numerics)
+        error = bounds.of_rows("error")
+        steady = steady_error(problem, error, bounds.of_rows("magnitude"))
+        named = {name: x.reshape(*error.shape[:3], -1) for name, x in rows._asdict().items()}
+        self._rows = torch.cat(
+            [(named | {"steady": steady, "error": error})[name] for name in ROW_GRADIENT], 3
         )
-        for_logits = of_q[0] if logit_q is problem.q else blocks.copy_queries(inputs[4], (), wide=True)[0]
-        for _ in row_blocks:
-            q, q_forms, dout, dout_forms = map(blocks.own_rows, (*of_q, *of_dout))
-            k, k_forms, v, v_sizes = map(blocks.own_keys, (*of_k, *of_v))
-            p, ds = torch.bmm(blocks.own_rows(for_logits), k.mT), torch.bmm(dout, v.mT)
-            sizes = torch.bmm(dout_forms[..., : block.columns], v_sizes.mT)
-            planes, addresses = blocks.new_planes(_PLANES)
-            launch = (
-                "differentiate",
-                block.heads * block.rows,
-                threads_for(block.width // KEYS_FOR_A_THREAD),
-                block,
-            )
-            kernels(
-                *launch, p, ds, sizes, of_rows, float(problem.scale), regrouped, GradientPlanes(**addresses)
-            )
+        # What multiplies each copy of q and of dO, for each row
+        shift, rho, ones = (
+            named["delta_error"] * abs(problem.scale),
+            named["weight_error"],
+            torch.ones_like(error),
+        )
+        of_p = precision.rounding + precision.exp + self._regrouped + rho
+        self._of_q = torch.cat([ones, ones, shift, shift.square(), ones, ones][: 4 + self._pieces], 3).float()
+        self._of_dout = torch.cat(
+            [of_p, of_p.square(), steady, ones, ones, ones][: 4 + self._pieces], 3
+        ).float()
 
-            by_row, by_key = (
-                dict(zip(_PLANES, x, strict=True))
-                for x in (planes.transpose(1, 2), planes.permute(0, 2, 3, 1))
+        dq, dk, dv = (
+            _zeros(x, len(sums)) for x, sums in ((problem.q, _DQ), (problem.k, _DK), (problem.v, _DV))
+        )
+        self._longest, gathered = 0, False
+        for blocks in blocks_of(self._kernels, problem, precision, scale=scale):
+            self._add_sums(blocks, dq, dk, dv)
+            gathered = bool(blocks.block.gathered_keys)
+        for name in ("lse", "delta"):
+            getattr(rows, name).copy_(self._rows[..., ROW_GRADIENT.index(name)].reshape(rows.lse.shape))
+        if gathered:  # Its rows are in the order of the queries.
+            batch, heads, queries, width = problem.q.shape
+            dq = [x.view(batch, queries, heads, width).transpose(1, 2).contiguous() for x in dq]
+        exact, l1, squares, floor, signed, size = (x.view(problem.q.shape) for x in dq)
+        # bf16 may have raised a sum that cancels.
+        shifted = (
+            (signed.abs_() - 2.0**-7 * size)
+            .clamp_(min=0)
+            .addcmul_((2 * precision.rounding + steady).float(), size)
+        )
+        bound = dq_bound(exact, l1, squares, floor, shifted.mul_(shift.float()), rho.float())
+
+        # Two pieces drop 2^-17 of P, of dS and of a k in float64, and dS has had 6 roundings to float32.
+        relative = 1.03 * (
+            summing_error(self._longest) + 2.0**-17 * (1 + (problem.k.itemsize > 2)) + 2.0**-21
+        )
+        # Each first sum of a bound is at least this multiple of the gradient's 1-norm.
+        of_ds, of_p = 2 * precision.rounding + precision.exp, precision.rounding + precision.exp
+        pairs = {"dq": (l1, of_ds), "dk": (dk[1], of_ds), "dv": (dv[1], of_p)}
+        self.own_errors = {name: x * (relative / least) for name, (x, least) in pairs.items()}
+        return Sums([exact, bound, floor], dk, [*dv[:3], dv[3].add_(dv[4])])
+
+    @property
+    def _pieces(self) -> int:
+        return 1 if self._problem.q.dtype == self._problem.k.dtype == torch.bfloat16 else 2
+
+    def _add_sums(self, blocks: Blocks, *totals: list[Tensor]) -> None:
+        block, kernels, problem = blocks.block, self._kernels, self._problem
+        assert problem.dout is not None
+        q, dout, k, v, logit_q = (
+            x.contiguous() for x in (problem.q, problem.dout, problem.k, problem.v, self._logit_q)
+        )
+        pieces = [Form.FIRST, Form.SECOND][: self._pieces]
+        # Without a softcap, a weight is P. In bf16, t is below 2^-119.
+        same = {} if block.softcap else {"weight": "p", "weight_squared": "p_squared"}
+        names = [
+            x
+            for x in GRADIENT_PLANES.split()
+            if x not in same and (x != "tiny" or block.underflow > 2.0**-100)
+        ]
+        for row_blocks in blocks.head_groups(_LOGITS, unit := _range(block.seqlen_k)):
+            of_q = (
+                blocks.copy_queries(logit_q, (), wide=True)[0],
+                blocks.copy_queries(q, _OF_Q + pieces, factors=self._of_q)[1],
             )
-            for sums, add, exact, operand, plane, forms, pairs in (
-                (totals[0], _add_to_rows, ds, k, by_row, k_forms, _OF_DQ),
-                (totals[1], _add_to_keys, ds.mT, q, by_key, q_forms, _OF_DK),
-                (totals[2], _add_to_keys, p.mT, dout, by_key, dout_forms, _OF_DV),
-            ):
-                form = forms.split(operand.shape[2], 2)
-                found = [
-                    torch.bmm(exact, operand),
-                    *(kernels.product(plane[name], form[i]) for name, i in pairs),
+            of_dout = blocks.copy_queries(dout, _OF_DOUT + pieces, wide=True, factors=self._of_dout)
+            of_k, of_v = (
+                blocks.copy_keys(x, forms, unit, wide=True)
+                for x, forms in ((k, _OF_K + pieces), (v, [_SIZE]))
+            )
+            for _ in row_blocks:
+                wide_q, q_forms, wide_dout, dout_forms = map(blocks.own_rows, (*of_q, *of_dout))
+                wide_k, k_forms, wide_v, v_sizes = map(blocks.own_keys, (*of_k, *of_v))
+                sizes = dout_forms.narrow(2, 3 * block.columns, block.columns)
+                products = (
+                    torch.bmm(wide_q, wide_k.mT),
+                    torch.bmm(wide_dout, wide_v.mT),
+                    torch.bmm(sizes, v_sizes.mT),
+                )
+                planes, addresses = blocks.new_planes(names)
+                block.cached = (shared := 8 * block.width) <= MOST_SHARED
+                kernels(
+                    *(
+                        "differentiate",
+                        block.heads * block.rows,
+                        threads_for(block.width // KEYS_FOR_A_THREAD),
+                        block,
+                    ),
+                    *(
+                        *products,
+                        self._rows,
+                        self._bounds.own_error is not None,
+                        float(problem.scale),
+                        self._regrouped,
+                    ),
+                    GradientPlanes(**addresses),
+                    shared=shared * block.cached,
+                )
+                del products
+                by_row = dict(zip(names, planes.transpose(1, 2), strict=True))
+                by_row |= {name: by_row[other] for name, other in same.items()}
+                by_key = {name: x.mT for name, x in by_row.items()}
+                _add_to_rows(blocks, totals[0], self._products(by_row, "ds", k_forms, len(_OF_K), _DQ, unit))
+                of_rows = _range(block.rows)
+                _add_to_keys(
+                    blocks, totals[1], self._products(by_key, "ds", q_forms, len(_OF_Q), _DK, of_rows)
+                )
+                _add_to_keys(
+                    blocks, totals[2], self._products(by_key, "p", dout_forms, len(_OF_DOUT), _DV, of_rows)
+                )
+
+    def _products(
+        self,
+        planes: dict[str, Tensor],
+        name: str,
+        copies: Tensor,
+        first_piece: int,
+        sums: tuple[tuple[str, int], ...],
+        step: int,
+    ) -> list[Tensor]:
+        """The gradient, from the plane `name` and its low part, and then each sum that has its plane."""
+        product, width = self._kernels.product, copies.shape[2] // (first_piece + self._pieces)
+        forms, pieces, high = copies.split(width, 2), copies[..., first_piece * width :], planes[name]
+        # The lows are 2^-8 of the whole, and are summed in one range.
+        self._longest = max(self._longest, min(step, high.shape[2]) + high.shape[2] // 256 + 1)
+        parts = [product(planes[f"{name}_low"], pieces)[:, None]]
+        if len(high) == 1 and high.shape[2] % step == 0:
+            parts.append(
+                product(high[0].unflatten(1, (-1, step)).transpose(0, 1), pieces[0].unflatten(0, (-1, step)))[
+                    None
                 ]
-                add(blocks, sums, [x[..., : sums[0].shape[1]] for x in found])
+            )
+        else:
+            parts += (
+                product(*pair)[:, None]
+                for pair in zip(high.split(step, 2), pieces.split(step, 1), strict=True)
+            )
+        exact = torch.cat(parts, 1).unflatten(3, (-1, width)).sum((1, 3), dtype=torch.float64)
+        return [exact, *(product(planes[plane], forms[copy]) for plane, copy in sums if plane in planes)]
+
+
+def _range(count: int) -> int:
+    return round_up(even_step(count, max(_RANGE, count // _MOST_RANGES)), ALIGN)
+
+
+def _zeros(like: Tensor, count: int) -> list[Tensor]:
+    """The gradient in float64, and this many sums in float32."""
+    shape = like.shape[:3].numel(), like.shape[3]
+    return [like.new_zeros(shape, dtype=torch.float64), *like.new_zeros((count, *shape), dtype=torch.float32)]
 
 
 def _add_to_rows(blocks: Blocks, totals: list[Tensor], found: list[Tensor]) -> None:
-    block = blocks.block
+    block, width = blocks.block, totals[0].shape[1]
     first = block.first_query * block.heads_kv + block.first_head
     for total, x in zip(totals, found, strict=True):
-        blocks.own_rows(total.view(-1, blocks.rows, x.shape[2])[first : first + block.heads]).copy_(x)
+        blocks.own_rows(total.view(-1, blocks.rows, width)[first : first + block.heads]).copy_(x[..., :width])
 
 
 def _add_to_keys(blocks: Blocks, totals: list[Tensor], found: list[Tensor]) -> None:
-    block = blocks.block
+    block, width = blocks.block, totals[0].shape[1]
     keys = slice(block.first_key, min(block.first_key + block.width, block.seqlen_k))
-    heads, found = (
-        slice(block.first_head, block.first_head + block.heads),
-        [x[:, : keys.stop - keys.start] for x in found],
-    )
+    heads = slice(block.first_head, block.first_head + block.heads)
+    pairs = zip(totals, (x[:, : max(0, keys.stop - keys.start), :width] for x in found), strict=False)
     if not block.gathered_keys:
-        for total, x in zip(totals, found, strict=True):
-            total.view(-1, block.seqlen_k, x.shape[2])[heads, keys].add_(x)
+        for total, x in pairs:
+            total.view(-1, block.seqlen_k, width)[heads, keys].add_(x)
         return
     head = torch.arange(heads.start, heads.stop, device=totals[0].device)
     query = head // block.heads_kv
     owner = (query + block.first_query) // block.entry_queries * block.heads_kv + head % block.heads_kv
     # An unused slot adds zeros.
-    index = (
-        owner[:, None] * block.entry_keys + blocks.given["gathered_keys"][query, keys].clamp(min=0)
-    ).flatten()
-    for total, x in zip(totals, found, strict=True):
-        total.index_add_(0, index, x.flatten(0, 1))
+    index = owner[:, None] * block.entry_keys + blocks.given["gathered_keys"][query, keys].clamp(min=0)
+    for total, x in pairs:
+        total.index_add_(0, index.flatten(), x.flatten(0, 1))

@@ -29,15 +29,36 @@ __device__ inline Query own_query(const Block &b) { return {b, unsigned(b.first_
 // Where its row of each of the `Planes` starts.
 __device__ inline i64 own_start(const Block &b) { return (own_row(b) * b.heads + own_head(b)) * b.width; }
 
-// A key's index among the rows of the problem's k.
+// A key's index among the rows of the problem's k, or -1 for an unused slot.
 __device__ inline i64 key_index(const Block &b, unsigned head, i64 key) {
   if (!b.gathered_keys) return head * b.seqlen_k + key;
   unsigned batch = head / (unsigned)b.heads_kv, entry = unsigned(b.first_query + batch) / (unsigned)b.entry_queries;
-  return (entry * b.heads_kv + head % (unsigned)b.heads_kv) * b.entry_keys + max(b.gathered_keys[batch * b.seqlen_k + key], 0ll);
+  key = b.gathered_keys[batch * b.seqlen_k + key];
+  return key < 0 ? -1 : (entry * b.heads_kv + head % (unsigned)b.heads_kv) * b.entry_keys + key;
 }
 
-// Keys in one bin have weights with the same mantissa. Adding 1.5 * 2^52 leaves the nearest integer in the low bits.
-__device__ inline int bin_of(double s) { return __double_as_longlong(s * (LOG2E * BINS) - 0.5 + 0x1.8p52) & (BINS - 1); }
+// Keys in one bin have weights with the same mantissa. Their sums are of integers, whose atomics are quick.
+// Those are rounded down, so a mass can only be too small.
+struct Bins {
+  unsigned *sums;
+  float offset, scale;
+
+  // Weights count from the logit `origin`, and add up to at most `most`.
+  __device__ Bins(unsigned *sums, double origin, float most) : sums(sums), scale(0x1p31f / most) {
+    double turns = origin * LOG2E;
+    offset = (turns - floor(turns)) * BINS - 0.5;
+  }
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  __device__ int of(float log2_weight) const { return __float_as_uint(log2_weight * BINS + offset + 0x1.8p23f) & (BINS - 1); }
+  __device__ void add(float log2_weight, float weight) const {
+    if (unsigned units = weight * scale) atomicAdd(sums + of(log2_weight), units);
+  }
+  // Every thread calls it, between two synchronisations, after the last `add`.
+  __device__ void finish() const { IN_BLOCK(j, BINS) sums[j] = __float_as_uint(sums[j] / scale); }
+  __device__ float mass(float log2_weight, float weight) const { return fmaxf(__uint_as_float(sums[of(log2_weight)]), weight); }
+};
+
+__device__ inline void store_quad(u16 *row, int quad, Four<float> values) { ((Four<u16> *)row)[quad] = to_bf16(values); }
 
 // j counts from the block's first key.
 struct Modifiers {
@@ -46,7 +67,8 @@ struct Modifiers {
   int first, stop;  // of the causal mask and the window
   int limit;  // of the keys that top-k may add
   i64 mask_start;
-  double slope, diagonal;  // ALiBi's
+  float slope;
+  int diagonal;  // ALiBi's
 
   // Every thread of the block must call it. `scratch` gets a flag for each key.
   __device__ Modifiers(const Block &b, const Query &query, u16 *scratch) : b(b), listed(scratch) {
@@ -71,25 +93,49 @@ struct Modifiers {
   }
 
   __device__ bool has_bias() const { return b.slopes || (b.mask && b.mask_dtype != BOOL); }
-  __device__ double additive(int j) const { return b.mask && b.mask_dtype != BOOL ? element(b.mask, b.mask_dtype, mask_start + j * b.mask_key) : 0; }
-  __device__ double alibi(int j) const { return b.slopes ? -slope * fabs(j - diagonal) : 0; }
+  // The unit of `apply`'s logits. The scale is left out of plain ones, which spares them a rounding.
+  __device__ double unit() const { return has_bias() || b.softcap || !b.scale ? 1 : fabs(b.scale); }
+
+  // The biases of the keys that are `seen`, and their sizes.
+  template <class Real> __device__ Four<Real> biases(int quad, Four<bool> seen, Four<Real> &sizes) const {
+    Four<Real> sum = {};
+    if (b.mask && b.mask_dtype != BOOL) {
+      i64 at = mask_start + 4 * quad * b.mask_key;
+      if (b.mask_dtype == FP64) { FOUR(i) if (seen[i]) sum[i] = ((const double *)b.mask)[at + i * b.mask_key]; }
+      else if (b.mask_dtype == FP32) { FOUR(i) if (seen[i]) sum[i] = ((const float *)b.mask)[at + i * b.mask_key]; }
+      else { FOUR(i) if (seen[i]) sum[i] = widened(((const u16 *)b.mask)[at + i * b.mask_key], b.mask_dtype == FP16); }
+    }
+    FOUR(i) sizes[i] = fabs(sum[i]);
+    if (b.slopes) FOUR(i) {
+      Real alibi = Real(slope) * abs(4 * quad + i - diagonal);
+      sum[i] -= alibi, sizes[i] += fabs(alibi);
+    }
+    return sum;
+  }
+
+  __device__ Four<bool> seen(int quad) const {
+    Four<bool> flags;
+    FOUR(i) flags[i] = unsigned(4 * quad + i - first) < unsigned(stop - first);
+    if (b.listed) FOUR(i) flags[i] |= listed[4 * quad + i];
+    if (b.mask && b.mask_dtype == BOOL) {
+      const unsigned char *mask = (const unsigned char *)b.mask + mask_start + 4 * quad * b.mask_key;
+      FOUR(i) flags[i] = flags[i] && mask[i * b.mask_key];
+    }
+    return flags;
+  }
 
   // Turns four products q.k into logits, with -inf for a hidden key. `largest` follows their size under a softcap.
-  template <class Real> __device__ void apply(int quad, Four<double> &s, float &largest) const {
-    Four<bool> seen;
-    FOUR(i) seen[i] = unsigned(4 * quad + i - first) < unsigned(stop - first), s[i] *= b.scale;
-    if (b.listed) FOUR(i) seen[i] |= listed[4 * quad + i];
-    if (b.mask && b.mask_dtype == BOOL) {
-      const unsigned char *flags = (const unsigned char *)b.mask + mask_start + 4 * quad * b.mask_key;
-      FOUR(i) seen[i] = seen[i] && flags[i * b.mask_key];
+  template <class Real> __device__ void apply(int quad, Four<Real> &s, Real factor, float &largest) const {
+    Four<bool> flags = seen(quad);
+    FOUR(i) s[i] *= factor;
+    if (b.softcap || has_bias()) {
+      Four<Real> sizes, bias = biases(quad, flags, sizes);
+      if (b.softcap) FOUR(i) {
+        s[i] = tanh(s[i] / Real(b.softcap)) * Real(b.softcap);
+        if (flags[i] && bias[i] != -Real(INFINITE)) largest = fmaxf(largest, fabs(s[i]));
+      }
+      FOUR(i) s[i] += bias[i];
     }
-    Four<double> bias = {};
-    if (has_bias()) FOUR(i) if (seen[i]) bias[i] = additive(4 * quad + i) + alibi(4 * quad + i), seen[i] = bias[i] != -INFINITE;
-    if (b.softcap) FOUR(i) {
-      s[i] = tanh(Real(s[i] / b.softcap)) * b.softcap;
-      if (seen[i]) largest = fmaxf(largest, fabs(s[i]));
-    }
-    if (has_bias()) FOUR(i) s[i] += bias[i];
-    FOUR(i) s[i] = seen[i] ? s[i] : -INFINITE;
+    FOUR(i) s[i] = flags[i] ? s[i] : -Real(INFINITE);
   }
 };

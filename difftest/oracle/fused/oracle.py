@@ -31,8 +31,10 @@ class Oracle:
         self._kernels = kernels_for(problem.q.device) if covers(problem, numerics) else None
         self._nan = nan_spread(problem, *problem.nan) if self._kernels and problem.nan else None
         large = problem.q.shape[:3].numel() * problem.k.shape[2] >= _SPLIT_LOGITS
-        # Gradients magnify the output's error, and fp32's bounds leave no room for one.
-        self.fused = self._new_fused(large and problem.dout is None and problem.q.dtype != torch.float32)
+        # The gradients' kernel makes the LSE and delta exact, if it has the forward pass's logits.
+        refined = problem.dout is None or (normalized and "backward_prescale_k" not in numerics)
+        # fp32's bounds leave no room for an error in the reference.
+        self.fused = self._new_fused(large and refined and problem.q.dtype != torch.float32)
 
     def _new_fused(self, split: bool) -> FusedCheck | None:
         return FusedCheck(self._kernels, *self._arguments, split) if self._kernels else None

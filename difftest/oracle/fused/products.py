@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .blocks import ALIGN, Blocks, even_step, round_up
-from .structures import Form
+from .structures import DTYPES, Form
 
 # The products of a row with V are summed in ranges of keys, so that fp32 loses far less than a kernel may.
 _RANGE_KEYS, _FP16_RANGE_KEYS, _MOST_RANGES = 512, 256, 64
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
 class Float64:
     """Exact for any inputs. `load` copies the operands of a group of heads."""
 
-    kernel, planes, unit = "weigh", (), ALIGN
+    kernel, planes, unit, logit_bytes = "weigh", (), ALIGN, 8
 
     def __init__(self, blocks: Blocks, inputs: Inputs) -> None:
         self._blocks, self._inputs = blocks, inputs
@@ -55,7 +55,7 @@ class Float64:
 class Split:
     """As `Float64`, from pieces in bf16. It sets the block's bounds on its own errors: see docs/speed.md."""
 
-    kernel, planes = "weigh_split", ("lows",)
+    kernel, planes, logit_bytes = "weigh_split", ("lows",), 4
 
     def __init__(self, blocks: Blocks, inputs: Inputs) -> None:
         self._blocks, self._inputs, block = blocks, inputs, blocks.block
@@ -69,15 +69,17 @@ class Split:
             self._rest = of_q, [Form.LOW, Form.LOWER, Form.FIRST, Form.SECOND, Form.FIRST]
             dropped = 2.0**-16 if q == k == torch.float16 else 2.0**-15
         self._depth = round_up(block.head_dim, 8)
-        block.product_error = _summing_error(len(self._rest[0]) * self._depth) + dropped
+        block.product_error = summing_error(len(self._rest[0]) * self._depth) + dropped
 
         fewest = _FP16_RANGE_KEYS if v == torch.float16 else _RANGE_KEYS
         self.unit = round_up(even_step(block.seqlen_k, max(fewest, block.seqlen_k // _MOST_RANGES)), ALIGN)
         self._late = range(block.cut // ALIGN * ALIGN, round_up(block.seqlen_k, ALIGN))
         block.pieces = 1 if v == torch.bfloat16 else 2
         # The lows are 2^-8 of the weights, and are summed over all the keys.
-        summing = _summing_error(max(self.unit, len(self._late))) + 2.0**-8 * _summing_error(block.seqlen_k)
-        block.sum_error = 1.03 * (summing + 2.0**-17 * (v == torch.float32))
+        summing = summing_error(max(self.unit, len(self._late))) + 2.0**-8 * summing_error(block.seqlen_k)
+        # Two pieces drop up to 2^-17 of a V in fp32, and of a weight. In fp16 the kernel measures the latter.
+        dropped = 2.0**-17 * ((v == torch.float32) + (block.dtype != DTYPES[torch.float16]))
+        block.sum_error = 1.03 * (summing + dropped)
 
     def load(self, forms: list[Form]) -> Tensor:
         blocks, (q, k, v), block, depth = self._blocks, self._inputs, self._blocks.block, self._depth
@@ -126,6 +128,6 @@ class Split:
         return found
 
 
-def _summing_error(terms: int) -> float:
+def summing_error(terms: int) -> float:
     """Of a tensor core's sum in fp32, relative to the terms' sizes: twice what the pass rule grants."""
     return 2 * (terms / 16 + 4) * 2.0**-23

@@ -156,9 +156,9 @@ def _by_products(blocks: Blocks, exact: Float64 | Split, bounds: Bounds) -> None
             logits, count = exact.logits(), block.heads * block.rows
             planes, addresses = blocks.new_planes(names)
             weighed = planes.new_empty((count, len(structures.WEIGHED)), dtype=torch.float64)
-            block.cached = 8 * block.width <= MOST_SHARED
+            block.cached = (shared := exact.logit_bytes * block.width) <= MOST_SHARED
             launch = (exact.kernel, count, threads_for(block.width // KEYS_FOR_A_THREAD), block)
-            kernels(*launch, *logits, Planes(**addresses), weighed, shared=8 * block.width * block.cached)
+            kernels(*launch, *logits, Planes(**addresses), weighed, shared=shared * block.cached)
 
             found, plane = exact.values(logits, planes), dict(zip(names, planes.transpose(1, 2), strict=True))
             del logits

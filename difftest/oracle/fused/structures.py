@@ -82,14 +82,17 @@ Block = _structure(
         "double": "scale softcap empty_lse rounding exp tanh underflow block narrow accumulator partials lse "
         "out_rounding out_underflow product_error sum_error",
         "const i64 *": "sequences listed gathered_keys",
-        "const double *": "sinks slopes",
+        "const double *": "sinks",
+        "const float *": "slopes",
         "const void *": "mask",
     },
 )
 # A block's (rows, heads, width) tensors. See `weigh_row` and `differentiate`.
 WEIGHTS = "lows weights tiny tied tiny_tied squared counted"
 Planes = _structure("Planes", {"u16 *": WEIGHTS})
-GRADIENT_PLANES = "random copied floor shifted shifted_squared of_dk of_dk_squared of_dv of_dv_squared lost"
+GRADIENT_PLANES = (
+    "p p_low p_squared tiny ds ds_low weight weight_squared random floor copied of_dk of_dk_squared"
+)
 GradientPlanes = _structure("GradientPlanes", {"u16 *": GRADIENT_PLANES})
 # A (heads, count, rows, columns) tensor of partial results, with its first three strides.
 Parts = _structure("Parts", {"const void *": "data", "i64": "dtype count head part row"})

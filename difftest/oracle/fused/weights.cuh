@@ -2,8 +2,8 @@
 #pragma once
 #include "logits.cuh"
 
-// A key this far below the row's best has a weight that float32 cannot hold, and then float64.
-constexpr double NEGLIGIBLE = 110, VANISHING = 745;
+// A key this far below the row's best has a weight that float32 cannot hold, and float64 holds none below 2^-1074.
+constexpr float NEGLIGIBLE = 110, VANISHING = -1074;
 
 extern __shared__ __align__(32) double row_cache[];
 
@@ -18,12 +18,11 @@ struct WholeProducts {
 struct SplitProducts {
   typedef float Real;
   const Four<float> *coarse, *rest;
-  double error;
-  __device__ Four<double> load(int quad) const {
+  float error;
+  __device__ Four<float> load(int quad) const {
     Four<float> a = coarse[quad], b = rest[quad];
-    Four<double> sums;
-    FOUR(i) sums[i] = (double)a[i] + b[i];
-    return sums;
+    FOUR(i) a[i] += b[i];
+    return a;
   }
 };
 
@@ -40,119 +39,123 @@ __device__ inline float fp8_loss(const Block &b, float e, float top) {
 template <class Source> __device__ void weigh_row(const Block &b, Source source, const Four<u16> *sizes, const Planes &planes, i64 start, Weighed &result) {
   typedef typename Source::Real Real;
   constexpr bool SPLIT = sizeof(Real) == 4;
-  __shared__ float bins[BINS], tiny_bins[BINS];
+  __shared__ unsigned sums[BINS], tiny_sums[BINS];
   const Query query = own_query(b);
   const Modifiers modifiers(b, query, planes.tied + start);
   const int quads = b.width / 4, cut = max(b.cut - b.first_key, 0ll);
+  const Real unit = modifiers.unit(), factor = b.scale / modifiers.unit(), hidden = -INFINITE;
   float largest = 0;
   auto compute = [&](int quad) {
-    Four<double> s = source.load(quad);
-    modifiers.apply<Real>(quad, s, largest);
+    Four<Real> s = source.load(quad);
+    modifiers.apply(quad, s, factor, largest);
     return s;
   };
-  // If the row fits in shared memory, it is read from global memory once. A thread touches only its own part,
-  // and each of its four logits lies apart, which spares bank conflicts.
-  auto logits = [&](int quad) {
-    if (!b.cached) return compute(quad);
-    Four<double> s;
-    FOUR(i) s[i] = row_cache[i * quads + quad];
-    return s;
-  };
+  // If the row fits in shared memory, it is read from global memory once. A thread touches only its own part.
+  Four<Real> *cache = (Four<Real> *)row_cache;
+  auto logits = [&](int quad) { return b.cached ? cache[quad] : compute(quad); };
 
-  double peak = -INFINITE;
+  Real most = hidden;
   unsigned size = 0, visible = 0;
-  IN_BLOCK(j, BINS) bins[j] = 0;
-  if (b.fp8_p) IN_BLOCK(j, BINS) tiny_bins[j] = 0;
-#pragma unroll 2
-  IN_BLOCK(quad, quads) {
-    Four<u16> magnitudes = sizes[quad];
-    Four<double> s = compute(quad);
-    if (b.cached) FOUR(i) row_cache[i * quads + quad] = s[i];
-    FOUR(i) if (s[i] != -INFINITE) peak = s[i] > peak ? s[i] : peak, size = max(size, (unsigned)magnitudes[i]), visible++;
+  IN_BLOCK(j, BINS) sums[j] = 0;
+  if (b.fp8_p) IN_BLOCK(j, BINS) tiny_sums[j] = 0;
+  auto take = [&](int quad, Four<Real> s, Four<u16> magnitudes) {
+    modifiers.apply(quad, s, factor, largest);
+    if (b.cached) cache[quad] = s;
+    FOUR(i) if (s[i] != hidden) most = fmax(most, s[i]), size = max(size, (unsigned)magnitudes[i]), visible++;
+  };
+  // Two loads are in flight at once.
+  for (int quad = threadIdx.x; quad < quads; quad += 2 * blockDim.x) {
+    int next = min(quad + (int)blockDim.x, quads - 1);
+    Four<Real> s = source.load(quad), t = source.load(next);
+    Four<u16> of_s = sizes[quad], of_t = sizes[next];
+    take(quad, s, of_s);
+    if (quad + blockDim.x < quads) take(next, t, of_t);
   }
-  peak = reduced<Most>(peak), visible = reduced<Sum>(visible);
-  const double magnitude = from_bf16(reduced<Most>(size)) * fabs(b.scale), origin = visible ? peak : 0;
-  double error = (b.head_dim / b.block + 4) * 0x1p-23 * magnitude;
-  if (b.softcap) largest = reduced<Most>(largest), error += b.tanh * largest + 0x1p-22 * b.softcap;
-  const float sink = b.sinks && b.normalized ? expf(b.sinks[query.head_q] - origin) : 0, top = fmaxf(sink, 1);
+  most = reduced<Most>(most), visible = reduced<Sum>(visible), size = reduced<Most>(size);
+  if (b.softcap) largest = reduced<Most>(largest);
+  const Real origin = visible ? most : 0;
+  const double peak = most * modifiers.unit(), magnitude = from_bf16(size) * fabs(b.scale);
+  const float error = float(b.head_dim / b.block + 4) * 0x1p-23f * float(magnitude) + float(b.tanh) * largest + 0x1p-22f * float(b.softcap);
+  const float sink = b.sinks && b.normalized && visible ? expf(b.sinks[query.head_q] - peak) : 0, top = fmaxf(sink, 1);
+  const float to_base_2 = modifiers.unit() * LOG2E, underflow = b.underflow;
+  const Bins bins(sums, visible ? peak : 0, visible + 1), tiny_bins(tiny_sums, visible ? peak : 0, (visible + 1) * fminf(underflow * top, 1));
 
   float rough_sum = 0, added = 0;
   IN_BLOCK(quad, quads) {
-    Four<double> s = logits(quad);
-    FOUR(i) {
-      float e = exp2f(float(s[i] - origin) * float(LOG2E));
-      rough_sum += e;
-      if (e > 0) atomicAdd(bins + bin_of(s[i]), e);
-      if (float t = b.fp8_p ? fp8_loss(b, e, top) : 0) atomicAdd(tiny_bins + bin_of(s[i]), t);
-    }
-    if (modifiers.has_bias()) FOUR(i) if (s[i] != -INFINITE) {
-      double bias = fabs(modifiers.additive(4 * quad + i)) + fabs(modifiers.alibi(4 * quad + i));
-      if (s[i] + 0x1p-20 * bias > peak - 2 * error - NEGLIGIBLE) added = fmaxf(added, bias);
+    Four<Real> s = logits(quad);
+    Four<float> t, e;
+    FOUR(i) t[i] = float(s[i] - origin) * to_base_2, rough_sum += e[i] = quick_exp2(t[i]), bins.add(t[i], e[i]);
+    if (b.fp8_p) FOUR(i) tiny_bins.add(t[i], fp8_loss(b, e[i], top));
+    if (modifiers.has_bias()) {
+      Four<bool> seen;
+      Four<Real> bias;
+      FOUR(i) seen[i] = s[i] != hidden;
+      modifiers.biases(quad, seen, bias);
+      FOUR(i) if (seen[i] && s[i] - origin + 0x1p-20f * bias[i] > -2 * error - NEGLIGIBLE) added = fmaxf(added, bias[i]);
     }
   }
   rough_sum = reduced<Sum>(rough_sum);
   if (modifiers.has_bias()) added = reduced<Most>(added);
+  bins.finish();
+  if (b.fp8_p) tiny_bins.finish();
+  __syncthreads();
 
-  const float to_p = visible ? 1 / (rough_sum + sink) : 0, without_sink = visible ? 1 / rough_sum : 0, underflow = b.underflow;
+  const float to_p = visible ? 1 / (rough_sum + sink) : 0, without_sink = visible ? 1 / rough_sum : 0;
   auto loss = [&](float e, float factor, float top) { return b.fp8_p ? fp8_loss(b, e, top) * factor : 2 * fminf(e * factor, underflow); };
-  auto store = [&](u16 *plane, int quad, Four<float> values) {
-    Four<u16> words;
-    FOUR(i) words[i] = to_bf16(values[i]);
-    ((Four<u16> *)(plane + start))[quad] = words;
-  };
-  double sum = 0, before_cut = 0;
-  float ties = 0, lost = 0, lost_without_sink = 0, counted = 0, own_squares = 0;
+  double sum = 0, after_cut = 0, before_cut = 0;
+  float ties = 0, lost = 0, lost_without_sink = 0, counted = 0, depths = 0, dropped = 0;
   IN_BLOCK(quad, quads) {
-    Four<double> s = logits(quad);
-    Four<Real> exact;
-    Four<float> e, below, values;
-    Real all = 0, early = 0;
-    FOUR(i) below[i] = s[i] - origin, e[i] = exact[i] = exp(Real(s[i] - origin)), all += exact[i];
-    if (4 * quad + 4 <= cut) early = all;
-    else FOUR(i) early += 4 * quad + i < cut ? exact[i] : 0;
-    sum += all, before_cut += early;
-    store(planes.weights, quad, e);
+    Four<Real> s = logits(quad), exact;
+    Four<float> t, e, values;
+    FOUR(i) t[i] = float(s[i] - origin) * to_base_2;
     if constexpr (SPLIT) {
-      FOUR(i) {
-        values[i] = e[i] - from_bf16(to_bf16(e[i]));
-        // The relative error of weights + lows: what both lose, the argument's rounding, and expf's 2 ulps.
-        float relative = fabsf(__fdividef(values[i] - from_bf16(to_bf16(values[i])), fmaxf(e[i], 0x1p-120f)));
-        relative += 0x1p-24f * fminf(-below[i], NEGLIGIBLE) + 0x1p-22f;
-        own_squares += e[i] * relative * relative;
+      FOUR(i) exact[i] = e[i] = quick_exp2(t[i]), values[i] = fmaxf(t[i], -200), depths += e[i] * values[i] * values[i];
+      store_quad(planes.lows + start, quad, values = remainder(e));
+      if (b.dtype == FP16) {  // Its bounds leave no room for the most that two pieces could drop.
+        values = remainder(values);
+        FOUR(i) dropped += values[i] * __fdividef(values[i], fmaxf(e[i], 0x1p-120f));
       }
-      store(planes.lows, quad, values);
     } else {
+      FOUR(i) e[i] = exact[i] = exp((s[i] - origin) * unit);
       source.products[quad] = exact;
     }
-    FOUR(i) ties += values[i] = e[i] * bins[bin_of(s[i])];
-    store(planes.tied, quad, values);
+    if (4 * quad + 4 <= cut) before_cut += (exact[0] + exact[1]) + (exact[2] + exact[3]);
+    else FOUR(i) (4 * quad + i < cut ? before_cut : after_cut) += exact[i];
+    store_quad(planes.weights + start, quad, e);
+    FOUR(i) ties += values[i] = e[i] * bins.mass(t[i], e[i]);
+    store_quad(planes.tied + start, quad, values);
     if (b.counts) {
       FOUR(i) values[i] = e[i] * e[i];
-      store(planes.squared, quad, values);
-      FOUR(i) counted += values[i] = b.narrow ? e[i] > underflow * (1 + 0x1p-16f) : below[i] > -VANISHING;
-      store(planes.counted, quad, values);
+      store_quad(planes.squared + start, quad, values);
+      FOUR(i) counted += values[i] = b.narrow ? e[i] > underflow * (1 + 0x1p-16f) : t[i] > VANISHING;
+      store_quad(planes.counted + start, quad, values);
     }
     if (!planes.tiny) continue;
     FOUR(i) lost += values[i] = loss(e[i], to_p, top);
-    store(planes.tiny, quad, values);
+    store_quad(planes.tiny + start, quad, values);
     if (b.sinks && !b.lse_sink) FOUR(i) lost_without_sink += loss(e[i], without_sink, 1);
     if (!b.fp8_p) continue;
-    FOUR(i) values[i] *= to_p * tiny_bins[bin_of(s[i])];
-    store(planes.tiny_tied, quad, values);
+    FOUR(i) values[i] *= fmaxf(to_p * tiny_bins.mass(t[i], 0), values[i]);
+    store_quad(planes.tiny_tied + start, quad, values);
   }
-  sum = reduced<Sum>(sum), before_cut = reduced<Sum>(before_cut), ties = reduced<Sum>(ties);
+  sum = reduced<Sum>(before_cut + after_cut), before_cut = reduced<Sum>(before_cut), ties = reduced<Sum>(ties);
   if (planes.tiny) lost = reduced<Sum>(lost), lost_without_sink = reduced<Sum>(lost_without_sink);
   if (b.counts) counted = reduced<Sum>(counted);
-  if (SPLIT) own_squares = reduced<Sum>(own_squares);
+  if (SPLIT) depths = reduced<Sum>(depths);
+  if (SPLIT && b.dtype == FP16) dropped = reduced<Sum>(dropped);
   if (threadIdx.x) return;
-  result.visible = visible, result.magnitude = magnitude + added, result.error = error + 0x1p-21 * added;
+  result.visible = visible, result.magnitude = magnitude + added, result.error = error + 0x1p-21f * added;
   result.noise = (b.head_dim / 4.0 + 4) * b.narrow * magnitude;
   result.peak = peak, result.sum = sum, result.before_cut = before_cut, result.ties = ties;
   result.lost = lost, result.lost_without_sink = lost_without_sink, result.counted = counted;
   result.own_logit_error = result.own_error = 0;
   if constexpr (SPLIT) if (visible) {
-    // tanhf is within 2 ulps. Four weights are added in float32.
-    result.own_logit_error = source.error * fabs(b.scale) + 0x1p-21 * largest;
-    result.own_error = sqrtf(own_squares * without_sink) + 0x1p-22;
+    // A logit is rounded once, or 6 times with a scale and biases, and a softcap's tanhf is within 2 ulps.
+    // Its size is at most the peak's, the biases' and its depth below the peak, which is rounded 3 times more.
+    float roundings = b.softcap || modifiers.has_bias() ? 6 : 1;
+    result.own_logit_error = source.error * fabs(b.scale) + 0x1p-24 * (roundings * (fabs(peak) + added) + 8 * largest);
+    // Then come exp2's 2 ulps, the sum of four weights, and what two pieces of bf16 drop.
+    float of_depth = (roundings + 3) * float(0x1p-24 / LOG2E) * sqrtf(depths * without_sink);
+    result.own_error = of_depth + 0x3p-23f + (b.dtype == FP16 ? sqrtf(dropped * without_sink) : 0);
   }
 }
