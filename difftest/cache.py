@@ -16,6 +16,10 @@ LOG = "builds.log"  # a line for each real build: its entry, what that holds, wh
 builder = "on-demand"
 
 
+class BeingBuilt(Exception):
+    """Another process is building this entry."""
+
+
 def folder() -> Path:
     """Return the cache's folder. It holds code that will run, so the fallback is private to this process."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -35,17 +39,24 @@ def key(*parts: str | bytes) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
 
 
-def fetch(name: str, build: Callable[[], Entry]) -> Entry:
-    """Return the stored entry, or build it. While one process builds it, the others wait for it."""
+def fetch(name: str, build: Callable[[], Entry], waits: bool = True) -> Entry:
+    """Return the stored entry, or build it. While one process builds it, the others wait for it.
+
+    Unless it `waits`, a builder gets BeingBuilt instead.
+    """
     path = folder() / f"{name}.zip"
     if (entry := _read(path)) is not None:
         return entry
-    from filelock import FileLock  # It is slow to import, and only a build needs it.
+    from filelock import FileLock, Timeout  # It is slow to import, and only a build needs it.
 
     lock_path = path.with_suffix(".lock")
     with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # With no locks, it is only built twice.
-            stack.enter_context(FileLock(lock_path))
+        try:
+            stack.enter_context(FileLock(lock_path, timeout=-1 if waits or builder != "ahead" else 0))
+        except Timeout:
+            raise BeingBuilt from None
+        except (OSError, NotImplementedError):  # With no locks, it is only built twice.
+            pass
         if (entry := _read(path)) is None:
             started = time.monotonic()
             entry = build()

@@ -64,7 +64,6 @@ def cutlass_blackwell(
 ) -> tuple[Tensor, Tensor]:
     import cutlass
     from cuda.bindings.driver import CUstream
-    from cutlass import cute
 
     example = cutlass_examples.load(_EXAMPLE)
     packed = cu_seqlens_q is not None
@@ -108,7 +107,9 @@ def cutlass_blackwell(
             enable_skip_correction=True,
             use_tma_store=not packed,  # TMA would store a partial tile over the next sequence.
         )
-        _compiled[key] = cute.compile(kernel, *arguments, options="--opt-level=2")
+        _compiled[key] = cutlass_examples.kernels(_EXAMPLE).compile(
+            (_EXAMPLE, key), kernel, *arguments, options="--opt-level=2"
+        )
     difftest.report_backend(f"BlackwellFusedMultiHeadAttentionForward, persistent, lazy rescale, {mask.name}")
     _compiled[key](*arguments)
     return (out[0], lse[0].mT) if packed else (out, lse.mT)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from difftest import Case, Unavailable
+from difftest.toolchain.stored import StoredKernels
 
 from . import masks, needs
 
@@ -42,6 +43,7 @@ def load(relative: str) -> ModuleType:
     root = _root()
     if not (path := root / relative).is_file():
         raise Unavailable(f"CUTLASS_PATH has no {_EXAMPLES}/{relative}: {_REMEDY}")
+    kernels(relative)  # It reads the sources now.
     name = "_cutlass_example_" + relative.removesuffix(".py").replace("/", "_")
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None  # noqa: PT018
@@ -86,6 +88,11 @@ def declines(case: Case) -> str | None:
     if case.dtype == "fp8" and case.batch * case.heads_kv > 1:
         return "takes one FP8 scale for each tensor, so one batch entry and KV head"
     return "does not support rows that see no key" if case.has_empty_rows else None
+
+
+@functools.cache
+def kernels(relative: str) -> StoredKernels:
+    return StoredKernels([(_root() / relative).parent, _root() / "helpers", Path(__file__).parent])
 
 
 def to_cute(x: Tensor, leading_dim: int) -> Any:

@@ -60,7 +60,6 @@ def cutlass_hopper(
 ) -> tuple[Tensor, Tensor]:
     import cutlass
     from cuda.bindings.driver import CUstream
-    from cutlass import cute
 
     example = cutlass_examples.load(_EXAMPLE)
     batch, heads_q, seqlen_q, head_dim = q.shape
@@ -98,7 +97,7 @@ def cutlass_hopper(
         kernel = example.HopperFusedMultiHeadAttentionForward(
             cutlass.Float32, cutlass.Float32, (_TILE_M, tile_n, head_dim), False, mask
         )
-        _compiled[key] = cute.compile(kernel, *arguments)
+        _compiled[key] = cutlass_examples.kernels(_EXAMPLE).compile((_EXAMPLE, key), kernel, *arguments)
     difftest.report_backend(f"HopperFusedMultiHeadAttentionForward, {_TILE_M} x {tile_n}, {mask.name}")
     with difftest.timed():
         _compiled[key](*arguments)

@@ -68,7 +68,6 @@ def cutlass_mla(
 ) -> tuple[Tensor, Tensor]:
     import cutlass
     from cuda.bindings.driver import CUstream
-    from cutlass import cute
 
     (batch, rows, heads, _), page_size, splits = q.shape, k.shape[1], max(1, num_splits)
     out, lse = q.new_empty(batch, rows, heads, _LATENT), q.new_empty(batch, rows, heads, dtype=torch.float32)
@@ -86,7 +85,9 @@ def cutlass_mla(
         kernel = _kernel_class()(
             cutlass.Float32, cutlass.Float32, *tilers, 1, page_size, 0.0, False, True, False
         )
-        _compiled[key] = cute.compile(kernel, *arguments, options="--opt-level=2")
+        _compiled[key] = cutlass_examples.kernels(_EXAMPLE).compile(
+            (_EXAMPLE, key), kernel, *arguments, options="--opt-level=2"
+        )
     difftest.report_backend(_kernel_class().__name__)
     _compiled[key](*arguments)
     return out, lse.mT

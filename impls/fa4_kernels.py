@@ -1,10 +1,28 @@
-"""Which kernels FlashAttention 4 launches, seen as it takes each from its caches of compiled kernels."""
+"""FlashAttention 4's caches of compiled kernels, which here name what it launches, and last on disk."""
 
+import functools
+import inspect
+import os
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+import torch
+
+from difftest.toolchain.stored import StoredKernels
 
 _LAUNCHERS = ("_flash_attn_fwd", "_flash_attn_fwd_combine", "_flash_attn_bwd", "_flash_attn_bwd_sparse_mla")
 _TRAITS = {"use_2cta_instrs": "2-CTA", "is_split_kv": "split KV"}
+# The adapter sets these only where there is no GPU to ask.
+_SET_HERE = ("FLASH_ATTENTION_NUM_SMS", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED")
+
+
+@functools.cache
+def stored() -> StoredKernels:
+    """The first call reads the sources, and must follow their import."""
+    packages = filter(None, map(sys.modules.get, ("flash_attn.cute", "quack")))
+    return StoredKernels(Path(package.__path__[0]) for package in packages)
 
 
 class Recorder:
@@ -12,6 +30,7 @@ class Recorder:
 
     def __init__(self, cute: Any) -> None:
         self._cute, self.last_compiled = cute, ""
+        self.missed: object = None  # FlashAttention compiles a kernel right after it misses its key.
         self.launched: dict[str, None] = {}  # in order
 
     def __getattr__(self, name: str) -> Any:
@@ -20,30 +39,38 @@ class Recorder:
     def compile(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         traits = ", ".join(word for name, word in _TRAITS.items() if getattr(kernel, name, False))
         self.last_compiled = type(kernel).__name__ + (f" ({traits})" if traits else "")
-        return self._cute.compile(kernel, *args, **kwargs)
+        key, self.missed = self.missed, None
+        if key is None:
+            return self._cute.compile(kernel, *args, **kwargs)
+        names = sorted(name for name in os.environ if name.startswith(("FA_", "FLASH_ATTENTION_")))
+        variables = [(name, os.environ[name]) for name in names if name not in _SET_HERE]
+        sms = torch.cuda.get_device_properties().multi_processor_count
+        return stored().compile((variables, sms, self.last_compiled, key), kernel, *args, **kwargs)
 
 
 class _Cache:
     """FlashAttention looks up just the kernel that it launches next, even when it only compiles."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, launcher: str) -> None:
+        self._recorder, self._launcher = recorder, launcher
         self._entries: dict[object, tuple[Any, str]] = {}
 
     def __setitem__(self, key: object, compiled: Any) -> None:
         self._entries[key] = compiled, self._recorder.last_compiled
-        self._recorder.launched[self._recorder.last_compiled] = None
+        self[key]
 
     def __getitem__(self, key: object) -> Any:
         compiled, name = self._entries[key]
-        self._recorder.launched[name] = None
+        if self._launcher in _LAUNCHERS:
+            self._recorder.launched[name] = None
         return compiled
 
     def __contains__(self, key: object) -> bool:
         return self.get(key) is not None
 
     def get(self, key: object) -> Any:
-        return self[key] if key in self._entries else None
+        self._recorder.missed = None if key in self._entries else (self._launcher, key)
+        return None if self._recorder.missed else self[key]
 
     def clear(self) -> None:
         self._entries.clear()
@@ -57,6 +84,7 @@ def launched() -> dict[str, None]:
     interface: Any = import_module("flash_attn.cute.interface")
     if not hasattr(interface.cute, "launched"):
         interface.cute = Recorder(interface.cute)
-        for name in vars(interface).keys() & _LAUNCHERS:
-            getattr(interface, name).compile_cache = _Cache(interface.cute)
+        for name, value in vars(interface).items():
+            if inspect.isfunction(value) and hasattr(value, "compile_cache"):
+                vars(value)["compile_cache"] = _Cache(interface.cute, name)
     return interface.cute.launched

@@ -21,6 +21,7 @@ def fa4_version() -> str:
             "uninstall both, then install one of them in each environment"
         )
     needs.module("flash_attn.cute", remedy)
+    fa4_kernels.stored()
     return version
 
 

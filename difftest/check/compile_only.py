@@ -33,5 +33,6 @@ def build_for_gpu(cases: Iterable[Case], name: str, impl: Implementation, monito
     for case in cases:
         with suppress(NotImplementedError):
             if not impl.declines(case):
-                compile_case(case, name, impl, monitor)
+                with suppress(cache.BeingBuilt):
+                    compile_case(case, name, impl, monitor)
                 return

@@ -14,6 +14,7 @@ import pytest
 
 from ..results.records import Result
 from ..runner import gpus
+from ..runner.build_ahead import may_build_ahead
 from ..runner.fork_server import ForkServer
 from ..runner.plan import Done, Plan
 from ..runner.sharing import WorkerSlot, usable_cores, worker_count
@@ -25,6 +26,7 @@ WORKER_INPUT = "difftest_plan"
 STOP = "stop"
 # A worker takes seconds to start, which fewer cases than this do not repay.
 _CASES_FOR_A_WORKER = 4
+_SHARE_OF_BUILDERS = 3 / 8
 
 
 class Inbox:
@@ -130,7 +132,10 @@ class XdistWorkers:
     def pytest_xdist_auto_num_workers(self) -> int | None:
         if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
             return None
-        count = worker_count(usable_cores(), psutil.virtual_memory().available, self._gpu_free)
+        cores = usable_cores()
+        if self._gpu_free and may_build_ahead(self._plan.specs):
+            cores -= int(cores * _SHARE_OF_BUILDERS)
+        count = worker_count(cores, psutil.virtual_memory().available, self._gpu_free)
         if not (self._config.args or self._plan.draws):
             count = min(count, len(self._plan.run.cases) // _CASES_FOR_A_WORKER)
         return count if count > 1 else 0

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+from importlib.machinery import SourceFileLoader
 
 
 def watch(lifeline: int) -> None:
@@ -22,6 +23,20 @@ def watch(lifeline: int) -> None:
     os.close(lifeline)
 
 
+def cache_only_installed_bytecode() -> None:
+    """Cached bytecode misses an edit that keeps a file's size and second, so leave none for kernels.
+
+    uv compiles nothing when it installs, and each worker would take seconds over torch's compiler.
+    """
+    write = SourceFileLoader.set_data
+
+    def write_if_installed(loader: SourceFileLoader, path: str, data: bytes, **options: int) -> None:
+        if "-packages/" in path:
+            write(loader, path, data, **options)
+
+    SourceFileLoader.set_data = write_if_installed  # type: ignore[assignment]
+
+
 def work(requests: int, replies: int, lifeline: int) -> None:
     # A kernel's children must not hold the pipes open.
     os.set_inheritable(requests, False)
@@ -33,8 +48,7 @@ def work(requests: int, replies: int, lifeline: int) -> None:
         from difftest.adapter import pin
         from difftest.runner.server import serve
 
-        # Cached bytecode misses an edit that keeps a file's size and second, so leave none for kernels.
-        sys.dont_write_bytecode = True
+        cache_only_installed_bytecode()
         pin.install()
         serve(request_pipe, reply_pipe)
 

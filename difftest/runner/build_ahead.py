@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
 
 import psutil
 
+from ..adapter.registry import Spec
 from ..errors import UsageError
-from ..spec.case import Case
+from ..spec.case import TILE, Case
 from ..toolchain import target
 from ..toolchain.modes import hooks_enabled
 from .builders import Builders, Job
@@ -21,6 +24,26 @@ _MOST_BUILDERS = 16
 _BYTES_FOR_A_BUILDER = 2 * GIB
 _BYTES_LEFT_FOR_A_WORKER = 2 * GIB  # to grow into
 _CANDIDATES = 32
+_CORES_FOR_AN_EXTRA = 8  # Workers leave their cores idle while they wait for the GPU, or for a builder.
+
+
+def may_build_ahead(specs: Sequence[Spec]) -> bool:
+    """Guess, before anything is loaded, whether some kernel declares an `arch`."""
+
+    def source(spec: Spec) -> Path | None:
+        module = spec.target.rpartition(":")[0]
+        return (
+            Path(str(files("difftest.impls") / f"{module.rpartition('.')[2]}.py"))
+            if spec.built_in
+            else spec.file
+        )
+
+    paths = [path for path in map(source, specs) if path and os.path.isfile(path)]
+    return (
+        hooks_enabled()
+        and os.environ.get(VARIABLE) != "0"
+        and any(b"arch=" in path.read_bytes() for path in paths)
+    )
 
 
 def builder_count(slot: WorkerSlot, on_gpu: bool) -> int:
@@ -32,7 +55,10 @@ def builder_count(slot: WorkerSlot, on_gpu: bool) -> int:
     if not hooks_enabled() or slot.index or not (asked or on_gpu):
         return 0
     memory = psutil.virtual_memory().available - slot.count * _BYTES_LEFT_FOR_A_WORKER
-    spare = min(usable_cores() - slot.count, memory // _BYTES_FOR_A_BUILDER, _MOST_BUILDERS)
+    cores = usable_cores()
+    spare = min(
+        cores - slot.count + cores // _CORES_FOR_AN_EXTRA, memory // _BYTES_FOR_A_BUILDER, _MOST_BUILDERS
+    )
     return int(asked) if asked else max(0, spare)
 
 
@@ -52,9 +78,14 @@ def jobs(cases: Sequence[str], workers: int, subjects: Sequence[Subject]) -> Ite
     kernels: dict[tuple[object, ...], list[str]] = {}
     for _, case_id in sorted(zip(_starts(len(cases), workers), cases, strict=True), key=lambda pair: pair[0]):
         if not (case := Case.parse(case_id)).backward:  # Autograd needs a GPU.
-            kernels.setdefault(likely_kernel(case), []).append(case_id)
+            kernels.setdefault((likely_kernel(case), _tiles(case)), []).append(case_id)
     for ids in kernels.values():
         yield from (Job(subject, ids[:_CANDIDATES]) for subject in subjects)
+
+
+def _tiles(case: Case) -> tuple[bool, ...]:
+    """Libraries also choose a kernel by how the lengths fill their tiles, and by where the diagonal lies."""
+    return case.seqlen_q * case.group > TILE, case.seqlen_k % TILE == 0, case.top_left
 
 
 def _starts(total: int, workers: int) -> list[int]:

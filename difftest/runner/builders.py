@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from .. import cache
@@ -11,6 +12,8 @@ from ..toolchain import target
 from .discovery import Subject
 from .fork_server import THREADS, ForkServer
 from .process import Limits, WorkerLost, Workers
+
+_JOBS_AHEAD = 128
 
 
 class Job(NamedTuple):
@@ -27,7 +30,7 @@ class Builders:
     def __init__(
         self, count: int, jobs: Iterator[Job], gpu: str, limits: Limits, fork_server: ForkServer
     ) -> None:
-        self._gpu, self._stopped = gpu, False
+        self._gpu, self._stopped, self._lock = gpu, False, threading.Lock()
         self._jobs: deque[Job] = deque()
         environment = dict.fromkeys(THREADS, "1") | {"CUDA_VISIBLE_DEVICES": "", target.VARIABLE: gpu}
         self._pools = [Workers(limits, environment, fork_server) for _ in range(count)]
@@ -53,13 +56,23 @@ class Builders:
     def _work(self, pool: Workers) -> None:
         # No job is left, the machine has no room for a process, or the controller has died.
         with suppress(IndexError, OSError, KeyboardInterrupt):
+            subject = None
             while not self._stopped:
                 with suppress(WorkerLost):
-                    subject, cases = job = self._jobs.popleft()
+                    subject, cases = job = self._take(subject)
                     worker = pool[subject.spec.process]
                     if worker.ask("build", cases=cases, name=subject.info.name, **subject.source)["done"]:
                         cache.mark(self._done_key(job))
         pool.close()
+
+    def _take(self, last: Subject | None) -> Job:
+        """A process takes seconds over its first kernel of a library, so it keeps to one while it can."""
+        with self._lock:
+            soon = enumerate(islice(self._jobs, _JOBS_AHEAD))
+            place = next((place for place, job in soon if job.subject is last), 0)
+            job = self._jobs[place]
+            del self._jobs[place]
+            return job
 
     def _done_key(self, job: Job) -> str:
         """Return the key that lets a warm run skip this job. A stale one only leaves a build to the sweep."""

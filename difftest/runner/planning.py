@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import groupby
 from pathlib import Path
 
 from ..adapter import pin, variants
@@ -222,10 +223,27 @@ def _select(cases: list[Case], shard: tuple[int, int], rank: Callable[[Case], in
     for digest in {case.capture for case in cases if case.capture}:
         captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
-    cases.sort(key=likely_kernel)
-    if rank:
-        cases.sort(key=rank)
-    return [case.id for case in cases]
+    cases.sort(key=lambda case: (likely_kernel(case), _sizes(case)))
+    return [case.id for case in (sorted(cases, key=rank) if rank else _backward_first(cases))]
+
+
+def _sizes(case: Case) -> tuple[object, ...]:
+    """torch.compile builds a kernel for each."""
+    return case.batch, case.heads_q, case.seqlen_q, case.seqlen_k, case.softmax_scale, case.layout
+
+
+def _backward_first(cases: list[Case]) -> list[Case]:
+    """Backward kernels take longest to compile, and no builder can do that.
+
+    So they are spread over the first quarter, which xdist divides among all its workers at the start.
+    """
+    forward = [case for case in cases if not case.backward]
+    groups = [list(group) for _, group in groupby((case for case in cases if case.backward), likely_kernel)]
+    count = len(forward)
+    for number in reversed(range(len(groups))):
+        place = number * max(0, len(cases) // 4 - (len(cases) - count)) // len(groups)
+        forward[place:place] = groups[number]
+    return forward
 
 
 def likely_kernel(case: Case) -> tuple[object, ...]:

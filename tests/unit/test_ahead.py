@@ -6,8 +6,9 @@ import psutil
 import pytest
 from support import LUCKY, difftest, statuses
 
-from difftest import cache
-from difftest.runner import build_ahead
+from difftest import Case, cache
+from difftest.adapter.registry import resolve
+from difftest.runner import build_ahead, planning
 from difftest.runner.sharing import WorkerSlot
 
 # The sweep's workers wait for the builders, which would otherwise race them.
@@ -77,7 +78,7 @@ def test_kernels_are_built_in_the_order_in_which_workers_reach_them():
 @pytest.mark.parametrize(
     ("slot", "on_gpu", "expected"),
     [
-        (WorkerSlot(0, 4), True, 12),
+        (WorkerSlot(0, 4), True, 14),
         (WorkerSlot(1, 4), True, 0),
         (WorkerSlot(0, 20), True, 0),
         (WorkerSlot(0, 4), False, 0),
@@ -89,3 +90,18 @@ def test_builders_take_the_cores_that_a_gpu_sweep_leaves(monkeypatch, slot, on_g
     monkeypatch.setattr(build_ahead, "usable_cores", lambda: 16)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: plenty)
     assert build_ahead.builder_count(slot, on_gpu) == expected
+
+
+def test_backward_kernels_are_spread_over_the_first_quarter():
+    cases = [Case.parse(f"bf16-sq8-sk8-d16-seed{seed}") for seed in range(97)]
+    cases += [Case.parse(f"fp16-sq8-sk8-d{dim}-bwd") for dim in (16, 32, 64)]
+    order = planning._select(cases, (1, 1), None)
+    assert sorted(order) == sorted(case.id for case in cases)
+    assert [place for place, case in enumerate(order) if "bwd" in case] == [0, 8, 16]
+
+
+def test_cores_are_left_for_builders_only_if_a_kernel_may_need_them(project):
+    Path("k.py").write_text(KERNEL)
+    Path("plain.py").write_text("def mine(q, k, v): ...")
+    wanted = {"fa4": True, "k.py:mine": True, "sdpa-flash": False, "plain.py:mine": False}
+    assert {name: build_ahead.may_build_ahead(resolve([name])) for name in wanted} == wanted

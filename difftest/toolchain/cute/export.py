@@ -13,6 +13,8 @@ from cutlass._mlir import ir
 
 # Two ways to call a function: with the user's arguments, and with those that the DSL has prepared.
 Calls = tuple[Callable[..., Any], Callable[[list[Any]], Any]]
+# The keywords of a TVM-FFI function, and those of its parameters that are dataclasses
+FfiSignature = tuple[Any, list[str]]
 
 _NAME = "difftest_kernel"
 # The host code of a loaded function must outlive every launch and library that refers to it.
@@ -37,43 +39,54 @@ def replace_binary(compiled: Any, cubin: bytes) -> None:
         compiled.artifacts.CUBIN = cubin
 
 
-def _load(compiled: Any, tvm_ffi: bool) -> Any:
-    # Exporting resolves the host code's symbols, which nothing has loaded yet if no kernel has run natively.
+def _load_runtime() -> None:
+    """Exporting resolves the host code's symbols, which nothing has loaded if no kernel has run natively."""
     for library in cute.runtime.find_runtime_libraries(enable_tvm_ffi=False):
         ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "kernel.o")
-        if tvm_ffi:
-            compiled.export_to_c(str(path), _NAME)
-        else:
-            path.write_bytes(compiled.dump_to_object(_NAME))
-        _loaded.append(cute.runtime.load_module(str(path), enable_tvm_ffi=tvm_ffi))
-    return getattr(_loaded[-1], _NAME)
 
 
-def load_plain(compiled: Any) -> Calls:
+def object_file(compiled: Any, tvm_ffi: bool) -> bytes:
+    _load_runtime()
+    if tvm_ffi:
+        with tempfile.TemporaryDirectory() as scratch:
+            compiled.export_to_c(str(path := Path(scratch, "kernel.o")), _NAME)
+            return path.read_bytes()
     # The DSL pickles the signature, and refuses most annotations and defaults on the way back.
     signature = compiled.execution_args.signature
     names = [inspect.Parameter(name, kind=p.kind) for name, p in signature.parameters.items()]
     returned = signature.return_annotation
     bare = inspect.Signature(names, return_annotation=returned if isinstance(returned, type) else None)
     with patch.object(compiled.execution_args, "signature", bare):
-        function = _load(compiled, tvm_ffi=False)
-    function.execution_args = compiled.execution_args
-    return function, function.run_compiled_program
+        return bytes(compiled.dump_to_object(_NAME))
 
 
-def load_tvm_ffi(compiled: Any, keywords: Any, dataclasses: list[str]) -> Calls:
-    """An exported TVM-FFI function takes only positional arguments, so this restores the rest."""
+def load(code: bytes, execution_args: Any, ffi: FfiSignature | None) -> Calls:
+    """`code` is an object file, and `execution_args` are those of the function that it was exported from."""
+    _load_runtime()
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "kernel.o")).write_bytes(code)
+        _loaded.append(cute.runtime.load_module(str(path), enable_tvm_ffi=bool(ffi)))
+    function = getattr(_loaded[-1], _NAME)
+    if not ffi:
+        function.execution_args = execution_args
+        return function, function.run_compiled_program
     from tvm_ffi.utils.kwargs_wrapper import make_kwargs_wrapper
 
-    function = make_kwargs_wrapper(
-        _load(compiled, tvm_ffi=True), **keywords._asdict(), map_dataclass_to_tuple=dataclasses
-    )
+    # An exported TVM-FFI function takes only positional arguments, so this restores the rest.
+    function = make_kwargs_wrapper(function, **ffi[0]._asdict(), map_dataclass_to_tuple=ffi[1])
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if compiled.execution_args.has_pointer_address_arg_specs:
-            args, kwargs = compiled.execution_args.convert_python_pointer_args_for_tvm_ffi(args, kwargs)
+        if execution_args.has_pointer_address_arg_specs:
+            args, kwargs = execution_args.convert_python_pointer_args_for_tvm_ffi(args, kwargs)
         return function(*args, **kwargs)
 
     return call, lambda prepared: call(*prepared)
+
+
+def ffi_signature(dsl: Any, arguments: dict[str, Any]) -> FfiSignature | None:
+    """From the arguments of the DSL's `compile_and_cache`. None unless the function uses TVM-FFI."""
+    if not dsl.compile_options.enable_tvm_ffi:
+        return None
+    names = ("function_name", "sig", "full_args", "full_kwargs")
+    _, keywords, dataclasses = dsl._tvm_ffi_args_spec_converter(*map(arguments.get, names))
+    return keywords, dataclasses

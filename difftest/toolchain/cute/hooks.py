@@ -21,7 +21,7 @@ from . import build, export
 
 _NO_PASSES = "builtin.module()"
 # The DSL's copies give each warp its own lanes, so here this means a wrong partition.
-_ERRORS = ("FIRST_WARPS_LANES",)
+ERRORS = ("FIRST_WARPS_LANES",)
 
 
 class Cute:
@@ -34,8 +34,7 @@ class Cute:
         with patch.object(Compiler, "compile", self._cached(Compiler.compile)), ExitStack() as stack:
             if self._session.mode != NATIVE:
                 stack.enter_context(patch.object(CuTeDSL._get_dsl().envar, "_arch", self._session.arch))
-                cross_compile = self._cross_compiled(BaseDSL.compile_and_cache)
-                stack.enter_context(patch.object(BaseDSL, "compile_and_cache", cross_compile))
+                stack.enter_context(self._cross_compiling())
             yield
 
     @staticmethod
@@ -59,7 +58,9 @@ class Cute:
 
         return compile
 
-    def _cross_compiled(self, real: Callable[..., Any]) -> Callable[..., Any]:
+    def _cross_compiling(self) -> AbstractContextManager[object]:
+        real = BaseDSL.compile_and_cache
+
         def compile_and_cache(*args: Any, **kwargs: Any) -> Any:
             call = inspect.signature(real).bind(*args, **kwargs)
             dsl, identity = call.arguments["self"], call.arguments["module_hash"]
@@ -70,31 +71,34 @@ class Cute:
             reusable, self._ptx = not call.arguments["no_cache"], ""
             # The DSL's own caches must never hold a lowered kernel.
             call.arguments.update(no_cache=True, no_jit_engine=True)
-            kernel = self._finish(dsl, real(*call.args, **call.kwargs), call.arguments)
+            compiled = real(*call.args, **call.kwargs)
+            if not self._ptx:
+                raise RuntimeError(
+                    "CuTe DSL gave no PTX for this kernel. docs/emulation.md lists the releases that work."
+                )
+            kernel = self._finish(compiled, self._ptx, export.ffi_signature(dsl, call.arguments))
             if reusable:
                 self._direct_calls[identity] = kernel
             return kernel
 
-        return compile_and_cache
+        return patch.object(BaseDSL, "compile_and_cache", compile_and_cache)
 
-    def _finish(self, dsl: Any, compiled: Any, arguments: dict[str, Any]) -> "Kernel":
-        if not self._ptx:
-            raise RuntimeError(
-                "CuTe DSL gave no PTX for this kernel. docs/emulation.md lists the releases that work."
-            )
-        cubin = self._session.prepare_whole(self._ptx, _ERRORS)
+    @contextmanager
+    def finishing_with(self, finish: Callable[[Any, str, export.FfiSignature | None], Any]) -> Iterator[None]:
+        """Within this, each compiled function and its PTX go to `finish`, and are not loaded."""
+        with patch.object(self, "_finish", finish), ExitStack() as stack:
+            if self._session.mode == NATIVE:
+                stack.enter_context(self._cross_compiling())
+            yield
+
+    def _finish(self, compiled: Any, ptx: str, ffi: export.FfiSignature | None) -> "Kernel":
+        cubin = self._session.prepare_whole(ptx, ERRORS)
         if self._session.mode == COMPILED:
             return Kernel(compiled, (None, None))
         if cubin:
             export.replace_binary(compiled, cubin)
-        if dsl.compile_options.enable_tvm_ffi:
-            names = ("function_name", "sig", "full_args", "full_kwargs")
-            calls = export.load_tvm_ffi(
-                compiled, *dsl._tvm_ffi_args_spec_converter(*map(arguments.get, names))[1:]
-            )
-        else:
-            calls = export.load_plain(compiled)
-        return Kernel(compiled, calls)
+        code = export.object_file(compiled, bool(ffi))
+        return Kernel(compiled, export.load(code, compiled.execution_args, ffi))
 
 
 class Kernel:
