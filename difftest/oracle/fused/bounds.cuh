@@ -40,11 +40,16 @@ struct Columns {
   }
 };
 
-// Stores the first `count` of four values in a row that is `width` long.
-template <class T> __device__ void store_columns(T *to, int width, int count, Four<T> values) {
-  if (width % 4 == 0) *(Four<T> *)to = values;
-  else FOUR(i) if (i < count) to[i] = values[i];
-}
+// Four columns of a result whose rows are `width` long, of which `count` may be left.
+struct Quad {
+  i64 start;
+  int width, count;
+
+  template <class T> __device__ void store(T *result, Four<T> values) const {
+    if (width % 4 == 0) *(Four<T> *)(result + start) = values;
+    else FOUR(i) if (i < count) result[start + i] = values[i];
+  }
+};
 
 __device__ inline double finite_size(double x) { return fabs(x) < INFINITE ? fabs(x) : 0; }
 
@@ -130,15 +135,14 @@ __device__ void bound_row(const Block &b, const Weighed w, const Products &produ
       flags |= clearly_fails(0) * ZEROS_FAIL | clearly_fails(1.1f * right) * GAIN_FAILS | clearly_fails(part) * CUT_FAILS;
       flags |= !(most[i] + squares + L2 + float(w.magnitude) + fabsf(right) + own_error[i] < 1e38f) * OVERFLOWED;
     }
-    const i64 to = query.index * width + 4 * quad;
-    auto store = [&](auto *tensor, auto values) { store_columns(tensor + to, width, width - 4 * quad, values); };
-    store(results.out, exact), store(results.bound, most), store(results.deviation, usual);
-    if (results.rms) store(results.rms, rms);
-    if (results.own_error) store(results.own_error, own_error);
+    const Quad at{query.index * width + 4 * quad, width, width - 4 * quad};
+    at.store(results.out, exact), at.store(results.bound, most), at.store(results.deviation, usual);
+    if (results.rms) at.store(results.rms, rms);
+    if (results.own_error) at.store(results.own_error, own_error);
     Four<u16> words = to_bf16(truncated);
     if (b.dtype == FP16) FOUR(i) words[i] = to_fp16(truncated[i]);
-    if (b.dtype == FP32) store((float *)results.truncated, truncated);
-    else store((u16 *)results.truncated, words);
+    if (b.dtype == FP32) at.store((float *)results.truncated, truncated);
+    else at.store((u16 *)results.truncated, words);
   }
   total = reduced<Sum>(total), flags = reduced<Any>(flags);
   if (threadIdx.x) return;

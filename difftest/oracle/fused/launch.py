@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from ... import cache
 from . import structures
 
-# Each file is built when one of its kernels is first launched.
+# The files are built in parallel.
 _FILES = {
     "noise": ("normal",),
     "compare": ("check", "apart", "checksum", "mark"),
@@ -97,20 +98,20 @@ class Kernels:
 
         self.device, self._driver = device, driver
         torch.cuda.synchronize(device)
-        self._source, self._modules, self._functions = source, dict[str, Any](), dict[str, Any]()
-        self._module("normal")  # This shows whether NVRTC works.
+        arch, sources = (
+            "sm_{}{}".format(*torch.cuda.get_device_capability(device)),
+            {source} if source else {*SOURCES.values()},
+        )
+        with ThreadPoolExecutor() as pool:
+            cubins = dict(zip(sources, pool.map(functools.partial(build, arch), sources), strict=True))
+        self._modules = {text: checked(*driver.cuModuleLoadData(cubin)) for text, cubin in cubins.items()}
+        self._source, self._functions = source, dict[str, Any]()
         self.memory = torch.cuda.get_device_properties(device).total_memory
-
-    def _module(self, name: str) -> Any:
-        if (source := self._source or SOURCES[name]) not in self._modules:
-            cubin = build("sm_{}{}".format(*torch.cuda.get_device_capability(self.device)), source)
-            self._modules[source] = checked(*self._driver.cuModuleLoadData(cubin))
-        return self._modules[source]
 
     def _function(self, name: str) -> Any:
         if name not in self._functions:
             self._functions[name] = checked(
-                *self._driver.cuModuleGetFunction(self._module(name), name.encode())
+                *self._driver.cuModuleGetFunction(self._modules[self._source or SOURCES[name]], name.encode())
             )
             self.set_attribute(name, "MAX_DYNAMIC_SHARED_SIZE_BYTES", MOST_SHARED)
         return self._functions[name]
