@@ -10,6 +10,7 @@ import multiprocessing
 import random
 import time
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -20,7 +21,6 @@ from difftest import Case
 from difftest.adapter.call import Call
 from difftest.adapter.function import Implementation
 from difftest.check.contract import wrong_form
-from difftest.check.memory import too_big
 from difftest.oracle.exact import ExactOracle
 from difftest.oracle.fused import oracle
 from difftest.oracle.fused.passes import normal
@@ -47,9 +47,19 @@ def kernels(case: Case, count: int) -> dict[str, Implementation]:
 
 
 def compare(case: Case, faults: int, deadline: float) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    if time.time() > deadline or too_big(case, DEVICE):
+    if time.time() > deadline:
         return Counter(["cases left out"])
+    try:
+        return _compare(replace(case, far=None), faults)  # Where a tensor lies is nothing to an oracle.
+    except torch.OutOfMemoryError:
+        return Counter(["cases that ran out of memory"])
+    finally:
+        if torch.cuda.memory_reserved() > 2**31:
+            torch.cuda.empty_cache()
+
+
+def _compare(case: Case, faults: int) -> Counter[str]:
+    counts: Counter[str] = Counter()
     torch.set_num_threads(1)
     oracles = {}
     for name, impl in kernels(case, faults).items():
@@ -59,7 +69,9 @@ def compare(case: Case, faults: int, deadline: float) -> Counter[str]:
         ) not in oracles:
             oracles[key] = impl.problem(case, DEVICE, normal), {}
         problem, checkers = oracles[key]
-        call = Call(impl, case, problem.cpu())  # Their many small steps are quicker there.
+        # On a small problem, their many steps are quicker on the CPU.
+        small = case.batch * case.heads_q * case.seqlen_q * case.seqlen_k * case.head_dim < 2**28
+        call = Call(impl, case, problem.cpu() if small else problem)
         if wrong_form(returned := call(), call):
             continue
         outputs = call.natural({name: x.contiguous() for name, x in returned.items()})

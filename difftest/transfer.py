@@ -26,7 +26,7 @@ class Reads:
         self._values: list[NDArray[Any]] = []
 
     def later(self, x: Tensor) -> Later:
-        """Returns a function that gives the values of `x`, which must not change meanwhile."""
+        """Returns a function that gives the values of `x`, as all the work before that call leaves them."""
         number = len(self._values) + len(self._queued)
         self._queued.append(x)
         return lambda: self._value(number)

@@ -1,5 +1,6 @@
 """Whether a case fits in this machine's memory."""
 
+import functools
 import math
 import os
 from dataclasses import replace
@@ -13,6 +14,11 @@ from ..oracle.gathered import worth_gathering
 from ..results.failures import Code, Failure
 from ..spec.case import Case
 from ..spec.dtypes import DTYPES
+
+
+@functools.cache
+def _gpu_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1]
 
 
 def _is_gathered(case: Case) -> bool:
@@ -50,7 +56,7 @@ def too_big(case: Case, device: torch.device) -> Failure | None:
         need += 2**32 * 8 / 7 * size * (1 if on_gpu else 2)
     # A GPU that runs out raises, and the case is tried again alone. A host kills some process.
     sharers = 1 if on_gpu else int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    have = (torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total) / sharers
+    have = (_gpu_bytes(device) if on_gpu else psutil.virtual_memory().total) / sharers
     if need <= have:
         return None
     data = {"needed": need / 2**30, "device": str(device), "available": have / 2**30}

@@ -28,9 +28,12 @@ _FILLS = {
 _OPERATORS = ("empty.memory_format", "empty_strided")
 
 
+def poison_bits(dtype: torch.dtype) -> int:
+    return _PATTERN[_FLOATS[dtype]]
+
+
 def unwritten(x: Tensor) -> Tensor:
-    bits = _FLOATS[x.dtype]
-    return x.view(bits) == _PATTERN[bits]
+    return x.view(_FLOATS[x.dtype]) == poison_bits(x.dtype)
 
 
 def poison(x: Tensor) -> None:

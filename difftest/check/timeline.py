@@ -20,7 +20,7 @@ class Timeline:
     def __init__(self, kernels: Kernels) -> None:
         from cuda.bindings import driver
 
-        self._kernels, self._driver, self._calls = kernels, driver, 0
+        self.kernels, self._driver, self._calls = kernels, driver, 0
         self._context = checked(*driver.cuCtxGetCurrent())
         self._event = checked(*driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         # 1 more than the calls that have ended. It is in host memory, where it outlives a lost context.
@@ -34,7 +34,7 @@ class Timeline:
 
     def start(self) -> None:
         self._calls = self._marked[0] = 0
-        self._kernels("mark", 1, 1, self._mark, 1)
+        self.kernels("mark", 1, 1, self._mark, 1)
 
     @property
     def reached_a_call(self) -> bool:
@@ -48,7 +48,7 @@ class Timeline:
         yield
         self._fence()
         self._calls += 1
-        self._kernels("mark", 1, 1, self._mark, 1 + self._calls)
+        self.kernels("mark", 1, 1, self._mark, 1 + self._calls)
         monitor.judge_while_running(lambda: self._marked[0] > self._calls)
 
     def fault(self) -> RuntimeError | None:

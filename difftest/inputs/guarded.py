@@ -17,7 +17,21 @@ ALL_ONES = -1  # a NaN in every float dtype, for a buffer that holds several
 _WIDEST_ROW = 2048
 # A buffer that is mostly padding, and larger than this, is checked without a second copy.
 _COPIED_WORDS = 2**28
+_WIDE_COPY = 2**19
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def copy_bits(to: Tensor, source: Tensor) -> Tensor:
+    """`to.copy_(source)` for one dtype. Where strides allow, it moves 8 bytes at a time, which is quicker."""
+    if not to.is_cuda or to.numel() < _WIDE_COPY:
+        return to.copy_(source)
+    ratio = 8 // to.itemsize
+    steps = (n for x in (to, source) for n in (x.storage_offset(), x.shape[-1], *x.stride()[:-1]))
+    wide = to.stride(-1) == source.stride(-1) == 1 and not any(n % ratio for n in steps)
+    if wide and to.shape == source.shape and source.data_ptr() % 8 == 0:
+        to.view(torch.int64).copy_(source.view(torch.int64))
+        return to
+    return to.copy_(source)
 
 
 class Guarded:
@@ -38,7 +52,9 @@ class Guarded:
         self._geometry = (values.shape, placement.strides, guard + placement.offset)
         self.tensor = self._bits.view(self._dtype).as_strided(*self._geometry)
         self._distinct = tuple(slice(1 if step == 0 else None) for step in placement.strides)
-        self._elements(self._bits).copy_(values.detach().view(_INTEGERS[values.itemsize])[self._distinct])
+        copy_bits(
+            self._elements(self._bits), values.detach().view(_INTEGERS[values.itemsize])[self._distinct]
+        )
         self.sparse = words > max(_COPIED_WORDS, 8 * values.numel())
         self._before = (self._elements(self._bits) if self.sparse else self._bits).clone()
 
@@ -51,6 +67,11 @@ class Guarded:
 
     def restore(self) -> None:
         (self._elements(self._bits) if self.sparse else self._bits).copy_(self._before)
+
+    @property
+    def copies(self) -> tuple[Tensor, Tensor]:
+        """Unless it is `sparse`, the whole buffer, and what that should hold."""
+        return self._bits, self._before
 
     def suspect(self) -> Tensor:
         """Returns flags, without waiting for the device. If none is set, `damage` would return None."""

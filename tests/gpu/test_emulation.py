@@ -148,7 +148,7 @@ def test_a_fault_planted_in_the_ptx_fails(project, monkeypatch, kernel, fault, w
     monkeypatch.setenv("PTX_FAULT", fault)
     # FlashAttention walks the keys backward.
     case = RISING if kernel == "cutlass" else RISING.replace("rising", "falling")
-    strict = ["--strict-hazards"] * (fault == "no_wait_for_stores_to_tmem")  # That one is a warning.
+    strict = ["--strict-hazards"] * (fault in ("no_wait_for_stores_to_tmem", "no_store_wait"))  # warnings
     done = run("--case", case, impl(kernel, "ptx_faults"), "--delay-seed=1", *strict, device="cuda")
     result = results()[case, kernel]
     print(result["diagnosis"])
@@ -163,6 +163,17 @@ def test_a_barrier_that_is_left_out_is_named(project, monkeypatch, fault, words)
     monkeypatch.setenv("PTX_FAULT", fault)
     run("--case", case := "bf16-sq256-sk512-d64-causal", impl("fa4_sm100", "ptx_faults"), device="cuda")
     assert words in results()[case, "fa4_sm100"]["diagnosis"]
+
+
+def test_shared_memory_that_a_store_may_still_read_is_not_overwritten(project, monkeypatch):
+    monkeypatch.setenv("PTX_FAULT", "no_store_wait")
+    run("--case", case := "bf16-b4-h64-sq512-sk128-d64", impl("fa4_sm100", "ptx_faults"), device="cuda")
+    assert "that this TMA store may not have read yet" in results()[case, "fa4_sm100"]["diagnosis"]
+
+
+def test_warps_that_issue_stores_at_once_stay_whole(project):
+    """Both CTAs of each pair store dK and dV while they reduce dQ, in many clusters."""
+    assert run("--case=bf16-b8-h32-sq2-sk3-d128-bwd", "--impl=fa4-sm100", device="cuda").returncode == 0
 
 
 def test_ctas_really_take_over_each_others_tiles(project, monkeypatch):

@@ -16,7 +16,7 @@ Index blockIdx, gridDim;
 constexpr Index threadIdx{0}, blockDim{1};
 
 inline void __syncthreads() {}
-template <class T> T __shfl_xor_sync(unsigned, T x, int) { return x; }
+template <class Op, class T> T in_warp(Op, T x) { return x; }
 template <class T> void atomicAdd(T *sum, T x) { *sum += x; }
 inline void atomicMax(unsigned *most, unsigned x) { *most = max(*most, x); }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

@@ -15,6 +15,7 @@ import difftest
 from difftest import Case
 from difftest.adapter.function import Implementation
 from difftest.check import case_check
+from difftest.oracle.fused import oracle
 from difftest.transfer import Reads
 
 CASE = "bf16-h2-sq20-sk50-d16"
@@ -23,6 +24,9 @@ good = kernel()
 
 class InOrder:
     """A CPU runs everything in order."""
+
+    def __init__(self):
+        self.kernels = oracle.kernels_for("cpu")
 
     def start(self):
         pass

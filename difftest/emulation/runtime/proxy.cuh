@@ -68,11 +68,12 @@ EXPORT void dt_bulk_store(Cta* cta, const TensorMap* map, u32 source, u32 bytes_
   u64 fenced = cta->fenced, write = last_write(cta, source, bytes, alone());
   if (write >= fenced) report(NO_PROXY_FENCE, line, line_of(write));
   // A retry would be a spin, in which an elected thread yields. The rest of its warp then runs on without it,
-  // through code that assumes a whole warp. So a store whose slot is still taken is not tracked.
+  // through code that assumes a whole warp. So a store gets one try at a slot, and each starts its search at another.
   bool first_of_its_source = __ffs(__match_any_sync(team.mask, source)) - 1 == lane_index();
-  u32 slot = in_group && first_of_its_source ? atomicAdd(&cta->stores_issued, 1) % TRACKED_STORES : TRACKED_STORES;
-  if (u64 bit = 1ull << slot % TRACKED_STORES; slot < TRACKED_STORES && !(atomicOr(plain(cta->stores_taken), bit) & bit)) {
-    volatile BulkStore& store = cta->stores[slot];
+  u64 free = in_group && first_of_its_source ? ~cta->stores_taken : 0;
+  if (u64 later = free ? free & ~0ull << atomicAdd(&cta->stores_issued, 1) % TRACKED_STORES : 0) free = later;
+  if (u64 bit = free & -free; bit && !(atomicOr(plain(cta->stores_taken), bit) & bit)) {
+    volatile BulkStore& store = cta->stores[__ffsll(bit) - 1];
     store.issued = tick(), store.warp = warp_index(), store.start = source & 0xFFFFFF;
     store.bytes = bytes, store.line = line, store.commits = 0;
     __threadfence();

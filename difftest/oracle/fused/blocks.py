@@ -42,6 +42,11 @@ class Blocks:
             strides = (step * (size > 1) for size, step in zip(mask.shape, mask.stride(), strict=True))
             block.mask_batch, block.mask_head, block.mask_row, block.mask_key = strides
             block.mask_dtype = DTYPES[mask.dtype]
+        # Plain logits stay in units of the scale, which spares them a rounding.
+        plain = not (block.softcap or block.slopes or (mask is not None and mask.is_floating_point()))
+        block.unit = (abs(block.scale) if plain else 0) or 1
+        block.factor, block.least_normal = block.scale / block.unit, block.underflow / block.rounding
+        block.logit_error = (block.head_dim / block.block + 4) * 2.0**-23
 
     def head_groups(self, logits: int, unit: int = ALIGN) -> Iterator[Iterator[None]]:
         """Sets each group of heads, and yields what sets each of its blocks of about this many logits.
@@ -49,6 +54,7 @@ class Blocks:
         A block's width is a multiple of `unit`.
         """
         block, padded = self.block, round_up(self.block.seqlen_k, unit)
+        logits *= 2 if block.gathered_keys else 1  # There, most of a block's memory is its keys.
         budget = max(logits, min(_ROWS * padded, self.kernels.memory // _SHARE_OF_MEMORY))
         # The copies and products of a row take as much memory as this many logits, and a key's a third.
         columns = 5 * (block.head_dim + block.head_dim_v) // 4

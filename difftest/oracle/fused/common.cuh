@@ -98,15 +98,40 @@ struct Any {
   __device__ unsigned operator()(unsigned a, unsigned b) const { return a | b; }
 };
 
+#ifdef __CUDACC__
+template <class Op, class T> __device__ T in_warp(Op op, T x) {
+#pragma unroll
+  for (int step = 16; step; step /= 2) x = op(x, __shfl_xor_sync(~0u, x, step));
+  return x;
+}
+__device__ inline unsigned in_warp(Sum, unsigned x) { return __reduce_add_sync(~0u, x); }
+__device__ inline unsigned in_warp(Most, unsigned x) { return __reduce_max_sync(~0u, x); }
+__device__ inline unsigned in_warp(Any, unsigned x) { return __reduce_or_sync(~0u, x); }
+#endif
+template <class T> __device__ T no_change(Sum, T) { return 0; }
+template <class Op, class T> __device__ T no_change(Op, T x) { return x; }
+
 // Over the block, in a fixed order. Every thread gets the result.
 template <class Op, class T> __device__ T reduced(T x) {
   __shared__ T warps[32];
-  for (int step = (blockDim.x < 32 ? blockDim.x : 32) / 2; step; step /= 2) x = Op()(x, __shfl_xor_sync(~0u, x, step));
+  x = in_warp(Op(), x);
   __syncthreads();
   if (blockDim.x <= 32) return x;
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = x;
   __syncthreads();
-  x = warps[0];
-  for (int warp = 1; warp < blockDim.x / 32; warp++) x = Op()(x, warps[warp]);
-  return x;
+  return in_warp(Op(), threadIdx.x % 32 < blockDim.x / 32 ? warps[threadIdx.x % 32] : no_change(Op(), x));
+}
+
+// Elements `first` to `first + 3` of a tensor that has `count`, with 0 beyond its end.
+template <class T> __device__ Four<T> load_four(const T *x, i64 first, i64 count) {
+  if (first + 4 <= count && (u64)x % alignof(Four<T>) == 0) return *(const Four<T> *)(x + first);
+  Four<T> values;
+  FOUR(i) values[i] = first + i < count ? x[first + i] : 0;
+  return values;
+}
+// The same as bits, for any float dtype but FP64.
+__device__ inline Four<unsigned> load_bits(const void *x, int dtype, i64 first, i64 count) {
+  if (dtype == FP32) return load_four((const unsigned *)x, first, count);
+  Four<u16> words = load_four((const u16 *)x, first, count);
+  return {words[0], words[1], words[2], words[3]};
 }

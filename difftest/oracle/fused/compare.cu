@@ -4,7 +4,8 @@
 
 // The numbers that round to `bits`.
 struct Rounded {
-  double value, low, high;
+  float value;
+  double low, high;
 
   __device__ Rounded(unsigned bits, int dtype) {
     unsigned size = bits & (dtype == FP32 ? 0x7FFFFFFF : 0x7FFF);
@@ -30,21 +31,35 @@ KERNEL check(const void *out, double gain, const float *lse, const float *max_lo
   float element = 0, most_element = 0;
   double bias = 0, least_bias = 0, most_bias = 0, squares = 0;
   unsigned malformed = 0, averaged = 0;
-  EACH(i, count * width) {
-    double o = right.out[i];
-    unsigned flags = right.flags[count * width >> 32 ? i / width : unsigned(i) / unsigned(width)];
-    const Rounded got(out ? load_bits(out, dtype, i) : narrowed(o * gain, dtype), dtype);
-    float own = right.own_error ? right.own_error[i] : 0, bound = right.bound[i];
-    float x = got.excess(o), least = got.excess(o + own), most = got.excess(o - own), size = fmaxf(-least, most);
-    malformed |= !(fabs(got.value) + bound < INFINITE) || o != o || (flags & EMPTY && got.value != 0);
-    if (size > 0) element = fmaxf(element, fabsf(x) / bound), most_element = fmaxf(most_element, size / bound);
-    if (!(flags & AVERAGED)) continue;
-    averaged++;
-    if (size == 0) continue;
-    float unit = ((o > 0) - (o < 0)) / right.deviation[i], either = size / right.deviation[i];
-    bool signless = fabs(o) < own;
-    bias += x * unit, least_bias += signless ? -either : fminf(least * unit, most * unit), most_bias += signless ? either : fmaxf(least * unit, most * unit);
-    if (right.rms) squares += (size / right.rms[i]) * (size / right.rms[i]);
+  const i64 all = count * width;
+  EACH(quad, (all + 3) / 4) {
+    const i64 first = 4 * quad;
+    auto load = [&](const float *x) { return x ? load_four(x, first, all) : Four<float>{}; };
+    Four<double> exact = load_four(right.out, first, all);
+    Four<unsigned> bits = out ? load_bits(out, dtype, first, all) : Four<unsigned>{};
+    Four<float> bound = load(right.bound), deviation = load(right.deviation), own_error = load(right.own_error), rms = load(right.rms);
+    i64 row = all >> 32 ? first / width : unsigned(first) / unsigned(width), end = (row + 1) * width;
+    unsigned flags = right.flags[row];
+    float biases[3] = {}, noise = 0;
+    FOUR(i) if (first + i < all) {
+      if (first + i == end) flags = right.flags[++row], end += width;
+      const double o = exact[i];
+      const Rounded got(out ? bits[i] : narrowed(o * gain, dtype), dtype);
+      float own = own_error[i], x = got.excess(o), least = got.excess(o + own), most = got.excess(o - own), size = fmaxf(-least, most);
+      malformed |= !(fabsf(got.value) + bound[i] < float(INFINITE)) || o != o || (flags & EMPTY && got.value != 0);
+      averaged += bool(flags & AVERAGED);
+      if (size == 0) continue;
+      float inverse = 1 / bound[i];
+      element = fmaxf(element, fabsf(x) * inverse), most_element = fmaxf(most_element, size * inverse);
+      if (!(flags & AVERAGED)) continue;
+      float unit = 1 / deviation[i], signed_unit = o > 0 ? unit : o < 0 ? -unit : 0;
+      bool signless = fabs(o) < own;
+      biases[0] += x * signed_unit;
+      biases[1] += signless ? -size * unit : fminf(least * signed_unit, most * signed_unit);
+      biases[2] += signless ? size * unit : fmaxf(least * signed_unit, most * signed_unit);
+      if (right.rms) noise += (size / rms[i]) * (size / rms[i]);
+    }
+    bias += biases[0], least_bias += biases[1], most_bias += biases[2], squares += noise;
   }
   Checked result = {};
   if (lse || max_logits) {
@@ -63,11 +78,17 @@ KERNEL check(const void *out, double gain, const float *lse, const float *max_lo
   if (!threadIdx.x) results[blockIdx.x] = result;
 }
 
+__device__ inline Four<double> load_numbers(const void *x, int dtype, i64 first, i64 count) {
+  if (dtype == FP64) return load_four((const double *)x, first, count);
+  Four<unsigned> bits = load_bits(x, dtype, first, count);
+  return {widened(bits[0], dtype), widened(bits[1], dtype), widened(bits[2], dtype), widened(bits[3], dtype)};
+}
+
 KERNEL apart(const void *a, i64 a_dtype, const void *b, i64 b_dtype, i64 count, Apart *results) {
   double most = 0, squares = 0, ab = 0, aa = 0, bb = 0;
-  EACH(i, count) {
-    double x = element(a, a_dtype, i), y = element(b, b_dtype, i);
-    most = Most()(most, fabs(x - y)), squares += (x - y) * (x - y), ab += x * y, aa += x * x, bb += y * y;
+  EACH(quad, (count + 3) / 4) {
+    Four<double> x = load_numbers(a, a_dtype, 4 * quad, count), y = load_numbers(b, b_dtype, 4 * quad, count);
+    FOUR(i) most = Most()(most, fabs(x[i] - y[i])), squares += (x[i] - y[i]) * (x[i] - y[i]), ab += x[i] * y[i], aa += x[i] * x[i], bb += y[i] * y[i];
   }
   Apart result;
   result.most = reduced<Most>(most), result.squares = reduced<Sum>(squares);
@@ -78,9 +99,32 @@ KERNEL apart(const void *a, i64 a_dtype, const void *b, i64 b_dtype, i64 count, 
 // A sum of hashes of each word and its place, so the order of the threads does not matter.
 KERNEL checksum(const u16 *words, i64 count, u64 *results) {
   u64 sum = 0;
-  EACH(i, count) sum += mix(((u64)i << 16 | words[i]) * GAMMA + GAMMA);
+  EACH(quad, (count + 3) / 4) {
+    Four<u16> four = load_four(words, 4 * quad, count);
+    FOUR(i) if (u64 place = 4 * quad + i; place < count) sum += mix((place << 16 | four[i]) * GAMMA + GAMMA);
+  }
   sum = reduced<Sum>(sum);
   if (!threadIdx.x) results[blockIdx.x] = sum;
+}
+
+// `differs` and `holds` set `flag` to 1, or leave it.
+template <class T> __device__ void flag_difference(const T *a, const T *b, i64 count, int *flag) {
+  EACH(quad, (count + 3) / 4) {
+    Four<T> x = load_four(a, 4 * quad, count), y = load_four(b, 4 * quad, count);
+    if ((x[0] ^ y[0]) | (x[1] ^ y[1]) | (x[2] ^ y[2]) | (x[3] ^ y[3])) *flag = 1;
+  }
+}
+
+KERNEL differs(const void *a, const void *b, i64 bytes, int *flag) {
+  if (((u64)a | (u64)b | bytes) % 4) flag_difference((const u16 *)a, (const u16 *)b, bytes / 2, flag);
+  else flag_difference((const unsigned *)a, (const unsigned *)b, bytes / 4, flag);
+}
+
+KERNEL holds(const void *x, i64 dtype, i64 count, i64 bits, int *flag) {
+  EACH(quad, (count + 3) / 4) {
+    Four<unsigned> four = load_bits(x, dtype, 4 * quad, count);
+    FOUR(i) if (four[i] == bits) *flag = 1;
+  }
 }
 
 KERNEL mark(int *place, i64 value) { *place = value; }

@@ -42,6 +42,7 @@ LARGE_KERNEL direct(Block b, const void *q, i64 q_dtype, const void *k, const vo
     early[c] = before, late[c] = after, moments[c] = l1, moments[columns + c] = squares, tied[c] = ties;
     lost[c] = flushed;
   }
+  __syncthreads();
   Products products = {};
   products.early = {early, FP64, 1}, products.late = {late, FP64, 1};
   products.moments = {moments, FP32, 1}, products.tied = {tied, FP32, 1}, products.tiny = {lost, FP32, 1};

@@ -17,7 +17,7 @@ LARGE_KERNEL differentiate(Block b, const Four<double> *products, const Four<dou
   const Modifiers modifiers(b, query, planes.floor + start);
   const RowGradient r = rows[query.index];
   const Bins bins(sums, r.lse, 1.5);
-  const double unit = modifiers.unit(), factor = b.scale / unit;
+  const double unit = b.unit, factor = b.factor;
   float unused = 0;
   double total = 0, mean_gap = 0;
   auto compute = [&](int quad, Four<float> &p, Four<float> &gap) {

@@ -1,5 +1,7 @@
 """oracle/gradients.py's sums. The logits and dO.v are float64 products, and the rest are in bf16."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -17,11 +19,12 @@ _LOGITS = 36_000_000
 # As in products.py, sums are taken in ranges of keys or rows.
 _RANGE, _MOST_RANGES = 1024, 8
 _SIZE, _SQUARE = Form.SIZE, Form.SQUARE
-# After the gradient itself, each sum is the product of a plane and one of these copies of k, q or dO.
-_OF_K, _OF_Q, _OF_DOUT = [_SIZE, _SQUARE], [_SIZE, _SQUARE, _SIZE, _SQUARE], [_SIZE, _SQUARE, _SIZE, _SIZE]
-_DQ = (("random", 0), ("copied", 1), ("floor", 0), ("weight", 2), ("weight", 0))
-_DK = (("of_dk", 0), ("of_dk_squared", 1), ("floor", 0), ("weight", 2), ("weight_squared", 3))
-_DV = (("p", 0), ("p_squared", 1), ("p", 2), ("tiny", 3))
+# The copies of k, q and dO. The pieces of each follow.
+_OF_K, _OF_Q, _OF_DOUT = [_SQUARE, _SIZE], [_SIZE, _SQUARE, _SIZE, _SQUARE], [_SQUARE, _SIZE, _SIZE, _SIZE]
+# After the gradient itself, each sum is the product of a plane and one of some neighbouring copies.
+_DQ = (("random", 1, 1), ("copied", 0, 1), ("floor", 1, 1), ("weight", 1, 2))
+_DK = (("of_dk", 0, 1), ("of_dk_squared", 1, 1), ("floor", 0, 1), ("weight", 2, 1), ("weight_squared", 3, 1))
+_DV = (("p_squared", 0, 1), ("p", 1, 2), ("tiny", 3, 1))
 
 
 class FusedSums:
@@ -50,11 +53,12 @@ class FusedSums:
         of_p = precision.rounding + precision.exp + self._regrouped + rho
         self._of_q = torch.cat([ones, ones, shift, shift.square(), ones, ones][: 4 + self._pieces], 3).float()
         self._of_dout = torch.cat(
-            [of_p, of_p.square(), steady, ones, ones, ones][: 4 + self._pieces], 3
+            [of_p.square(), of_p, steady, ones, ones, ones][: 4 + self._pieces], 3
         ).float()
 
         dq, dk, dv = (
-            _zeros(x, len(sums)) for x, sums in ((problem.q, _DQ), (problem.k, _DK), (problem.v, _DV))
+            _zeros(x, sum(count for *_, count in sums))
+            for x, sums in ((problem.q, _DQ), (problem.k, _DK), (problem.v, _DV))
         )
         self._longest, gathered = 0, False
         for blocks in blocks_of(self._kernels, problem, precision, scale=scale):
@@ -65,7 +69,7 @@ class FusedSums:
         if gathered:  # Its rows are in the order of the queries.
             batch, heads, queries, width = problem.q.shape
             dq = [x.view(batch, queries, heads, width).transpose(1, 2).contiguous() for x in dq]
-        exact, l1, squares, floor, signed, size = (x.view(problem.q.shape) for x in dq)
+        exact, l1, squares, floor, size, signed = (x.view(problem.q.shape) for x in dq)
         # bf16 may have raised a sum that cancels.
         shifted = (
             (signed.abs_() - 2.0**-7 * size)
@@ -74,15 +78,15 @@ class FusedSums:
         )
         bound = dq_bound(exact, l1, squares, floor, shifted.mul_(shift.float()), rho.float())
 
-        # Two pieces drop 2^-17 of P, of dS and of a k in float64, and dS has had 6 roundings to float32.
+        # Two pieces drop 2^-17 of P, of dS and of a k in float64. dS and the parts are in float32.
         relative = 1.03 * (
-            summing_error(self._longest) + 2.0**-17 * (1 + (problem.k.itemsize > 2)) + 2.0**-21
+            summing_error(self._longest) + 2.0**-17 * (1 + (problem.k.itemsize > 2)) + 2.0**-19
         )
         # Each first sum of a bound is at least this multiple of the gradient's 1-norm.
         of_ds, of_p = 2 * precision.rounding + precision.exp, precision.rounding + precision.exp
-        pairs = {"dq": (l1, of_ds), "dk": (dk[1], of_ds), "dv": (dv[1], of_p)}
+        pairs = {"dq": (l1, of_ds), "dk": (dk[1], of_ds), "dv": (dv[2], of_p)}
         self.own_errors = {name: x * (relative / least) for name, (x, least) in pairs.items()}
-        return Sums([exact, bound, floor], dk, [*dv[:3], dv[3].add_(dv[4])])
+        return Sums([exact, bound, floor], dk, [dv[0], dv[2], dv[1], dv[3].add_(dv[4])])
 
     @property
     def _pieces(self) -> int:
@@ -159,28 +163,25 @@ class FusedSums:
         name: str,
         copies: Tensor,
         first_piece: int,
-        sums: tuple[tuple[str, int], ...],
+        sums: tuple[tuple[str, int, int], ...],
         step: int,
     ) -> list[Tensor]:
         """The gradient, from the plane `name` and its low part, and then each sum that has its plane."""
         product, width = self._kernels.product, copies.shape[2] // (first_piece + self._pieces)
-        forms, pieces, high = copies.split(width, 2), copies[..., first_piece * width :], planes[name]
+        pieces, high = copies[..., first_piece * width :], planes[name]
         # The lows are 2^-8 of the whole, and are summed in one range.
         self._longest = max(self._longest, min(step, high.shape[2]) + high.shape[2] // 256 + 1)
-        parts = [product(planes[f"{name}_low"], pieces)[:, None]]
+        whole = product(planes[f"{name}_low"], pieces)
         if len(high) == 1 and high.shape[2] % step == 0:
-            parts.append(
-                product(high[0].unflatten(1, (-1, step)).transpose(0, 1), pieces[0].unflatten(0, (-1, step)))[
-                    None
-                ]
-            )
+            ranges = high[0].unflatten(1, (-1, step)).transpose(0, 1)
+            whole += product(ranges, pieces[0].unflatten(0, (-1, step))).sum(0)
         else:
-            parts += (
-                product(*pair)[:, None]
-                for pair in zip(high.split(step, 2), pieces.split(step, 1), strict=True)
-            )
-        exact = torch.cat(parts, 1).unflatten(3, (-1, width)).sum((1, 3), dtype=torch.float64)
-        return [exact, *(product(planes[plane], forms[copy]) for plane, copy in sums if plane in planes)]
+            for pair in zip(high.split(step, 2), pieces.split(step, 1), strict=True):
+                whole += product(*pair)
+        found = [reduce(torch.add, whole.split(width, 2))]
+        for plane, first, count in (each for each in sums if each[0] in planes):
+            found += product(planes[plane], copies.narrow(2, first * width, count * width)).split(width, 2)
+        return found
 
 
 def _range(count: int) -> int:
@@ -215,4 +216,4 @@ def _add_to_keys(blocks: Blocks, totals: list[Tensor], found: list[Tensor]) -> N
     # An unused slot adds zeros.
     index = owner[:, None] * block.entry_keys + blocks.given["gathered_keys"][query, keys].clamp(min=0)
     for total, x in pairs:
-        total.index_add_(0, index.flatten(), x.flatten(0, 1))
+        total.index_add_(0, index.flatten(), x.flatten(0, 1).to(total.dtype))

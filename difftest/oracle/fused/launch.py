@@ -17,7 +17,7 @@ from . import structures
 # The files are built in parallel.
 _FILES = {
     "noise": ("normal",),
-    "compare": ("check", "apart", "checksum", "mark"),
+    "compare": ("check", "apart", "checksum", "differs", "holds", "mark"),
     "direct": ("direct",),
     "operands": ("copy_lines",),
     "weights": ("weigh", "weigh_split"),
@@ -26,7 +26,7 @@ _FILES = {
 }
 SOURCES = {name: f'#include "{file}.cu"\n' for file, names in _FILES.items() for name in names}
 MOST_SHARED = 2**16  # bytes, which every GPU since Ampere gives a block
-_MOST_BLOCKS, _THREADS, _FOR_A_THREAD = 512, 256, 4
+_MOST_BLOCKS, _THREADS, _FOR_A_THREAD = 528, 256, 8
 _MOST_ROW_THREADS = 768  # as in common.cuh
 
 
@@ -84,7 +84,7 @@ def grid(count: int) -> tuple[int, int]:
 
 def threads_for(wanted: int) -> int:
     """The threads of a block that takes one row."""
-    return _MOST_ROW_THREADS if wanted > _THREADS else max(32, 1 << (wanted - 1).bit_length())
+    return _MOST_ROW_THREADS if wanted > _THREADS else 32 * max(1, -(-wanted // 32))
 
 
 class Kernels:

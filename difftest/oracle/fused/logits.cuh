@@ -93,8 +93,6 @@ struct Modifiers {
   }
 
   __device__ bool has_bias() const { return b.slopes || (b.mask && b.mask_dtype != BOOL); }
-  // The unit of `apply`'s logits. The scale is left out of plain ones, which spares them a rounding.
-  __device__ double unit() const { return has_bias() || b.softcap || !b.scale ? 1 : fabs(b.scale); }
 
   // The biases of the keys that are `seen`, and their sizes.
   template <class Real> __device__ Four<Real> biases(int quad, Four<bool> seen, Four<Real> &sizes) const {
@@ -124,7 +122,8 @@ struct Modifiers {
     return flags;
   }
 
-  // Turns four products q.k into logits, with -inf for a hidden key. `largest` follows their size under a softcap.
+  // Turns four products q.k into logits in the block's `unit`, with -inf for a hidden key. `factor` is the
+  // block's, and `largest` follows their size under a softcap.
   template <class Real> __device__ void apply(int quad, Four<Real> &s, Real factor, float &largest) const {
     Four<bool> flags = seen(quad);
     FOUR(i) s[i] *= factor;

@@ -1,6 +1,6 @@
 """The two ways to get the products q.k and P @ V of a block: in float64, or on 16-bit tensor cores."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,12 +36,12 @@ class Float64:
         self._v, moments = blocks.copy_keys(v, forms, wide=True)
         return moments
 
-    def logits(self) -> tuple[Tensor, ...]:
+    def logits(self) -> tuple[Any, ...]:
         """Returns what the kernel takes before its planes."""
         pairs = zip(map(self._blocks.own_rows, self._q), map(self._blocks.own_keys, self._k), strict=True)
         return tuple(torch.bmm(q, k.mT) for q, k in pairs)
 
-    def values(self, logits: tuple[Tensor, ...], planes: Tensor) -> dict[str, Tensor]:
+    def values(self, logits: tuple[Any, ...], planes: Tensor) -> dict[str, Tensor]:
         """Returns the parts of e @ v, once the kernel has run."""
         block = self._blocks.block
         cut = min(max(block.cut - block.first_key, 0), block.width)
@@ -68,7 +68,10 @@ class Split:
             of_q = [Form.COARSE, Form.COARSE, Form.LOW, Form.LOW, Form.LOWER]
             self._rest = of_q, [Form.LOW, Form.LOWER, Form.FIRST, Form.SECOND, Form.FIRST]
             dropped = 2.0**-16 if q == k == torch.float16 else 2.0**-15
-        self._depth = round_up(block.head_dim, 8)
+        self._depth, self._plain = round_up(block.head_dim, 8), bool(block.fp8_p) and q == torch.bfloat16
+        if self._plain:  # FP8's bounds leave room for one product of whole numbers.
+            pieces = [Form.FIRST, Form.SECOND][: 1 + (k != torch.bfloat16)]
+            self._rest, dropped = ([Form.FIRST] * len(pieces), pieces), 2.0**-17 * (k == torch.float32)
         block.product_error = summing_error(len(self._rest[0]) * self._depth) + dropped
 
         fewest = _FP16_RANGE_KEYS if v == torch.float16 else _RANGE_KEYS
@@ -88,13 +91,14 @@ class Split:
             q.new_zeros((block.heads, 2), dtype=torch.float32),
         )
         q = blocks.copy_queries(q, [Form.SIZE, *self._rest[0]], bits=self._bits, norms=self._norms[0])[1]
-        of_k = [Form.SIZE, Form.COARSE, *self._rest[1]]
+        of_k = [Form.SIZE, *[Form.COARSE] * (not self._plain), *self._rest[1]]
         k = blocks.copy_keys(k, of_k, self.unit, bits=self._bits, norms=self._norms[1])[1]
         self._operands = [
-            (q[..., depth : 2 * depth], k[..., depth : 2 * depth]),
-            (q[..., depth:], k[..., 2 * depth :]),
             (q[..., :depth], k[..., :depth]),
+            (q[..., depth:], k[..., (2 - self._plain) * depth :]),
         ]
+        if not self._plain:
+            self._operands.insert(1, (q[..., depth : 2 * depth], k[..., depth : 2 * depth]))
         early = [Form.EARLY_FIRST, Form.EARLY_SECOND][: block.pieces]
         both = blocks.copy_keys(v, [*early, *forms], self.unit)[1]
         self._early_v, moments = both.tensor_split([block.pieces * block.columns], 2)
@@ -102,12 +106,13 @@ class Split:
         self._late_v = blocks.copy(v, late, True, self._late, range(block.cut, block.seqlen_k))[1]
         return moments
 
-    def logits(self) -> tuple[Tensor, ...]:
+    def logits(self) -> tuple[Any, ...]:
         blocks = self._blocks
-        coarse, rest, sizes = ((blocks.own_rows(q), blocks.own_keys(k).mT) for q, k in self._operands)
-        return blocks.kernels.product(*coarse), blocks.kernels.product(*rest), *self._norms, torch.bmm(*sizes)
+        sizes, *pairs = ((blocks.own_rows(q), blocks.own_keys(k).mT) for q, k in self._operands)
+        first, *rest = (blocks.kernels.product(*pair) for pair in pairs)
+        return first, rest[0] if rest else None, *self._norms, torch.bmm(*sizes)
 
-    def values(self, logits: tuple[Tensor, ...], planes: Tensor) -> dict[str, Tensor]:
+    def values(self, logits: tuple[Any, ...], planes: Tensor) -> dict[str, Tensor]:
         block, product, v = (
             self._blocks.block,
             self._blocks.kernels.product,

@@ -148,7 +148,9 @@ def _by_products(blocks: Blocks, exact: Float64 | Split, bounds: Bounds) -> None
     forms = [Form.SIZE, Form.SQUARE, *[Form.SIGN] * block.counts, *[Form.FIRST] * bool(in_ranges)]
     names = [*exact.planes, "weights", *with_v]
 
-    for row_blocks in blocks.head_groups(_PLANE_BYTES // max(16, 10 + 2 * len(names)), exact.unit):
+    for row_blocks in blocks.head_groups(
+        _PLANE_BYTES // max(16, 10 - 4 * block.fp8_p + 2 * len(names)), exact.unit
+    ):
         moments = exact.load(forms)
         of_v = dict(zip(forms, moments.split(block.columns, 2), strict=True))
         moments = moments[..., : 2 * block.columns]
@@ -180,6 +182,10 @@ def _range_sums(blocks: Blocks, planes: Tensor, v: Tensor) -> Tensor:
     """Returns (heads, ranges, planes * rows, columns): the products with V over each range of H."""
     block, weights = blocks.block, planes.flatten(0, 1).transpose(0, 1)
     size, longer = divmod(block.seqlen_k, RANGES)
+    if block.width == block.seqlen_k and not (longer or size % ALIGN):
+        ranges = planes.view(-1, block.heads * RANGES, size).transpose(0, 1)
+        sums = blocks.kernels.product(ranges, blocks.own_keys(v).reshape(-1, size, v.shape[2]))
+        return sums.unflatten(0, (block.heads, RANGES))
     edges = accumulate((size + (number < longer) for number in range(RANGES)), initial=0)
     edges_in_block = (min(max(edge - block.first_key, 0), block.width) for edge in edges)
     spans = [slice(low, high) for low, high in pairwise(edges_in_block) if low < high] or [slice(None)]

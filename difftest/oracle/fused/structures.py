@@ -80,7 +80,7 @@ Block = _structure(
         "first_query entry_queries entry_keys pieces distinct_slots "
         "first_head heads first_row rows first_key width cached",
         "double": "scale softcap empty_lse rounding exp tanh underflow block narrow accumulator partials lse "
-        "out_rounding out_underflow product_error sum_error",
+        "out_rounding out_underflow product_error sum_error unit factor logit_error least_normal",
         "const i64 *": "sequences listed gathered_keys",
         "const double *": "sinks",
         "const float *": "slopes",

@@ -14,13 +14,14 @@ struct WholeProducts {
   __device__ Four<double> load(int quad) const { return products[quad]; }
 };
 
-// q.k as an exact product of the coarse parts and a small rest, whose error is at most `error`.
+// q.k as an exact product of the coarse parts and a small rest, whose error is at most `error`. With no rest, it
+// is a plain product.
 struct SplitProducts {
   typedef float Real;
   const Four<float> *coarse, *rest;
   float error;
   __device__ Four<float> load(int quad) const {
-    Four<float> a = coarse[quad], b = rest[quad];
+    Four<float> a = coarse[quad], b = rest ? rest[quad] : Four<float>{};
     FOUR(i) a[i] += b[i];
     return a;
   }
@@ -29,7 +30,7 @@ struct SplitProducts {
 // t, for a P in FP8, in the units of `top`. The last factor keeps a weight on the threshold from raising the bound.
 __device__ inline float fp8_loss(const Block &b, float e, float top) {
   float least = b.underflow;
-  return e < float(b.underflow / b.rounding * (1 - 0x1p-16)) * top ? fminf(e, least * top) : 0;
+  return e < float(b.least_normal * (1 - 0x1p-16)) * top ? fminf(e, least * top) : 0;
 }
 
 // `sizes` holds |q|.|k|. Each of the planes that is not null gets, in bf16:
@@ -43,7 +44,7 @@ template <class Source> __device__ void weigh_row(const Block &b, Source source,
   const Query query = own_query(b);
   const Modifiers modifiers(b, query, planes.tied + start);
   const int quads = b.width / 4, cut = max(b.cut - b.first_key, 0ll);
-  const Real unit = modifiers.unit(), factor = b.scale / modifiers.unit(), hidden = -INFINITE;
+  const Real unit = b.unit, factor = b.factor, hidden = -INFINITE;
   float largest = 0;
   auto compute = [&](int quad) {
     Four<Real> s = source.load(quad);
@@ -74,10 +75,10 @@ template <class Source> __device__ void weigh_row(const Block &b, Source source,
   most = reduced<Most>(most), visible = reduced<Sum>(visible), size = reduced<Most>(size);
   if (b.softcap) largest = reduced<Most>(largest);
   const Real origin = visible ? most : 0;
-  const double peak = most * modifiers.unit(), magnitude = from_bf16(size) * fabs(b.scale);
-  const float error = float(b.head_dim / b.block + 4) * 0x1p-23f * float(magnitude) + float(b.tanh) * largest + 0x1p-22f * float(b.softcap);
+  const double peak = most * b.unit, magnitude = from_bf16(size) * fabs(b.scale);
+  const float error = float(b.logit_error * magnitude) + float(b.tanh) * largest + 0x1p-22f * float(b.softcap);
   const float sink = b.sinks && b.normalized && visible ? expf(b.sinks[query.head_q] - peak) : 0, top = fmaxf(sink, 1);
-  const float to_base_2 = modifiers.unit() * LOG2E, underflow = b.underflow;
+  const float to_base_2 = b.unit * LOG2E, underflow = b.underflow;
   const Bins bins(sums, visible ? peak : 0, visible + 1), tiny_bins(tiny_sums, visible ? peak : 0, (visible + 1) * fminf(underflow * top, 1));
 
   float rough_sum = 0, added = 0;
@@ -153,7 +154,8 @@ template <class Source> __device__ void weigh_row(const Block &b, Source source,
     // A logit is rounded once, or 6 times with a scale and biases, and a softcap's tanhf is within 2 ulps.
     // Its size is at most the peak's, the biases' and its depth below the peak, which is rounded 3 times more.
     float roundings = b.softcap || modifiers.has_bias() ? 6 : 1;
-    result.own_logit_error = source.error * fabs(b.scale) + 0x1p-24 * (roundings * (fabs(peak) + added) + 8 * largest);
+    double of_product = source.rest ? source.error * fabs(b.scale) : 1.01 * b.product_error * magnitude;
+    result.own_logit_error = of_product + 0x1p-24 * (roundings * (fabs(peak) + added) + 8 * largest);
     // Then come exp2's 2 ulps, the sum of four weights, and what two pieces of bf16 drop.
     float of_depth = (roundings + 3) * float(0x1p-24 / LOG2E) * sqrtf(depths * without_sink);
     result.own_error = of_depth + 0x3p-23f + (b.dtype == FP16 ? sqrtf(dropped * without_sink) : 0);
