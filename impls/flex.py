@@ -28,7 +28,10 @@ def _compiled() -> Callable[..., Any]:
 
     # Static shapes make the kernel depend on the case alone, and not on the cases before it.
     # With `fullgraph`, a failure to compile raises, where it would otherwise fall back.
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    # The small kernels around it need no tuning, which would compile each of them several times.
+    return torch.compile(
+        flex_attention, dynamic=False, fullgraph=True, options={"triton.autotune_pointwise": False}
+    )
 
 
 @difftest.implementation(

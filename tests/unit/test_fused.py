@@ -183,7 +183,7 @@ def test_fp8_with_any_scales(device):
 @pytest.mark.parametrize("case", [*(f"fp16-{options}-rising_slow" for options in OPTIONS), *FEATURES[::2]])
 def test_small_blocks_change_nothing(device, monkeypatch, products, case):
     for module, name, value in (
-        (reference, "_PLANE_BYTES", 2**18),
+        (reference, "_LOGITS", 2**14),
         (reference, "MOST_SHARED", 1024),
         (gradients, "_LOGITS", 2**13),
         (blocks, "_ROWS", 1),

@@ -25,8 +25,7 @@ _MODELLED = (
     *("kv_format", "k_source", "v_source", "quantized_q"),
     *("quantized", "q_scale", "k_scale", "v_scale", "hopper_fp8"),
 )
-# The memory of a block's logits and planes
-_PLANE_BYTES = 35_000_000 * 16
+_LOGITS = 35_000_000  # of a block, which takes 16 to 24 bytes for each
 # Up to these, one kernel does it all.
 _DIRECT_KEYS, _DIRECT_PRODUCTS = 1024, 2**27
 KEYS_FOR_A_THREAD = 32
@@ -148,9 +147,7 @@ def _by_products(blocks: Blocks, exact: Float64 | Split, bounds: Bounds) -> None
     forms = [Form.SIZE, Form.SQUARE, *[Form.SIGN] * block.counts, *[Form.FIRST] * bool(in_ranges)]
     names = [*exact.planes, "weights", *with_v]
 
-    for row_blocks in blocks.head_groups(
-        _PLANE_BYTES // max(16, 10 - 4 * block.fp8_p + 2 * len(names)), exact.unit
-    ):
+    for row_blocks in blocks.head_groups(_LOGITS, exact.unit):
         moments = exact.load(forms)
         of_v = dict(zip(forms, moments.split(block.columns, 2), strict=True))
         moments = moments[..., : 2 * block.columns]
