@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--old", type=shlex.split, metavar="COMMAND")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the caches and runs")
     arguments, times = parser.parse_args(), []
-    commands = {"old": arguments.old, "new": [sys.executable, "-m", "difftest"]}
+    commands = {"new": [sys.executable, "-m", "difftest"], "old": arguments.old}
     with tempfile.TemporaryDirectory() as scratch:
         for name in filter(commands.get, commands):
             (folder := Path(arguments.keep or scratch, name).resolve()).mkdir(parents=True)
@@ -64,7 +64,7 @@ def main() -> None:
                 sweep(commands[name], arguments.suite.resolve(), arguments.impl or IMPLS.split(), folder)
             )
     if arguments.old:
-        print(f"{times[0] / times[1]:.2f} times as fast as old")
+        print(f"{times[1] / times[0]:.2f} times as fast as old")
 
 
 if __name__ == "__main__":
