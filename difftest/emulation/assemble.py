@@ -7,7 +7,7 @@ import json
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import nvjitlink, nvrtc
 
@@ -20,6 +20,9 @@ from .rewrite import Lowered, LoweredModule, function_name, lower
 _HERE = Path(__file__).parent
 _LACKING = re.compile(
     r"line (\d+); error\s*: .*(?:not supported on \.target|requires (\.target|PTX ISA)|Unknown modifier)"
+)
+_EXPORTED = re.compile(
+    r"^\.visible (\.func\s*(?:\([^)]*\))?\s*dt_\w+\([^)]*\)|\.global[^=;]*dt_anchors\S*)", re.MULTILINE
 )
 
 
@@ -55,7 +58,7 @@ def _build(ptx: str, arch: str) -> LoweredModule:
 
 def _note_lacking(lowered: Lowered, arch: str, log: str) -> bool:
     """Add what the assembler refused to `lowered.refused`. Returns whether there was any."""
-    offset = runtime_ptx(lowered.uses, arch).count("\n")
+    offset = runtime(lowered.uses, lowered.registers, arch).declarations.count("\n")
     lines = sorted({int(line) - offset for line, *_ in map(re.Match.groups, _LACKING.finditer(log))})
     found, name = False, ""
     for statement in statements(lowered.body):
@@ -86,20 +89,32 @@ def _checked(status: Any, *values: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+class Runtime(NamedTuple):
+    cubin: bytes  # relocatable. It takes a third of a module's time to assemble, so modules share it.
+    declarations: str  # the header of a module that calls it
+
+
 @functools.cache
-def runtime_ptx(uses: Uses, arch: str) -> str:
-    key = cache.key("runtime", str(uses.value), arch, identity())
-    return cache.fetch(key, lambda: {"runtime": _compile_runtime(uses, arch)})["runtime"].decode()
+def runtime(uses: Uses, registers: int, arch: str) -> Runtime:
+    key = cache.key("runtime", str(uses.value), str(registers), arch, identity())
+    entry = cache.fetch(key, lambda: _compile_runtime(uses, registers, arch))
+    return Runtime(entry["runtime"], entry["declarations"].decode())
 
 
-def _compile_runtime(uses: Uses, arch: str) -> bytes:
+def _declarations(ptx: str) -> str:
+    """The runtime's header names a PTX version that this assembler knows, which the kernel's may not."""
+    header = re.findall(r"^\.(?:version|target|address_size) .*", ptx, re.MULTILINE)
+    return "\n".join([*header, *(f".extern {exported};" for exported in _EXPORTED.findall(ptx)), ""])
+
+
+def _compile_runtime(uses: Uses, registers: int, arch: str) -> cache.Entry:
     headers = {path.name.encode(): path.read_bytes() for path in _HERE.glob("runtime/*.cuh")}
     headers[b"constants.h"] = header(NAMES, uses).encode()
     source = (_HERE / "runtime/runtime.cu").read_bytes()
     program = _checked(
         *nvrtc.nvrtcCreateProgram(source, b"runtime.cu", len(headers), list(headers.values()), list(headers))
     )
-    options = [f"-arch={arch.replace('sm', 'compute')}".encode(), b"-rdc=true", b"-std=c++17"]
+    options = [f"-arch={arch}".encode(), f"-maxrregcount={registers}".encode(), b"-rdc=true", b"-std=c++17"]
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -108,17 +123,22 @@ def _compile_runtime(uses: Uses, arch: str) -> bytes:
             raise RuntimeError(f"the emulation's runtime does not compile:\n{log.decode()}")
         ptx = b" " * _checked(*nvrtc.nvrtcGetPTXSize(program))
         _checked(*nvrtc.nvrtcGetPTX(program, ptx))
-        return ptx.rstrip(b"\0")
+        cubin = b" " * _checked(*nvrtc.nvrtcGetCUBINSize(program))
+        _checked(*nvrtc.nvrtcGetCUBIN(program, cubin))
+        return {"runtime": cubin, "declarations": _declarations(ptx.decode()).encode()}
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def assemble(lowered: Lowered, arch: str = "sm_90a") -> bytes:
-    # The runtime's header names a PTX version that this assembler knows, which the kernel's may not.
-    ptx = (runtime_ptx(lowered.uses, arch) + lowered.body).encode() + b"\0"
+    linked = runtime(lowered.uses, lowered.registers, arch)
+    ptx = (linked.declarations + lowered.body).encode() + b"\0"
     options = [f"-arch={arch}", f"-maxrregcount={lowered.registers}"]
     linker = nvjitlink.create(len(options), options)
     try:
+        nvjitlink.add_data(
+            linker, nvjitlink.InputType.CUBIN, linked.cubin, len(linked.cubin), "runtime.cubin"
+        )
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "lowered.ptx")
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))

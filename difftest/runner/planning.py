@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -223,7 +224,15 @@ def _select(cases: list[Case], shard: tuple[int, int], rank: Callable[[Case], in
     for digest in {case.capture for case in cases if case.capture}:
         captures.find(digest)
     # xdist hands out runs of neighbours, so cases that need one compiled kernel meet in one worker.
-    cases.sort(key=lambda case: (likely_kernel(case), _sizes(case)))
+    # Rare dtypes and head dims cost most compiling for each case, so they must not be left for the end.
+    counts, firsts = Counter((case.dtype, case.head_dim) for case in cases), dict[object, int]()
+    cases.sort(
+        key=lambda case: (
+            counts[case.dtype, case.head_dim],
+            likely_kernel(case),
+            firsts.setdefault(_sizes(case), len(firsts)),
+        )
+    )
     return [case.id for case in (sorted(cases, key=rank) if rank else _backward_first(cases))]
 
 

@@ -34,6 +34,7 @@ from difftest.runner.sharing import WorkerSlot
 from difftest.toolchain import session
 from difftest.toolchain.absent_gpu import absent_gpu
 from difftest.toolchain.cute.hooks import Kernel
+from difftest.toolchain.stored import StoredKernels
 
 
 def forget_fa4():
@@ -58,6 +59,9 @@ def fake_gpu(monkeypatch, capability, sms=148):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     monkeypatch.setattr(env_manager, "get_compute_capability_major_minor", lambda: capability)
     monkeypatch.setattr(CuTeDSL._get_dsl().envar, "_arch", None)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(multi_processor_count=sms)
+    )
     monkeypatch.setattr(interface, "get_num_sms_for_selection", lambda *_: sms)
 
 
@@ -77,7 +81,7 @@ def call(impl, case_id, device="cuda:0"):
 @pytest.fixture
 def no_compiler(monkeypatch):
     """FlashAttention checks its arguments and chooses its kernels, and stops there."""
-    monkeypatch.setattr(cute, "compile", lambda kernel, *_, **__: kernel)
+    monkeypatch.setattr(StoredKernels, "compile", lambda self, key, kernel, *_, **__: kernel)
     monkeypatch.setattr(interface, "_validate_tensor", lambda *_: None)  # It wants CUDA, and autograd can't.
 
 
@@ -128,7 +132,7 @@ class Traced(BaseException):
 def test_a_kernel_built_ahead_has_the_key_that_the_gpu_asks_for(monkeypatch, name, capability):
     case_id, keys, (spec,) = "bf16-h4-sq512-sk512-d128", [], resolve([name])
 
-    def fetch(key, build):
+    def fetch(key, build, **_):
         keys.append(key)
         raise Traced
 

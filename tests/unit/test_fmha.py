@@ -61,8 +61,7 @@ def test_emulation_swaps_in_the_lowered_cubin_and_checks_each_launch(monkeypatch
     monkeypatch.setattr("difftest.toolchain.session._device_state", functools.cache(lambda: state))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(export, "replace_binary", lambda _, cubin: binaries.append(cubin))
-    for name in ("load_plain", "load_tvm_ffi"):
-        monkeypatch.setattr(export, name, lambda *_: (function, function))
+    monkeypatch.setattr(export, "load", lambda *_: (function, function))
     session = Session("emulated", "sm_100a", delay_seed=7)
     with absent_gpu(), session.active():
         attention(*empty(3, 1, 1, 128, 64))
@@ -77,7 +76,7 @@ def test_both_call_forms_survive_the_export_that_emulation_needs(session):
     attention(*empty(3, 1, 1, 8, 64))
     matrices = [cute.runtime.from_dlpack(empty(128, 64, 1)) for _ in range(4)]
     for kernel in (*entries._compiled.values(), cute.compile(FmhaKernel(64), *matrices, CUstream(0))):
-        function, _ = export.load_plain(kernel._compiled)
+        function, _ = export.load(export.object_file(kernel._compiled, False), kernel.execution_args, None)
         assert function.execution_args is kernel.execution_args
 
 
