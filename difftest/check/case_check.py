@@ -2,9 +2,8 @@
 
 from bdb import BdbQuit
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from ..inputs.generate import generate
 from ..inputs.problem import Problem
 from ..oracle.checks import Verdict, as_bits
 from ..oracle.fused.oracle import Oracle
-from ..oracle.fused.passes import normal, queue_digest
+from ..oracle.fused.passes import normal
 from ..results.records import Result
 from ..spec.case import Case
 from ..toolchain.modes import COMPILED
@@ -28,7 +27,7 @@ from .exceptions import Fitness, from_exception, hazard_failure, is_unsupported
 from .explain import Explainer
 from .invariance import invariances
 from .memory import too_big
-from .metrics import queue_metrics
+from .metrics import Measures
 from .monitor import Monitor
 from .poison import poison
 from .queued import QueuedCalls
@@ -147,9 +146,8 @@ class CaseCheck:
             verdict = check_numbers(called.outputs) if exposed or not intact else verdict
 
         problem, oracle = self.problem(declared), self.oracle(declared)
-        outputs = (
-            measures.outputs if measures and measures.own is called.outputs else call.natural(called.outputs)
-        )
+        is_current = measures and measures.are_of(called.outputs, oracle)
+        outputs = measures.outputs if measures and is_current else call.natural(called.outputs)
         result = Result(case.id, name, "pass", ratios=dict(verdict.ratios), undisturbed=called.undisturbed)
         if not (verdict.failures or called.violations):
             result.unchecked = self._check_invariances(impl, outputs, called)
@@ -161,34 +159,12 @@ class CaseCheck:
 
         if failed := bool(called.violations or verdict.failures):
             result.status = "fail"
-            if self._details:
-                backend = facts.current.backend  # The diagnosis may call another kernel.
-                Explainer(impl, case, problem, oracle.exact, self.monitor, effort).explain(
-                    result, called, verdict, call
-                )
-                facts.current.backend = backend
-            if save_to:
-                # The kernel may have written to its inputs, so they are made again.
-                try:
-                    save_tensors(Path(save_to), Call(impl, case, problem), called.outputs, oracle.exact)
-                    result.tensors = save_to
-                except OSError as error:
-                    result.diagnosis += f"\nits tensors could not be saved: {error}"
-        if (
-            failed
-            or not measures
-            or measures.own is not called.outputs
-            or measures.reference is not oracle.fused
-        ):
+            self._explain(result, impl, call, called, verdict, effort, save_to)
+        if failed or not (measures and is_current):
             oracle.confirm()
-            measures = self._queue_measures(Reads(), impl, call, called.outputs, failed)
-        result.digest = measures.digest()
+            measures = self._queue_measures(Reads(), call, called.outputs, failed)
         measures.fill(result)
-        if measures.kept is not None and declared.normalized:
-            self._outputs[name] = declared.conventions(case).inputs_key, measures.kept
-        copies = {*called.outputs.values(), *outputs.values(), *measures.outputs.values(), measures.kept}
-        for x in copies - {None, *(out for _, out in self._outputs.values())}:
-            poison(cast(Tensor, x))
+        self._keep_for_peers(name, declared, measures, outputs)
         if failed:
             return result
         result.blind_spots = oracle.blind_spots(list(outputs))
@@ -198,9 +174,34 @@ class CaseCheck:
             return Result(case.id, name, "unsupported", reason=result.unchecked[0])
         return result
 
+    def _explain(
+        self,
+        result: Result,
+        impl: Implementation,
+        call: Call,
+        called: CallResult,
+        verdict: Verdict,
+        effort: Effort,
+        save_to: str | None,
+    ) -> None:
+        case, problem, oracle = self.case, self.problem(impl.declared), self.oracle(impl.declared)
+        if self._details:
+            backend = facts.current.backend  # The diagnosis may call another kernel.
+            Explainer(impl, case, problem, oracle.exact, self.monitor, effort).explain(
+                result, called, verdict, call
+            )
+            facts.current.backend = backend
+        if save_to:
+            # The kernel may have written to its inputs, so they are made again.
+            try:
+                save_tensors(Path(save_to), Call(impl, case, problem), called.outputs, oracle.exact)
+                result.tensors = save_to
+            except OSError as error:
+                result.diagnosis += f"\nits tensors could not be saved: {error}"
+
     def _run_queued(
         self, impl: Implementation, call: Call, timeline: Timeline
-    ) -> tuple[CallResult, Verdict, "_Measures | None"]:
+    ) -> tuple[CallResult, Verdict, Measures | None]:
         """Queue the calls and all that a pass needs, and only then wait."""
         reads = Reads()
         calls = QueuedCalls(call, self.monitor, timeline, reads, self.case.repeats)
@@ -208,7 +209,7 @@ class CaseCheck:
         checks = [oracle.queue(reads, call.natural(outputs)) for outputs in calls.outputs]
         measures = None
         if calls.outputs and oracle.fused:
-            measures = self._queue_measures(reads, impl, call, calls.outputs[-1], failed=False)
+            measures = self._queue_measures(reads, call, calls.outputs[-1], failed=False)
         called = calls.finish()
         verdict = Verdict({"form": called.form} if called.form else {})
         # Of outputs that may vary, the first wrong ones are reported.
@@ -267,35 +268,18 @@ class CaseCheck:
         for x in called.outputs.values():
             poison(x)
 
-    def _queue_measures(
-        self, reads: Reads, impl: Implementation, call: Call, own: Outputs, failed: bool
-    ) -> "_Measures":
-        """`own` are the kernel's outputs, as it returned them."""
-        declared, outputs = impl.declared, call.natural(own)
-        steady = (x for name, x in own.items() if not declared.may_vary(name))
-        oracle = self.oracle(declared)
-        measures = _Measures(own, oracle.fused, outputs)
-        if outputs and declared.deterministic:
-            measures.digest = queue_digest(reads, steady)
-        if outputs and self._details:
+    def _queue_measures(self, reads: Reads, call: Call, own: Outputs, failed: bool) -> Measures:
+        declared, peers = call.declared, None
+        if self._details:
             inputs = declared.conventions(self.case).inputs_key
             peers = {
                 name: x for name, (key, x) in self._outputs.items() if key == inputs and declared.normalized
             }
-            measures.kept = oracle.without_nan_spread(outputs)["out"]
-            measures.fill = queue_metrics(
-                reads, outputs | {"out": measures.kept}, declared, self.oracle, peers, failed
-            )
-        return measures
+        return Measures(reads, call, own, self.oracle, peers, failed)
 
-
-@dataclass
-class _Measures:
-    """What a result stores of a kernel's outputs, queued on the device."""
-
-    own: Outputs
-    reference: object
-    outputs: Outputs
-    digest: Callable[[], str] = str
-    fill: Callable[[Result], None] = lambda _: None
-    kept: Tensor | None = None  # the output that other kernels are compared with
+    def _keep_for_peers(self, name: str, declared: Declaration, measures: Measures, outputs: Outputs) -> None:
+        """Keep its output for later kernels to be compared with, and poison the rest."""
+        if measures.out is not None and declared.normalized:
+            self._outputs[name] = declared.conventions(self.case).inputs_key, measures.out
+        for x in {*measures.tensors, *outputs.values()} - {out for _, out in self._outputs.values()}:
+            poison(x)

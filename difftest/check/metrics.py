@@ -1,4 +1,4 @@
-"""A result's `metrics`: the distance of each output from the reference."""
+"""A result's `digest` and `metrics`: the distance of each output from the reference."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..adapter.call import Outputs
+from ..adapter.call import Call, Outputs
 from ..adapter.declaration import GRADIENTS, Declaration
 from ..oracle.fused.oracle import Oracle
-from ..oracle.fused.passes import queue_distance
+from ..oracle.fused.passes import queue_digest, queue_distance
 from ..results.failures import OF_EACH_ROW
 from ..results.records import Result
 from ..transfer import Reads
@@ -17,7 +17,44 @@ from ..transfer import Reads
 Pairs = dict[str, tuple[Tensor, Tensor]]  # an output and its reference, by the prefix of their metrics
 
 
-def queue_metrics(
+class Measures:
+    """A result's digest and metrics, queued on the device. With no `peers`, it gets only a digest."""
+
+    def __init__(
+        self,
+        reads: Reads,
+        call: Call,
+        own: Outputs,
+        checker_for: Callable[..., Oracle],
+        peers: Outputs | None,
+        failed: bool,
+    ) -> None:
+        """`own` are the outputs as the kernel returned them."""
+        declared, checker = call.declared, checker_for(call.declared)
+        self._own, self._reference, self.outputs = own, checker.fused, call.natural(own)
+        steady = (x for name, x in own.items() if not declared.may_vary(name))
+        self._digest = queue_digest(reads, steady) if own and declared.deterministic else None
+        self.out, self._metrics = None, None  # The first has right values wherever an input's NaN may spread.
+        if own and peers is not None:
+            self.out = checker.without_nan_spread(self.outputs)["out"]
+            outputs = self.outputs | {"out": self.out}
+            self._metrics = _queue_metrics(reads, outputs, declared, checker_for, peers, failed)
+
+    def are_of(self, own: Outputs, checker: Oracle) -> bool:
+        """Whether they are of these outputs, and of the reference that settled the verdict."""
+        return own is self._own and checker.fused is self._reference
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self._own.values(), *self.outputs.values(), *([] if self.out is None else [self.out])]
+
+    def fill(self, result: Result) -> None:
+        result.digest = self._digest() if self._digest else ""
+        if self._metrics:
+            self._metrics(result)
+
+
+def _queue_metrics(
     reads: Reads,
     outputs: Outputs,
     declared: Declaration,

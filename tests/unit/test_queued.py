@@ -1,6 +1,10 @@
 """Calls and checks that are queued on the device give the results of those that are waited for."""
 
-from contextlib import contextmanager
+import json
+import os
+import select
+import threading
+from contextlib import closing, contextmanager
 from unittest.mock import patch
 
 import faults
@@ -14,8 +18,15 @@ from tiled import kernel
 import difftest
 from difftest import Case
 from difftest.adapter.function import Implementation
+from difftest.adapter.registry import resolve
 from difftest.check import case_check
+from difftest.check.monitor import Monitor
 from difftest.oracle.fused import oracle
+from difftest.results.records import Result
+from difftest.runner.plan import Plan
+from difftest.runner.process import Limits
+from difftest.runner.runner import Runner
+from difftest.runner.sharing import DeviceLock
 from difftest.transfer import Reads
 
 CASE = "bf16-h2-sq20-sk50-d16"
@@ -153,3 +164,30 @@ def test_a_kernel_on_a_stream_of_its_own_is_waited_for():
     for _ in range(2):
         torch.cuda._sleep(50_000_000)
         assert check(attention, CASE, "cuda", queued=True).status == "pass"
+
+
+@pytest.mark.parametrize(("waited", "expected"), [("fail", "fail"), ("pass", "crash")])
+def test_a_crash_among_queued_calls_is_run_again_with_waits_and_never_lost(waited, expected):
+    asked = []
+
+    def ask(worker, method, case, subject, queued, **_):
+        asked.append(queued)
+        result = Result(case.id, "fp32", "crash" if queued else waited)
+        return {"result": result.to_json(), "restart": queued, "stage": "judge", "queued": queued}
+
+    with closing(Runner(Plan.of(resolve(["fp32"]), "cpu", Limits()))) as runner:
+        runner._lock, runner._ask = DeviceLock("test"), ask
+        statuses = [runner._attempt(Case.parse(CASE), runner.plan.subjects[0])[0].status for _ in range(2)]
+    assert statuses == [expected, waited]
+    assert asked == [True, False, False]
+
+
+def test_the_kernels_clock_runs_until_its_work_has_ended():
+    read, write = os.pipe()
+    monitor, ended = Monitor(os.fdopen(write, "wb")), threading.Event()
+    polled = threading.Semaphore(0)
+    monitor.judge_while_running(lambda: polled.release() or ended.is_set())
+    assert all(polled.acquire(timeout=30) for _ in range(2))
+    assert not select.select([read], [], [], 0)[0]
+    ended.set()
+    assert json.loads(os.read(read, 100)) == {"stage": "judge"}
