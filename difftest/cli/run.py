@@ -21,8 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n",
         metavar="N|auto",
-        help="worker processes. auto, the default, takes the least of: the cores, one for each 3 GiB of free "
-        "host memory (1 GiB on a CPU), one for each 4 GiB of free GPU memory, 16 for each GPU, and 32",
+        help="worker processes. auto, the default, takes the least of: the cores (5 in 8 of them if kernels "
+        "can be built ahead), one for each 3 GiB of free host memory (1 GiB on a CPU), one for each 4 GiB of "
+        "free GPU memory, 16 for each GPU, and 32",
     )
     parser.add_argument(
         "--tx",
