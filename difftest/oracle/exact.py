@@ -168,7 +168,8 @@ class ExactOracle:
     def _forward_blind_spots(self) -> list[str]:
         ref = self.reference
         wrong = {"zeros": torch.zeros_like(ref.out), "10% too large": ref.out * 1.1}
-        if ref.truncated.any() and not torch.allclose(ref.truncated, ref.out, rtol=1e-12, atol=0):
+        # With large logits, float64's own rounding reaches 1e-11.
+        if ref.truncated.any() and not torch.allclose(ref.truncated, ref.out, rtol=1e-9, atol=0):
             wrong["last tile dropped"] = ref.truncated
         return [name for name, out in wrong.items() if self._passes(out)] if ref.out.any() else []
 

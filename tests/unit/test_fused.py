@@ -48,6 +48,7 @@ FEATURES = [
     "bf16-b2-h4-hkv2-sq70-sk130-d24-dv16-causal-sinks-bwd",
     "fp16-b3-h2-sq20-sk50-d16-cap5-alibi-kisv-len_ragged-packed-bwd",
     "bf16-h2-sq20-sk50-d16-causal-nan_v",
+    "bf16-h3-hkv1-sq7-sk130-d16-scalem0.3-len_ragged-abyss",
 ]
 
 

@@ -131,7 +131,7 @@ __device__ void bound_row(const Block &b, const Weighed w, const Products &produ
       auto clearly_fails = [&](float x) { return fabsf(x - right) - rounded * fabsf(x) > least; };
       total += exact[i];
       flags |= (exact[i] != 0) * NONZERO | (early[i] != 0) * HAS_CUT;
-      flags |= (fabs(early[i] - exact[i]) > 1e-12 * fabs(exact[i]) + 4 * own_error[i]) * CUT_DIFFERS;
+      flags |= (fabs(early[i] - exact[i]) > 1e-9 * fabs(exact[i]) + 4 * own_error[i]) * CUT_DIFFERS;
       flags |= clearly_fails(0) * ZEROS_FAIL | clearly_fails(1.1f * right) * GAIN_FAILS | clearly_fails(part) * CUT_FAILS;
       flags |= !(most[i] + squares + L2 + float(w.magnitude) + fabsf(right) + own_error[i] < 1e38f) * OVERFLOWED;
     }
