@@ -113,8 +113,12 @@ def _is_cached(path: str) -> bool:
     return "/torchinductor_" in path or path.startswith(tuple(f"{each}/" for each in folders if each))
 
 
+def in_site_packages(path: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split("/"))
+
+
 def _is_own(path: str) -> bool:
-    return not path.startswith(_INSTALLED) and "-packages/" not in path
+    return not (path.startswith(_INSTALLED) or in_site_packages(path))
 
 
 def _nodes(file: Path) -> Iterator[ast.AST]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import cache
 from ..adapter.registry import Spec, import_root
-from ..adapter.sources import fingerprint, known_failure_files, source_files
+from ..adapter.sources import fingerprint, in_site_packages, known_failure_files, source_files
 from ..errors import UsageError
 from ..spec import captures
 
@@ -45,7 +45,7 @@ def unpack(kernel_files: dict[str, Any], specs: Sequence[Spec], stack: ExitStack
         root, main, sources = kernel_files["kernels"][spec.target]
         if file := _locate(spec):
             _compare(spec, file, sources)
-        elif "-packages" not in root:  # An installed package is more than its Python files.
+        elif not in_site_packages(root):  # An installed package is more than its Python files.
             folder = scratch / cache.key(root)
             for name, data in sources.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

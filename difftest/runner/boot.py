@@ -28,10 +28,12 @@ def cache_only_installed_bytecode() -> None:
 
     uv compiles nothing when it installs, and each worker would take seconds over torch's compiler.
     """
+    from difftest.adapter.sources import in_site_packages
+
     write = SourceFileLoader.set_data
 
     def write_if_installed(loader: SourceFileLoader, path: str, data: bytes, **options: int) -> None:
-        if "-packages/" in path:
+        if in_site_packages(path):
             write(loader, path, data, **options)
 
     SourceFileLoader.set_data = write_if_installed  # type: ignore[assignment]

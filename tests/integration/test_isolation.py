@@ -18,6 +18,7 @@ from support import (
     difftest,
     environment,
     impl,
+    python,
     results,
     run,
     statuses,
@@ -174,3 +175,14 @@ def test_workers_spread_over_the_gpus_that_have_room(monkeypatch):
     assert gpu_slots([80 * GIB, GIB, 5 * GIB, 80 * GIB])[:5] == [0, 2, 3, 0, 3]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     assert visible_device(1) == "7"
+
+
+def test_no_bytecode_is_left_for_a_kernel_whatever_its_folder_is_called(project, monkeypatch):
+    """It would miss an edit that keeps the file's size and second."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    (folder := Path("my-packages")).mkdir()
+    (folder / "helper.py").write_text("from difftest.impls.eager import fp32")
+    (folder / "mine.py").write_text("from helper import fp32")
+    words = "run", "--device=cpu", f"--case={LUCKY}", "--impl=my-packages/mine.py:fp32"
+    assert python("-m", "difftest", *words, DIFFTEST_FORK_SERVER="").returncode == 0
+    assert not list(folder.rglob("*.pyc"))
