@@ -49,10 +49,13 @@ def load(relative: str) -> ModuleType:
     assert spec is not None and spec.loader is not None  # noqa: PT018
     example = sys.modules[name] = importlib.util.module_from_spec(spec)
     # The examples import a top-level `helpers`, a name that a user's kernel may well use too.
-    theirs = _take_helpers()
+    theirs, before = _take_helpers(), set(sys.modules)
     sys.path.insert(0, str(root))
     try:
         spec.loader.exec_module(example)
+        new = (sys.modules[name] for name in sorted(set(sys.modules) - before))
+        files = (vars(module).get("__file__") for module in new if inspect.ismodule(module))
+        kernels(relative).include(Path(file) for file in files if file and Path(file).is_relative_to(root))
     except Exception as error:
         raise Unavailable(
             f"{relative} fails to import ({type(error).__name__}: {error}): "
@@ -92,7 +95,8 @@ def declines(case: Case) -> str | None:
 
 @functools.cache
 def kernels(relative: str) -> StoredKernels:
-    return StoredKernels([(_root() / relative).parent, _root() / "helpers", Path(__file__).parent])
+    folders = (_root() / relative).parent, _root() / "helpers", Path(__file__).parent
+    return StoredKernels(folders, ignored=("CUTLASS_PATH",))
 
 
 def to_cute(x: Tensor, leading_dim: int) -> Any:

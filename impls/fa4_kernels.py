@@ -2,15 +2,10 @@
 
 import functools
 import inspect
-import os
-import sys
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from difftest.toolchain.stored import StoredKernels
+from difftest.toolchain.stored import StoredKernels, folders_of
 
 _LAUNCHERS = ("_flash_attn_fwd", "_flash_attn_fwd_combine", "_flash_attn_bwd", "_flash_attn_bwd_sparse_mla")
 _TRAITS = {"use_2cta_instrs": "2-CTA", "is_split_kv": "split KV"}
@@ -20,9 +15,8 @@ _SET_HERE = ("FLASH_ATTENTION_NUM_SMS", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
 
 @functools.cache
 def stored() -> StoredKernels:
-    """The first call reads the sources, and must follow their import."""
-    packages = filter(None, map(sys.modules.get, ("flash_attn.cute", "quack")))
-    return StoredKernels(Path(package.__path__[0]) for package in packages)
+    """The first call reads the sources, and must precede their import."""
+    return StoredKernels([*folders_of("flash_attn.cute"), *folders_of("quack")], ignored=_SET_HERE)
 
 
 class Recorder:
@@ -42,10 +36,7 @@ class Recorder:
         key, self.missed = self.missed, None
         if key is None:
             return self._cute.compile(kernel, *args, **kwargs)
-        names = sorted(name for name in os.environ if name.startswith(("FA_", "FLASH_ATTENTION_")))
-        variables = [(name, os.environ[name]) for name in names if name not in _SET_HERE]
-        sms = torch.cuda.get_device_properties().multi_processor_count
-        return stored().compile((variables, sms, self.last_compiled, key), kernel, *args, **kwargs)
+        return stored().compile((self.last_compiled, key), kernel, *args, **kwargs)
 
 
 class _Cache:

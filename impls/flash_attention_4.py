@@ -20,8 +20,9 @@ def fa4_version() -> str:
             "flash-attn and flash-attn-4 both own flash_attn/cute/, so its version is unknown: "
             "uninstall both, then install one of them in each environment"
         )
-    needs.module("flash_attn.cute", remedy)
+    needs.module("flash_attn", remedy)
     fa4_kernels.stored()
+    needs.module("flash_attn.cute", remedy)
     return version
 
 

@@ -12,6 +12,7 @@ from difftest.errors import UsageError
 from difftest.toolchain.modes import COMPILED
 from difftest.toolchain.session import Session
 from difftest.toolchain.stored import StoredKernels
+from difftest.toolchain.target import Target
 
 cute = pytest.importorskip("cutlass.cute")
 SOURCE = """
@@ -39,22 +40,52 @@ def library(tmp_path, monkeypatch):
     return module
 
 
-def traces(library, key="key", size=4, kernels=None, arch="sm_90a", **options):
+def traces(library, key="key", size=4, kernels=None, arch="sm_90a", sms=132, **options):
     """How often one compile traces it."""
     kernels, before = kernels or StoredKernels([Path(library.__file__).parent]), len(library.traces)
-    with Session(COMPILED, arch, lowered_for=None).active():
+    with Session(COMPILED, arch, lowered_for=None).active(), Target((9, 0), sms).as_current_device():
         kernels.compile(key, library.launch, cute.runtime.from_dlpack(torch.zeros(size)), 1.0, **options)
     return len(library.traces) - before
 
 
 def test_only_a_kernel_that_may_differ_is_traced_again(library, monkeypatch):
     assert [traces(library), traces(library)] == [1, 0]
-    for change in ({"key": "other"}, {"size": 5}, {"arch": "sm_100a"}, {"options": "--opt-level=1"}):
+    for change in (
+        {"key": "other"},
+        {"size": 5},
+        {"arch": "sm_100a"},
+        {"sms": 114},
+        {"options": "--opt-level=1"},
+    ):
         assert traces(library, **change) == 1, change
     Path(library.__file__).with_name("helper.py").write_text("TILE = 64")
     assert traces(library) == 1
     monkeypatch.setenv("CUTE_DSL_ANYTHING", "1")
     assert traces(library) == 1
+
+
+def test_a_renamed_file_or_a_variable_that_the_library_names_gives_another_kernel(library, monkeypatch):
+    (helper := Path(library.__file__).with_name("tuning.py")).write_text(
+        'stages, worker = map(os.getenv, ("KV_STAGES", "PYTEST_XDIST_WORKER"))'
+    )
+    assert traces(library) == 1
+    helper.rename(helper.with_name("tuning_old.py"))
+    assert traces(library) == 1
+    for name, traced in (("KV_STAGES", 1), ("PYTEST_XDIST_WORKER", 0), ("NOT_NAMED", 0)):
+        monkeypatch.setenv(name, "other")
+        assert traces(library) == traced, name
+
+
+def test_an_edit_to_the_dsl_or_to_an_included_file_gives_another_kernel(
+    library, monkeypatch, tmp_path_factory
+):
+    dsl, other = tmp_path_factory.mktemp("dsl"), tmp_path_factory.mktemp("other") / "utils.py"
+    monkeypatch.setattr("difftest.toolchain.stored.folders_of", {"cutlass": [dsl]}.get)
+    for pipeline, utils, traced in ("a", "a", 1), ("a", "a", 0), ("b", "a", 1), ("b", "b", 1):
+        (dsl / "pipeline.py").write_text(pipeline)
+        other.write_text(utils)
+        (kernels := StoredKernels([Path(library.__file__).parent])).include([other])
+        assert traces(library, kernels=kernels) == traced
 
 
 def test_a_kernel_whose_source_was_edited_after_its_import_is_not_stored(library):

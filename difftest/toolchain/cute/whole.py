@@ -45,7 +45,8 @@ def settings(session: Session) -> str:
     variables = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_"))
     dsl = cutlass.__version__, str(CUDA_VERSION), CuTeDSL._get_dsl().envar.arch, variables
     host = sys.version, platform.machine(), torch.backends.cpu.get_cpu_capability()
-    return repr((dsl, lowering, host))
+    sms = torch.cuda.get_device_properties().multi_processor_count  # Persistent kernels compile it in.
+    return repr((dsl, lowering, host, sms))
 
 
 def build(session: Session, compile_it: Callable[[], object]) -> cache.Entry:
