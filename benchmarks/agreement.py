@@ -109,8 +109,12 @@ def main() -> None:
     cases = list(load_suite(arguments.suite).cases)
     random.Random(0).shuffle(cases)
     each = partial(compare, faults=arguments.faults, deadline=time.time() + arguments.seconds)
+    counts: Counter[str] = Counter()
     with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
-        counts = sum(pool.imap_unordered(each, cases[arguments.skip :]), Counter())
+        for done, found in enumerate(pool.imap_unordered(each, cases[arguments.skip :]), 1):
+            counts += found
+            if done % 500 == 0:
+                print(dict(counts), flush=True)
     print(*(f"{name}: {count}" for name, count in sorted(counts.items())), sep="\n")
     raise SystemExit(any("DISAGREEMENT" in name for name in counts))
 

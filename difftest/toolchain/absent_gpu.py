@@ -53,6 +53,7 @@ def absent_gpu(sms: int = H100.sms) -> Iterator[None]:
     }
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **answers))
+        stack.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, create=True))
         for frontend in frontends():
             stack.enter_context(frontend.without_gpu(sms))
         stack.enter_context(warnings.catch_warnings())

@@ -1,32 +1,48 @@
-"""The sm_100a kernel. A CTA takes 128 rows of Q and one PV tile of V, and walks the KV tiles.
+"""The dense sm_100a kernel. A CTA takes one or two Q tiles of 128 rows and a PV tile, and walks the KV tiles.
 
-    load warp     Q once, then slices of K and V through one ring: K0, K1, V0, K2, V1, ...
-    MMA warp      S = Q K' one tile ahead of O += P V
-    softmax warps one row for each thread: S to P, the rescale of O, and the epilogue
+    load warp           Q once, then slices of K and V through one ring
+    MMA warp            for each Q tile in turn, S = Q K' and the step before's O += P V
+    softmax warpgroups  one for each Q tile, with a row for each thread: S to P, O's rescale, and the epilogue
 
-S and P have one buffer each. S is free again once it is in registers. P is free once the MMA that read
-it has finished, which is also when O may be rescaled.
-
-The DSL's lint (CUTE_DSL_COMPILER_OPT='warnings{nvvm},remarks{nvvm}') gives two harmless warnings, as it does
-for CUTLASS's example. C3 takes a test of the warp's index to select one warp, but four arrive, as the count
-of 128 says. W0014 points at the load warp, which never touches TMEM; `tmem.load` always waits at once.
+So with two Q tiles, one's MMAs run during the other's softmax. Each has one buffer for S and one for P. S is
+free again once it is in registers. P is free once the MMA that read it has finished, which is also when O
+may be rescaled. Where TMEM is too small for both, P overwrites S. Then PV is issued before the next S, and
+the order of the MMAs protects P, as in FlashAttention 4.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, cute, memory, pipeline
+from cutlass import Boolean, Float32, Int32, cute, memory
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05
 from cutlass.utils import blackwell_helpers
 
 from . import softmax, tmem
 from .config import STAGE, TILE_M, TILE_N, Config
-from .rows import Rows, remainder
-from .work import Operands, Options, Partials, Place, columns, finish_row, leave_row
+from .pipeline import Pipeline, make_pipeline
+from .rows import Rows
+from .shares import Place, Shares, dense_shares
+from .work import Operands, Output, Row
 
-MMA_WARP, LOAD_WARP, THREADS = 4, 5, 6 * 32
-_ALLOCATED_BARRIER, _STAGED_BARRIER = 1, 2
+_STAGED_BARRIER = tmem.ALLOCATED_BARRIER + 1  # and one more for a second Q tile
+# With three warpgroups, a thread begins with 168 registers, which a row of S and its P would overflow.
+_SOFTMAX_REGISTERS, _OTHER_REGISTERS = 216, 72
+
+
+class Shared(NamedTuple):
+    """The last mode of each tensor counts slices. K, V and O are three views of the ring."""
+
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+    p: cute.Tensor | None  # None if P is in TMEM
+    o: cute.Tensor
+    q_pipe: Pipeline
+    ring: Pipeline
+    s_pipe: Pipeline  # These two have a stage for each Q tile.
+    p_pipe: Pipeline
+    done: Pipeline  # full once the last MMA has ended
 
 
 class Blackwell:
@@ -35,6 +51,8 @@ class Blackwell:
         # (M, N, K) of the MMAs on one stage.
         self.qk_tile = (TILE_M, TILE_N, STAGE // TILE_N)
         self.pv_tile = (TILE_M, config.pv_n_tile, STAGE // config.pv_n_tile)
+        self.mma_warp, self.load_warp = 4 * config.q_tiles, 4 * config.q_tiles + 1
+        self.threads = 32 * (12 if config.q_tiles == 2 else 6)  # setmaxnreg needs whole warpgroups.
 
     def _mmas(self) -> tuple[cute.TiledMma, cute.TiledMma]:
         def make(tile: tuple[int, ...], b_major: OperandMajorMode, a_in_smem: bool) -> cute.TiledMma:
@@ -60,22 +78,14 @@ class Blackwell:
         config, dtype, (qk, pv) = self.config, self.dtype, self._mmas()
         rows_of_64 = tcgen05.make_smem_layout_atom(tcgen05.SmemLayoutAtomKind.K_SW128, dtype)
         return [
-            blackwell_helpers.make_smem_layout_a(qk, self.qk_tile, dtype, config.k_slices),
+            blackwell_helpers.make_smem_layout_a(qk, self.qk_tile, dtype, config.q_tiles * config.k_slices),
             blackwell_helpers.make_smem_layout_b(qk, self.qk_tile, dtype, config.stages),
             blackwell_helpers.make_smem_layout_b(pv, self.pv_tile, dtype, config.stages),
-            blackwell_helpers.make_smem_layout_a(pv, (*self.pv_tile[:2], TILE_N), dtype, 1),
-            cute.tile_to_shape(rows_of_64, (TILE_M, 64, config.v_slices), order=(0, 1, 2)),
+            blackwell_helpers.make_smem_layout_a(pv, (*self.pv_tile[:2], TILE_N), dtype, config.q_tiles),
+            cute.tile_to_shape(rows_of_64, (TILE_M, 64, config.q_tiles * config.v_slices), order=(0, 1, 2)),
         ]
 
-    def launch(
-        self,
-        tensors: Operands,
-        rows: Rows,
-        options: Options,
-        partials: Partials | None,
-        stream: CUstream,
-        valid: Boolean,
-    ) -> None:
+    def launch(self, tensors: Operands, rows: Rows, output: Output, stream: CUstream, valid: Boolean) -> None:
         """Unless `valid`, the grid is empty, which makes the launch raise."""
         q, k, v, o = tensors
         v = cute.make_tensor(v.iterator, cute.select(v.layout, mode=[1, 0, 2, 3]))
@@ -90,242 +100,202 @@ class Blackwell:
             ),
         )
         atoms, coordinates = zip(*copies, strict=True)
-        tiles = cute.ceil_div(o.shape[0], TILE_M) * cute.ceil_div(o.shape[1], self.config.pv_n_tile)
-        tiles = tiles if partials is None else tiles * partials.splits
-        self.kernel(atoms, Operands(*coordinates), rows, options, partials).launch(
-            grid=(tiles * Int32(valid), q.shape[2], q.shape[3]), block=(THREADS, 1, 1), stream=stream
+        shares = dense_shares(tensors, rows, output, self.config.tile_m, self.config.pv_n_tile)
+        self.kernel(atoms, Operands(*coordinates), rows, output, shares).launch(
+            grid=(shares.total * Int32(valid), 1, 1),
+            block=(self.threads, 1, 1),
+            min_blocks_per_mp=1,
+            stream=stream,
         )
 
-    def _place(self, tensors: Operands, rows: Rows, partials: Partials | None) -> Place:
-        tile, matrix, batch = cute.arch.block_idx()
-        if partials is not None:
-            tile, split = tile // partials.splits, remainder(tile, partials.splits)
-        pv_tiles = cute.ceil_div(tensors.o.shape[1], self.config.pv_n_tile)
-        kv_head = matrix // (tensors.q.shape[2] // tensors.k.shape[2])
-        place = Place(
-            tile // pv_tiles,
-            remainder(tile, pv_tiles),
-            matrix,
-            kv_head,
-            batch,
-            *rows.kv_tiles(tile // pv_tiles, TILE_M, TILE_N),
-            batch,
-        )
-        return place if partials is None else place.split(split, partials.splits, rows, TILE_N)
-
-    def _shared(self, smem: memory.SmemAllocator) -> list[cute.Tensor]:
-        """sQ, sK, sV, sP (None if P is in TMEM) and sO. K, V and O are three views of the ring."""
-
+    def _shared(self, smem: memory.SmemAllocator) -> Shared:
         def view(start: cute.Pointer, layout: cute.ComposedLayout) -> cute.Tensor:
             return cute.make_tensor(cute.recast_ptr(start, layout.inner), layout.outer)
 
         def allocate(layout: cute.ComposedLayout) -> cute.Pointer:
             return smem.allocate_array(self.dtype, cute.cosize(layout.outer), byte_alignment=1024)
 
-        q, k, v, p, o = self._layouts()
+        config, (q, k, v, p, o) = self.config, self._layouts()
         ring = allocate(k)
-        sP = view(allocate(p), p) if self.config.use_smem_p else None
-        return [view(allocate(q), q), view(ring, k), view(ring, v), sP, view(ring, o)]
-
-    def _pipelines(self, smem: memory.SmemAllocator) -> list[tuple[Any, Any]]:
-        """The producer and the consumer of Q, of the ring, of S and of P."""
-
-        def make(kind: Any, stages: int, producers: int, consumers: int, **more: int) -> tuple[Any, Any]:
-            return kind.create(
-                num_stages=stages,
-                producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, producers),
-                consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, consumers),
-                barrier_storage=smem.allocate_array(cutlass.Int64, 2 * stages),
-                defer_sync=True,
-                **more,
-            ).make_participants()
-
-        return [
-            make(pipeline.PipelineTmaUmma, 1, 1, 1, tx_count=2 * TILE_M * self.config.head_dim),
-            make(pipeline.PipelineTmaUmma, self.config.stages, 1, 1, tx_count=2 * STAGE),
-            make(pipeline.PipelineUmmaAsync, 1, 1, TILE_M),
-            make(pipeline.PipelineAsyncUmma, 1, TILE_M, 1),
-        ]
+        sP = view(allocate(p), p) if config.use_smem_p else None
+        return Shared(
+            *(view(allocate(q), q), view(ring, k), view(ring, v), sP, view(ring, o)),
+            q_pipe=make_pipeline(smem, 1, 1, 1),
+            ring=make_pipeline(smem, config.stages, 1, 1),
+            s_pipe=make_pipeline(smem, config.q_tiles, 1, TILE_M),
+            p_pipe=make_pipeline(smem, config.q_tiles, TILE_M, 1),
+            done=make_pipeline(smem, 1, 1, 1),
+        )
 
     @cute.kernel
     def kernel(
-        self,
-        atoms: tuple[cute.CopyAtom, ...],
-        tensors: Operands,
-        rows: Rows,
-        options: Options,
-        partials: Partials | None,
+        self, atoms: tuple[cute.CopyAtom, ...], tensors: Operands, rows: Rows, output: Output, shares: Shares
     ) -> None:
-        warp, smem = cute.arch.make_warp_uniform(cute.arch.warp_idx()), memory.SmemAllocator()
-        sQ, sK, sV, sP, sO = self._shared(smem)
-        (q_out, q_in), (kv_out, kv_in), (s_out, s_in), (p_out, p_in) = self._pipelines(smem)
-        allocator = memory.TmemAllocator(
-            smem.allocate_array(Int32, 1),
-            barrier_for_retrieve=pipeline.NamedBarrier(_ALLOCATED_BARRIER, THREADS),
-        )
-        allocator.allocate(self.config.tmem_columns)
-        allocator.relinquish_alloc_permit()
-        cute.arch.mbarrier_init_fence()
-        tmem.publish()
-        allocator.wait_for_alloc()  # which also shows every thread the initialised barriers
-        tmem.observe()
-        base, place = allocator.retrieve_ptr(Float32), self._place(tensors, rows, partials)
+        config, smem = self.config, memory.SmemAllocator()
+        warp, shared = cute.arch.make_warp_uniform(cute.arch.warp_idx()), self._shared(smem)
+        if cutlass.const_expr(output.partials is not None):
+            cute.arch.griddepcontrol_launch_dependents()
+        allocator, base = tmem.allocate(smem, config.tmem_columns, self.threads)
+        share = shares.at(cute.arch.block_idx()[0])
+        top = share.tile_m * config.tile_m
+        place = Place.of(share, top, cutlass.min(top + config.tile_m, rows.size), rows, output, TILE_N)
+        q_tiles = cute.ceil_div(place.bottom - top, TILE_M)  # A decode may fill only the first.
 
-        if warp == LOAD_WARP:
-            self._load(atoms, tensors, place, sQ, sK, sV, q_out, kv_out)
-        elif warp == MMA_WARP:
-            self._multiply(place, base, sQ, sK, sV, sP, q_in, kv_in, s_out, p_in)
+        if warp >= self.mma_warp:
+            if cutlass.const_expr(config.q_tiles == 2):
+                cute.arch.setmaxregister_decrease(_OTHER_REGISTERS)
+            if warp == self.load_warp:
+                self._load(atoms, tensors, place, q_tiles, shared)
+            elif warp == self.mma_warp:
+                self._multiply(place, q_tiles, base, shared)
         else:
-            row_max, row_sum = self._softmax(rows, options, place, base, sP, s_in, p_out)
-            row, leads = place.tile_m * TILE_M + cute.arch.thread_idx()[0], place.tile_pv == 0
-            if cutlass.const_expr(partials is None):
-                factor = finish_row(rows, options, row, place.matrix, place.batch, row_max, row_sum, leads)
-                self._store(atoms[3], tensors.o, place, base, sO, factor)
-            else:
-                assert partials is not None
-                leave_row(rows, partials, row, place, row_max, row_sum, leads)
-                self._store_partial(partials.o, row, place, base)
+            if cutlass.const_expr(config.q_tiles == 2):
+                cute.arch.setmaxregister_increase(_SOFTMAX_REGISTERS)
+            if warp // 4 < q_tiles:
+                self._softmax(atoms[3], tensors.o, rows, output, place, warp // 4, base, shared)
+        tmem.free(allocator, base)
 
-        tmem.publish()
-        cute.arch.sync_threads()
-        tmem.observe()
-        allocator.free(base)
+    def _ring_places(self, step: Int32, tiles: Int32) -> tuple[Int32, Int32]:
+        """How many slices enter the ring before this step's K, and before the step before's V."""
+        k, v = self.config.k_slices, self.config.v_slices
+        if self.config.p_overwrites_s:  # K0, V0, K1, V1, ...
+            return step * (k + v), step * (k + v) - v
+        # K0, K1, V0, K2, V1, ...
+        return step * k + cutlass.max(step - 1, 0) * v, cutlass.min(step + 1, tiles) * k + (step - 1) * v
 
     @cute.jit
     def _load(
-        self,
-        atoms: tuple[cute.CopyAtom, ...],
-        tensors: Operands,
-        place: Place,
-        sQ: cute.Tensor,
-        sK: cute.Tensor,
-        sV: cute.Tensor,
-        q_out: pipeline.PipelineProducer,
-        kv_out: pipeline.PipelineProducer,
+        self, atoms: tuple[cute.CopyAtom, ...], tensors: Operands, place: Place, q_tiles: Int32, shared: Shared
     ) -> None:
-        config, (qk, pv) = self.config, (mma.get_slice(0) for mma in self._mmas())
+        config, share, (qk, pv) = self.config, place.share, (mma.get_slice(0) for mma in self._mmas())
         (m, n, k), (_, pv_n, pv_k) = self.qk_tile, self.pv_tile
-        gQ = cute.local_tile(tensors.q[None, None, place.matrix, place.batch], (m, k), (place.tile_m, None))
-        gK = cute.local_tile(tensors.k[None, None, place.kv_head, place.batch], (n, k), (None, None))
+        gQ = cute.local_tile(tensors.q[None, None, share.matrix, share.batch], (m, k), (None, None))
+        gK = cute.local_tile(tensors.k[None, None, share.kv_head, share.batch], (n, k), (None, None))
         gV = cute.local_tile(
-            tensors.v[None, None, place.kv_head, place.batch], (pv_n, pv_k), (place.tile_pv, None)
+            tensors.v[None, None, share.kv_head, share.batch], (pv_n, pv_k), (share.tile_pv, None)
         )
-        tQsQ, tQgQ = _for_tma(atoms[0], sQ, qk.partition_A(gQ))
-        tKsK, tKgK = _for_tma(atoms[1], sK, qk.partition_B(gK))
-        tVsV, tVgV = _for_tma(atoms[2], sV, pv.partition_B(gV))
+        tQsQ, tQgQ = _for_tma(atoms[0], shared.q, qk.partition_A(gQ))
+        tKsK, tKgK = _for_tma(atoms[1], shared.k, qk.partition_B(gK))
+        tVsV, tVgV = _for_tma(atoms[2], shared.v, pv.partition_B(gV))
 
-        q = q_out.acquire()
-        for i in cutlass.range_constexpr(config.k_slices):
-            cute.copy(atoms[0], tQgQ[None, i], tQsQ[None, i], tma_bar_ptr=q.barrier)
+        q_full = _expect(shared.q_pipe, Int32(0), q_tiles * (2 * TILE_M * config.head_dim))
+        for q_tile in cutlass.range(q_tiles, unroll=1):
+            for i in cutlass.range_constexpr(config.k_slices):
+                source = tQgQ[None, share.tile_m * config.q_tiles + q_tile, i]
+                cute.copy(atoms[0], source, tQsQ[None, q_tile * config.k_slices + i], tma_bar_ptr=q_full)
         for step in cutlass.range(place.tiles + 1, unroll=1):
-            tile = place.first_tile + step
-            for i in cutlass.range(config.k_slices * Int32(step < place.tiles), unroll=1):
-                k_stage = kv_out.acquire_and_advance()
-                cute.copy(
-                    atoms[1], tKgK[None, tile, i], tKsK[None, k_stage.index], tma_bar_ptr=k_stage.barrier
-                )
-            for i in cutlass.range(config.v_slices * Int32(step > 0), unroll=1):
-                v_stage = kv_out.acquire_and_advance()
-                keys = tVgV[None, (tile - 1) * config.v_slices + i]
-                cute.copy(atoms[2], keys, tVsV[None, v_stage.index], tma_bar_ptr=v_stage.barrier)
-        kv_out.tail()
+            tile, (k_place, v_place) = place.first_tile + step, self._ring_places(step, place.tiles)
+            keys = (tKgK[None, tile, None], tKsK, 0, config.k_slices * Int32(step < place.tiles), k_place)
+            values = (tVgV, tVsV, (tile - 1) * config.v_slices, config.v_slices * Int32(step > 0), v_place)
+            loads = ((atoms[1], *keys), (atoms[2], *values))
+            for turn in cutlass.range_constexpr(2):
+                _load_slices(shared.ring, *loads[turn ^ config.p_overwrites_s])
+        shared.ring.drain(place.tiles * (config.k_slices + config.v_slices))
 
     @cute.jit
-    def _multiply(
-        self,
-        place: Place,
-        base: cute.Pointer,
-        sQ: cute.Tensor,
-        sK: cute.Tensor,
-        sV: cute.Tensor,
-        sP: cute.Tensor,
-        q_in: pipeline.PipelineConsumer,
-        kv_in: pipeline.PipelineConsumer,
-        s_out: pipeline.PipelineProducer,
-        p_in: pipeline.PipelineConsumer,
-    ) -> None:
-        config, (qk, pv) = self.config, self._mmas()
-        tS, tO = _accumulator(qk, base, self.qk_tile), _accumulator(pv, base + config.o_column, self.pv_tile)
-        tQ, tK, tV = qk.make_fragment_A(sQ), qk.make_fragment_B(sK), pv.make_fragment_B(sV)
-        if cutlass.const_expr(not config.use_smem_p):
-            layout = pv.make_fragment_A(cute.append(pv.partition_shape_A((TILE_M, TILE_N)), 1)).layout
-            tP = cute.make_tensor(cute.recast_ptr(base + config.p_column, dtype=self.dtype), layout)
-        else:
-            tP = pv.make_fragment_A(sP)
-
-        q_in.wait()
+    def _multiply(self, place: Place, q_tiles: Int32, base: cute.Pointer, shared: Shared) -> None:
+        config = self.config
+        shared.q_pipe.wait_full(Int32(0))
         for step in cutlass.range(place.tiles + 1, unroll=1):
-            if step < place.tiles:
-                s = s_out.acquire_and_advance()
-                for i in cutlass.range(config.k_slices, unroll=1):
-                    k_stage = kv_in.wait_and_advance()
-                    tmem.observe()
-                    _gemm(qk, tS, tQ[None, None, None, i], 0, tK[None, None, None, k_stage.index], i > 0)
-                    k_stage.release()
-                s.commit()
-            if step > 0:
-                p = p_in.wait_and_advance()
-                for j in cutlass.range_constexpr(config.v_slices):
-                    v_stage = kv_in.wait_and_advance()
-                    tmem.observe()
-                    v = tV[None, None, None, v_stage.index]
-                    _gemm(pv, tO, tP[None, None, None, 0], j, v, (step > 1) | (j > 0))
-                    v_stage.release()
-                p.release()
+            k_place, v_place = self._ring_places(step, place.tiles)
+            for q_tile in cutlass.range(q_tiles, unroll=1):
+                start, last = _columns_of(base, q_tile, config), q_tile == q_tiles - 1
+                for turn in cutlass.range_constexpr(2):
+                    if cutlass.const_expr(turn == config.p_overwrites_s):
+                        if step < place.tiles:
+                            self._issue_s(step, q_tile, k_place, last, start, shared)
+                    elif step > 0:
+                        self._issue_pv(step - 1, q_tile, v_place, last, start, shared)
+        tmem.commit(shared.done.full(Int32(0)))
+
+    @cute.jit
+    def _issue_s(
+        self, step: Int32, q_tile: Int32, first: Int32, last: Boolean, start: cute.Pointer, shared: Shared
+    ) -> None:
+        """The `last` Q tile releases the slices of K."""
+        config, (qk, _), n = self.config, self._mmas(), step * self.config.q_tiles + q_tile
+        tS, tQ, tK = _accumulator(qk, start, self.qk_tile), qk.make_fragment_A(shared.q), qk.make_fragment_B(shared.k)
+        shared.s_pipe.wait_empty(n)
+        for i in cutlass.range(config.k_slices, unroll=1):
+            shared.ring.wait_full(first + i)
+            tmem.observe()
+            q = tQ[None, None, None, q_tile * config.k_slices + i]
+            _gemm(qk, tS, q, 0, tK[None, None, None, shared.ring.stage(first + i)], i > 0)
+            if last:
+                tmem.commit(shared.ring.empty(first + i))
+        tmem.commit(shared.s_pipe.full(n))
+
+    @cute.jit
+    def _issue_pv(
+        self, step: Int32, q_tile: Int32, first: Int32, last: Boolean, start: cute.Pointer, shared: Shared
+    ) -> None:
+        config, (_, pv), n = self.config, self._mmas(), step * self.config.q_tiles + q_tile
+        tO, tV = _accumulator(pv, start + config.o_column, self.pv_tile), pv.make_fragment_B(shared.v)
+        if cutlass.const_expr(config.use_smem_p):
+            tP = pv.make_fragment_A(shared.p)[None, None, None, q_tile]
+        else:
+            layout = pv.make_fragment_A(cute.append(pv.partition_shape_A((TILE_M, TILE_N)), 1)).layout
+            tP = cute.make_tensor(cute.recast_ptr(start + config.p_column, dtype=self.dtype), layout)[None, None, None, 0]
+        shared.p_pipe.wait_full(n)
+        for i in cutlass.range_constexpr(config.v_slices):
+            shared.ring.wait_full(first + i)
+            tmem.observe()
+            _gemm(pv, tO, tP, i, tV[None, None, None, shared.ring.stage(first + i)], (step > 0) | (i > 0))
+            if last:
+                tmem.commit(shared.ring.empty(first + i))
+        tmem.commit(shared.p_pipe.empty(n))
 
     @cute.jit
     def _softmax(
         self,
+        atom: cute.CopyAtom,
+        mO: cute.Tensor,
         rows: Rows,
-        options: Options,
+        output: Output,
         place: Place,
+        q_tile: Int32,
         base: cute.Pointer,
-        sP: cute.Tensor,
-        s_in: pipeline.PipelineConsumer,
-        p_out: pipeline.PipelineProducer,
-    ) -> tuple[Float32, Float32]:
-        """Returns the row's maximum and sum, once O is complete."""
+        shared: Shared,
+    ) -> None:
         config, thread = self.config, cute.arch.thread_idx()[0]
-        start, stop = rows.visible(rows.locate(place.tile_m * TILE_M + thread)[0])
+        base, row = _columns_of(base, q_tile, config), place.row(rows, thread)
+        (start, stop), sink = rows.visible(row.token), output.sink(row)
         row_max, row_sum = Float32(-Float32.inf), Float32(0)
         for step in cutlass.range(place.tiles, unroll=1):
-            s = s_in.wait_and_advance()
+            n, first_key = step * config.q_tiles + q_tile, (place.first_tile + step) * TILE_N
+            shared.s_pipe.wait_full(n)
             tmem.observe()
             logits = tmem.load(base, TILE_N)
             tmem.publish()
-            s.release()
+            cute.arch.mbarrier_arrive(shared.s_pipe.empty(n))
 
-            logits.store(logits.load() * options.scale_log2)
-            first_key = (place.first_tile + step) * TILE_N
+            logits.store(logits.load() * output.scale_log2)
             softmax.hide(logits, start - first_key, stop - first_key)
-            row_max, row_sum, factor = softmax.step(logits, row_max, row_sum)
-            weights = _narrowed(logits.load(), self.dtype)
+            new_max = softmax.raised_max(row_max, softmax.peak(logits), output.slack)
+            row_max, row_sum, factor = softmax.step(logits, new_max, row_max, row_sum)
+            weights = softmax.narrowed(logits.load(), self.dtype)
 
-            p = p_out.acquire_and_advance()
+            shared.p_pipe.wait_empty(n)
             tmem.observe()
-            if cutlass.const_expr(not config.use_smem_p):
+            if cutlass.const_expr(shared.p is None):
                 tmem.store(base + config.p_column, weights)
             else:
-                _write_row(weights, sP[(thread, None), 0, None, 0])
+                assert shared.p is not None
+                _write_row(weights, shared.p[(thread & (TILE_M - 1), None), 0, None, q_tile])
                 cute.arch.fence_view_async_shared()
             # A warp moves TMEM as one, so it skips the rescale only if none of its rows has a new maximum.
             if (step > 0) & cute.arch.vote_any_sync(factor != 1):
                 tmem.scale(base + config.o_column, config.pv_n_tile, factor)
             tmem.publish()
-            p.commit()
-        p_out.acquire()
+            cute.arch.mbarrier_arrive(shared.p_pipe.full(n))
+        factor = output.finish(row, row_max, row_sum, sink, place.share.tile_pv == 0)
+        shared.done.wait_full(Int32(0))
+        cute.arch.sync_warp()
         tmem.observe()
-        return row_max, row_sum
-
-    @cute.jit
-    def _store_partial(self, mO: cute.Tensor, row: Int32, place: Place, base: cute.Pointer) -> None:
-        config = self.config
-        for column in cutlass.range(0, config.pv_n_tile, tmem.COLUMNS, unroll=1):
-            values = tmem.load(base + config.o_column + column, tmem.COLUMNS)
-            if row < mO.shape[0]:
-                first = place.tile_pv * config.pv_n_tile + column
-                cute.autovec_copy(values, columns(mO, row, place.matrix, place.slot, first, tmem.COLUMNS))
-            cute.arch.sync_warp()  # The next load needs the whole warp.
+        if cutlass.const_expr(output.partials is None):
+            self._store(atom, mO, place, base, shared.o, q_tile, factor)
+        else:
+            tmem.write_out(base + config.o_column, config.pv_n_tile, output, row, place.share.tile_pv * config.pv_n_tile, factor)
 
     @cute.jit
     def _store(
@@ -335,22 +305,46 @@ class Blackwell:
         place: Place,
         base: cute.Pointer,
         sO: cute.Tensor,
+        q_tile: Int32,
         factor: Float32,
     ) -> None:
-        """O leaves through the ring, which the last MMA has finished reading. TMA drops the spare rows."""
-        config, thread = self.config, cute.arch.thread_idx()[0]
+        """O leaves through the ring, which the last MMA has finished reading. TMA drops the rows past the end."""
+        config, share, thread = self.config, place.share, cute.arch.thread_idx()[0] & (TILE_M - 1)
+        first = q_tile * config.v_slices
         for i in cutlass.range_constexpr(config.v_slices):
             values = tmem.load(base + config.o_column + 64 * i, 64).load() * factor
-            _write_row(_narrowed(values, self.dtype), sO[thread, None, i])
+            _write_row(softmax.narrowed(values, self.dtype), sO[thread, None, first + i])
         cute.arch.fence_view_async_shared()
-        cute.arch.barrier(barrier_id=_STAGED_BARRIER, number_of_threads=TILE_M)
-        gO = cute.local_tile(mO[None, None, place.matrix, place.batch], (TILE_M, 64), (place.tile_m, None))
+        cute.arch.barrier(barrier_id=_STAGED_BARRIER + q_tile, number_of_threads=TILE_M)
+        tile_m = share.tile_m * config.q_tiles + q_tile
+        gO = cute.local_tile(mO[None, None, share.matrix, share.batch], (TILE_M, 64), (tile_m, None))
         tOsO, tOgO = _for_tma(atom, sO, gO)
-        if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
+        if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 4 * q_tile:
             for i in cutlass.range_constexpr(config.v_slices):
-                cute.copy(atom, tOsO[None, i], tOgO[None, place.tile_pv * config.v_slices + i])
+                cute.copy(atom, tOsO[None, first + i], tOgO[None, share.tile_pv * config.v_slices + i])
             cute.arch.cp_async_bulk_commit_group()
             cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+def _columns_of(base: cute.Pointer, q_tile: Int32, config: Config) -> cute.Pointer:
+    return base + cute.assume(q_tile * config.tile_columns, divby=config.tile_columns)
+
+
+def _expect(pipe: Pipeline, n: Int32, size: Int32) -> cute.Pointer:
+    """Wait for a stage to be empty, and return the barrier for the copies of `size` bytes into it."""
+    pipe.wait_empty(n)
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(pipe.full(n), size)
+    return pipe.full(n)
+
+
+@cute.jit
+def _load_slices(
+    ring: Pipeline, atom: cute.CopyAtom, source: cute.Tensor, stages: cute.Tensor, first: Int32, count: Int32, n: Int32
+) -> None:
+    for i in cutlass.range(count, unroll=1):
+        full = _expect(ring, n + i, Int32(2 * STAGE))
+        cute.copy(atom, source[None, first + i], stages[None, ring.stage(n + i)], tma_bar_ptr=full)
 
 
 def _one_slice(layout: cute.ComposedLayout) -> cute.ComposedLayout:
@@ -376,12 +370,6 @@ def _gemm(
     for k in range(steps):
         atom.set(tcgen05.Field.ACCUMULATE, True if k else add)
         cute.gemm(atom, d, a[None, None, part * steps + k], b[None, None, k], d)
-
-
-def _narrowed(values: cute.TensorSSA, dtype: type[cutlass.Numeric]) -> cute.Tensor:
-    row = cute.make_rmem_tensor(values.shape, dtype)
-    row.store(values.to(dtype))
-    return row
 
 
 def _write_row(row: cute.Tensor, shared: cute.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What is fixed when each path is compiled, and how it divides shared memory, TMEM and registers."""
+"""What is fixed when a dense kernel is compiled, and how it divides shared memory, TMEM and registers."""
 
 import functools
 from dataclasses import dataclass
@@ -9,18 +9,19 @@ TILE_M = TILE_N = 128
 WIDEST_PV_TILE = 256
 # K and V share one ring of stages. A stage holds this many elements: a slice of a tile along the MMA's K.
 STAGE = TILE_N * 64
+_TMEM_COLUMNS = 512
 _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
 
 
 @dataclass(frozen=True)
 class Config:
-    """Of the Blackwell path."""
+    """Of the dense Blackwell kernel."""
 
     head_dim: int
     pv_n_tile: int
     use_smem_p: bool
 
-    tile_m = TILE_M
+    arch = "sm_100a"
 
     @property
     def k_slices(self) -> int:
@@ -33,9 +34,20 @@ class Config:
         return TILE_N * self.pv_n_tile // STAGE
 
     @property
+    def q_tiles(self) -> int:
+        """Two, if TMEM holds S and O for both, and the ring holds more than the K and V that they share."""
+        room = (_SHARED_BYTES - 2 * self._q_and_p_bytes) // (2 * STAGE)
+        return 2 if 2 * (TILE_N + self.pv_n_tile) <= _TMEM_COLUMNS and room > self.k_slices + self.v_slices else 1
+
+    @property
+    def tile_m(self) -> int:
+        return self.q_tiles * TILE_M
+
+    @property
     def stages(self) -> int:
         """Two tiles of each, if they fit beside Q and P. There are always enough to hold O at the end."""
-        return min(2 * (self.k_slices + self.v_slices), (_SHARED_BYTES - self._q_and_p_bytes) // (2 * STAGE))
+        room = (_SHARED_BYTES - self.q_tiles * self._q_and_p_bytes) // (2 * STAGE)
+        return min(2 * (self.k_slices + self.v_slices), room)
 
     @property
     def _q_and_p_bytes(self) -> int:
@@ -43,19 +55,27 @@ class Config:
 
     @property
     def shared_bytes(self) -> int:
-        return self._q_and_p_bytes + 2 * STAGE * self.stages
+        return self.q_tiles * self._q_and_p_bytes + 2 * STAGE * self.stages
 
-    # TMEM holds S, then O, then P at two elements to a column. Nothing overlaps.
+    # For each Q tile, TMEM holds S, then O, then P at two elements to a column.
     o_column = TILE_N
 
     @property
+    def p_overwrites_s(self) -> bool:
+        return not self.use_smem_p and self.q_tiles * (TILE_N + self.pv_n_tile + TILE_N // 2) > _TMEM_COLUMNS
+
+    @property
     def p_column(self) -> int:
-        return self.o_column + self.pv_n_tile
+        return 0 if self.p_overwrites_s else self.o_column + self.pv_n_tile
+
+    @property
+    def tile_columns(self) -> int:
+        used = self.o_column + self.pv_n_tile + (0 if self.use_smem_p or self.p_overwrites_s else TILE_N // 2)
+        return 1 << (used - 1).bit_length()
 
     @property
     def tmem_columns(self) -> int:
-        used = self.p_column + (0 if self.use_smem_p else TILE_N // 2)
-        return 1 << (used - 1).bit_length()
+        return self.q_tiles * self.tile_columns
 
 
 @dataclass(frozen=True)
@@ -64,13 +84,15 @@ class HopperConfig:
 
     head_dim: int
     pv_n_tile: int
-    ctas: int  # the most that are launched for equal shares
+    ctas: int  # the most that are launched
     groups: int  # warpgroups that do MMAs
     tile_n: int  # keys in a tile of S
     slice_width: int  # columns of K in a stage of the ring
     q_stages: int
     turns: bool  # the warpgroups start their MMAs in turn
     paired: bool  # two CTAs have a PV tile each, and each makes half of P for both
+
+    arch = "sm_90a"
 
     def __post_init__(self) -> None:
         """A choice that breaks one of these would deadlock, or divide a tile wrongly."""

@@ -20,12 +20,12 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from . import wgmma
 from .config import HopperConfig
-from .hopper_softmax import Registers, Sight, narrow, peaks_of, rescale, try_calm, weigh
+from .hopper_softmax import Registers, Sight, peaks_of, try_calm, weigh
 from .pair import Pair
 from .ring import Ring, make_ring
 from .rows import Rows
-from .shares import Shares
-from .work import Operands, Options, Partials, Place, columns, finish_row, leave_row
+from .shares import Place, Shares, dense_shares
+from .work import Operands, Output
 
 _TURN_BARRIER = 1  # and one more for each further warpgroup
 
@@ -70,8 +70,7 @@ class Hopper:
         self,
         tensors: Operands,
         rows: Rows,
-        options: Options,
-        partials: Partials | None,
+        output: Output,
         stream: CUstream,
         valid: Boolean,
     ) -> None:
@@ -87,9 +86,9 @@ class Hopper:
             )
         ]
         atoms, coordinates = zip(*copies, strict=True)
-        shares = Shares.of(config, tensors, partials)
-        self.kernel(atoms, Operands._make((*coordinates, o)), rows, options, partials, shares).launch(
-            grid=(shares.ctas(config, rows) * Int32(valid), 1, 1),
+        shares = dense_shares(tensors, rows, output, config.tile_m, config.pv_n_tile)
+        self.kernel(atoms, Operands._make((*coordinates, o)), rows, output, shares).launch(
+            grid=(cutlass.min(shares.total, config.ctas) * Int32(valid), 1, 1),
             block=((1 + config.groups) * wgmma.THREADS, 1, 1),
             cluster=(config.cluster, 1, 1) if config.paired else None,
             min_blocks_per_mp=1,
@@ -114,13 +113,13 @@ class Hopper:
         atoms: tuple[cute.CopyAtom, ...],
         tensors: Operands,
         rows: Rows,
-        options: Options,
-        partials: Partials | None,
+        output: Output,
         shares: Shares,
     ) -> None:
         config, shared = self.config, self._shared()
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        first, stop, step = cute.arch.block_idx()[0], shares.total, cute.arch.grid_dim()[0]
+        if cutlass.const_expr(output.partials is not None):
+            cute.arch.griddepcontrol_launch_dependents()
         cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(config.paired):
             cute.arch.cluster_arrive_relaxed()
@@ -131,30 +130,34 @@ class Hopper:
         if warp < 4:
             cute.arch.setmaxregister_decrease(config.load_registers)
             if warp == 0:
-                for share in cutlass.range(first, stop, step, unroll=1):
-                    self._load(atoms, tensors, shares.place(share, config, rows, partials), shared)
+                for turn in cutlass.range(shares.count(), unroll=1):
+                    self._load(atoms, tensors, self._place(shares, turn, rows, output), shared)
                 shared.kv_ring.drain()
         else:
             cute.arch.setmaxregister_increase(config.mma_registers)
             group = warp // 4 - 1
             if group == config.groups - 1:
                 self._pass_turn(group)
-            for share in cutlass.range(first, stop, step, unroll=1):
-                place = shares.place(share, config, rows, partials)
-                registers = self._attend(rows, options, place, shared, group)
-                self._store(tensors.o, rows, options, partials, place, registers, shared.pair)
+            for turn in cutlass.range(shares.count(), unroll=1):
+                place = self._place(shares, turn, rows, output)
+                self._store(rows, output, place, self._attend(rows, output, place, shared, group), shared.pair)
+
+    def _place(self, shares: Shares, turn: Int32, rows: Rows, output: Output) -> Place:
+        """M tiles end at the last row, so that a partial one has the fewest keys under a causal mask."""
+        share, height = shares.mine(turn), self.config.tile_m
+        bottom = rows.size - (shares.tiles_m - 1 - share.tile_m) * height
+        return Place.of(share, cutlass.max(bottom - height, 0), bottom, rows, output, self.config.span)
 
     @cute.jit
     def _load(
         self, atoms: tuple[cute.CopyAtom, ...], tensors: Operands, place: Place, shared: Shared
     ) -> None:
-        config, own = self.config, self._own_part(place)
-        gQ = cute.local_tile(
-            tensors.q[None, None, place.matrix, place.batch], self.q_slice, (place.tile_m, None)
-        )
-        gK = cute.local_tile(tensors.k[None, None, place.kv_head, place.batch], self.k_slice, (None, None))
+        config, share, own = self.config, place.share, self._own_part(place)
+        mQ = cute.domain_offset((place.top, 0), tensors.q[None, None, share.matrix, share.batch])
+        gQ = cute.local_tile(mQ, self.q_slice, (0, None))
+        gK = cute.local_tile(tensors.k[None, None, share.kv_head, share.batch], self.k_slice, (None, None))
         gV = cute.local_tile(
-            tensors.v[None, None, place.kv_head, place.batch], self.v_slice, (place.tile_pv, None)
+            tensors.v[None, None, share.kv_head, share.batch], self.v_slice, (share.tile_pv, None)
         )
         tQsQ, tQgQ = _for_tma(atoms[0], shared.q, gQ)
         tKsK, tKgK = _for_tma(atoms[1], shared.k, gK)
@@ -178,7 +181,7 @@ class Hopper:
 
     def _own_part(self, place: Place) -> Int32:
         """Of each KV tile, for S."""
-        return place.tile_pv if self.config.paired else Int32(0)
+        return place.share.tile_pv if self.config.paired else Int32(0)
 
     def _take_turn(self, group: Int32) -> None:
         if self.config.turns:
@@ -236,13 +239,13 @@ class Hopper:
         return registers
 
     @cute.jit
-    def _attend(self, rows: Rows, options: Options, place: Place, shared: Shared, group: Int32) -> Registers:
-        config, registers, scale = self.config, self._registers(), options.scale_log2
+    def _attend(self, rows: Rows, output: Output, place: Place, shared: Shared, group: Int32) -> Registers:
+        config, registers, scale = self.config, self._registers(), output.scale_log2
         q_stage, stop = shared.q_ring.wait(), place.first_tile + place.tiles
         first = self._start_s(shared, q_stage, group, in_turn=False)
         own, sight = (
             self._own_part(place) * config.tile_n,
-            Sight.of(rows, place.tile_m * config.tile_m, scale),
+            Sight.of(rows, place.top, scale),
         )
         _finish_s(shared, place.tiles == 1)
         _first_step(first, sight, place.first_tile * config.span + own, scale, registers, shared.pair)
@@ -256,7 +259,7 @@ class Hopper:
                 self._paired_step(s, sight, tile * config.span + own, scale, registers, shared)
             else:
                 hopeful = self._step(s, sight, tile * config.span, scale, registers, shared, hopeful)
-                hopeful &= options.normalize  # Unnormalised output is relative to the true maximum.
+                hopeful &= output.normalize  # Unnormalised output is relative to the true maximum.
         self._last_pv(registers, shared)
         return registers
 
@@ -285,8 +288,8 @@ class Hopper:
         if not calm:
             peaks, left = peaks_of(s, sight, first_key, scale)
             hopeful = weigh(s, peaks, left, registers)
-            narrow(s, registers.p)
-            rescale(registers)
+            wgmma.narrow(s, registers.p)
+            wgmma.rescale(registers.o, registers.factors)
         return hopeful
 
     def _paired_step(
@@ -308,9 +311,9 @@ class Hopper:
         weigh(s, pair.peaks.fold_rows(cute.arch.fmax, peaks), scale, registers)
         shared.kv_ring.peek()  # Without a branch here, ptxas waits for the PV before the exponentials.
         _finish(shared, release=slices)
-        narrow(s, registers.p)
+        wgmma.narrow(s, registers.p)
         pair.p.send(registers.p)
-        _rescale_if_needed(registers)
+        wgmma.rescale_if_needed(registers.o, registers.factors)
 
     def _last_pv(self, registers: Registers, shared: Shared) -> None:
         self._start_pv(registers.o, registers.p, shared)
@@ -318,37 +321,15 @@ class Hopper:
             self._start_pv(registers.o, shared.pair.p.receive(registers.p), shared, self.config.v_slices)
         _finish(shared, release=self.config.v_slices)
 
-    @cute.jit
-    def _store(
-        self,
-        mO: cute.Tensor,
-        rows: Rows,
-        options: Options,
-        partials: Partials | None,
-        place: Place,
-        registers: Registers,
-        pair: Pair | None,
-    ) -> None:
+    def _store(self, rows: Rows, output: Output, place: Place, registers: Registers, pair: Pair | None) -> None:
         """Straight from registers, which leaves all shared memory to the loads for the next share."""
-        config, thread, sums = self.config, wgmma.thread(), _whole_sums(registers, pair)
-        leads = (place.tile_pv == 0) & (wgmma.first_column(thread) == 0)
-        for half in cutlass.range_constexpr(2):
-            row = place.tile_m * config.tile_m + wgmma.row_of(thread, half)
-            row_max, row_sum = registers.maxima[half], sums[half]
-            values = wgmma.row(registers.o, half).load()
-            if cutlass.const_expr(partials is None):
-                target = mO
-                values *= finish_row(rows, options, row, place.matrix, place.batch, row_max, row_sum, leads)
-            else:
-                assert partials is not None
-                target = partials.o
-                leave_row(rows, partials, row, place, row_max, row_sum, leads)
-            if row < mO.shape[0]:
-                first = place.tile_pv * config.pv_n_tile
-                whole = columns(target, row, place.matrix, place.slot, first, config.pv_n_tile)
-                staged = cute.make_rmem_tensor(values.shape, target.element_type)
-                staged.store(values.to(target.element_type))
-                cute.autovec_copy(staged, wgmma.part(whole, thread))
+        width, thread, sums = self.config.pv_n_tile, wgmma.thread(), _whole_sums(registers, pair)
+        leads = (place.share.tile_pv == 0) & (wgmma.first_column(thread) == 0)
+        for half in wgmma.HALVES:
+            row = place.row(rows, wgmma.row_of(thread, half))
+            factor = output.finish(row, registers.maxima[half], sums[half], output.sink(row), leads)
+            target = output.columns(row, place.share.tile_pv * width, width)
+            wgmma.store_row(wgmma.row(registers.o, half).load() * factor, target, row.real)
 
 
 def _for_tma(atom: cute.CopyAtom, shared: cute.Tensor, tiles: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
@@ -378,15 +359,9 @@ def _first_step(
         pair.peaks.send_rows(peaks)
         peaks = pair.peaks.fold_rows(cute.arch.fmax, peaks)
     weigh(s, peaks, scale, registers)
-    narrow(s, registers.p)
+    wgmma.narrow(s, registers.p)
     if pair:
         pair.p.send(registers.p)
-
-
-@cute.jit
-def _rescale_if_needed(registers: Registers) -> None:
-    if cute.arch.vote_any_sync((registers.factors[0] != 1) | (registers.factors[1] != 1)):
-        rescale(registers)
 
 
 def _whole_sums(registers: Registers, pair: Pair | None) -> list[Float32]:

@@ -90,23 +90,10 @@ def try_calm(s: cute.Tensor, scale: Float32, registers: Registers, p: cute.Tenso
         softmax.weigh(wgmma.row(weights, half), wgmma.row(s, half).load() * scale, registers.maxima[half])
         for half in HALVES
     ]
-    narrow(weights, p)
+    wgmma.narrow(weights, p)
     calm = cute.arch.vote_all_sync(
         _is_calm(added[0], registers.sums[0]) & _is_calm(added[1], registers.sums[1])
     )
     for half in HALVES:
         registers.sums[half] += Float32(cutlass.select_(calm, added[half], Float32(0)))
     return calm
-
-
-def narrow(weights: cute.Tensor, p: cute.Tensor) -> None:
-    """An accumulator's elements lie in the order in which the next MMA reads its A."""
-    weights = cute.make_tensor(weights.iterator, p.layout)
-    for k in range(cute.size(p, mode=[2])):
-        p[None, None, k].store(weights[None, None, k].load().to(p.element_type))
-
-
-def rescale(registers: Registers) -> None:
-    for half in HALVES:
-        row = wgmma.row(registers.o, half)
-        row.store(row.load() * registers.factors[half])

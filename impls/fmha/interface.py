@@ -1,41 +1,33 @@
 """`FmhaKernel`, and a plain function on torch tensors."""
 
-import functools
-import math
 from typing import Any
 
 import torch
 from cuda.bindings.driver import CUstream
 from cutlass import cute
-from cutlass.utils import HardwareInfo
 from torch import Tensor
 
-from . import entries, splits, tensors
-from .config import HEAD_DIMS, WIDEST_PV_TILE, Config, HopperConfig, for_hopper
-from .softmax import LOG2E
-
-_ARCHS = ("sm_100a", "sm_90a")
-
-
-@functools.cache
-def _sms(device: int) -> int:
-    return int(HardwareInfo(device).get_device_multiprocessor_count())
+from . import matrices, torch_op
+from .config import WIDEST_PV_TILE
+from .mla.config import HEAD_DIM_V, MLA_HEAD_DIM
+from .settings import Settings, counts
+from .tensors import Tensors
 
 
 class FmhaKernel:
     """Attention of many query heads over shared K and V. docs/fmha.md describes its two call forms.
 
-    It compiles once for each dtype, head dim and P path, and again for split-KV. Compiled code cannot
-    raise, so for a bad shape or stride the CuTe form prints the reason, and its launch fails.
+    It compiles once for each dtype, head dim, P path and kind of cache, and again for split-KV. Compiled
+    code cannot raise, so for a bad shape or stride the CuTe form prints the reason, and its launch fails.
 
     Args:
-        head_dim: 64, 128, 256 or 512.
+        head_dim: 64, 128, 256 or 512, or MLA's 576, where V is K's first 512 columns.
         s_k: Not used. Each call reads the number of keys from k.
         num_query_heads: How many heads are packed into M, one after another, in CuTe tensors.
         batch_size: Not used. Each call reads it from q.
-        use_smem_p: Pass P through shared memory, and not through TMEM.
+        use_smem_p: The MMA reads P from shared memory, and not from TMEM.
         normalize: If False, the output is `exp(s - row max) @ v`, with no share for the sink.
-        head_dim_v: Defaults to `head_dim`.
+        head_dim_v: Defaults to `head_dim`, and to 512 for 576.
         scale: Defaults to `head_dim ** -0.5`.
         causal: Token i sees the keys up to its diagonal, `i + Sk - Sq`.
         top_left: The diagonal is `i` instead.
@@ -64,78 +56,70 @@ class FmhaKernel:
         num_splits: int = 1,
         arch: str = "sm_100a",
     ) -> None:
-        self.head_dim, self.head_dim_v = head_dim, head_dim if head_dim_v is None else head_dim_v
+        if head_dim_v is None:
+            head_dim_v = HEAD_DIM_V if head_dim == MLA_HEAD_DIM else head_dim
+        self.head_dim, self.head_dim_v = head_dim, head_dim_v
         self.s_k, self.num_query_heads, self.batch_size = s_k, num_query_heads, batch_size
         self.use_smem_p, self.normalize, self.pack_heads = bool(use_smem_p), bool(normalize), pack_heads
         self.scale, self.causal, self.top_left, self.window = scale, causal, top_left, window
         self.num_splits, self.arch = num_splits, arch
-        self._check()
+        self._settings().check()
+        for name in ("s_k", "num_query_heads", "batch_size"):
+            if not counts(value := getattr(self, name), 1) and (name, value) != ("s_k", None):
+                raise ValueError(f"{name} = {value!r} is not supported. Use a whole number of 1 or more.")
         # cute.compile looks for this attribute and needs a jit function. A plain call goes to the class's.
         vars(self)["__call__"] = self._on_matrices
 
     @property
     def pv_n_tile(self) -> int:
-        """Columns of V for one CTA."""
+        """Columns of V for one CTA, in the CuTe form."""
         return min(self.head_dim_v, WIDEST_PV_TILE)
 
     @property
     def n_pv_tiles(self) -> int:
         return self.head_dim_v // self.pv_n_tile
 
-    def _config(self, whole_v: bool = True) -> Config | HopperConfig:
-        """The scripts' matrices may hold just one PV tile of V."""
-        if self.arch == "sm_90a":
-            width = self.head_dim_v if whole_v else self.pv_n_tile
-            return for_hopper(self.head_dim, width, _sms(torch.cuda.current_device()))
-        return Config(self.head_dim, self.pv_n_tile, bool(self.use_smem_p))
-
-    @property
-    def _scale_log2(self) -> float:
-        return float(self.head_dim**-0.5 if self.scale is None else self.scale) * LOG2E
-
-    def _check(self) -> None:
-        for name in ("head_dim", "head_dim_v"):
-            if not isinstance(value := getattr(self, name), int) or value not in HEAD_DIMS:
-                raise ValueError(f"{name} = {value!r} is not supported. Use 64, 128, 256 or 512.")
-        for name in ("s_k", "num_query_heads", "batch_size"):
-            if not _counts(value := getattr(self, name), 1) and (name, value) != ("s_k", None):
-                raise ValueError(f"{name} = {value!r} is not supported. Use a whole number of 1 or more.")
-        if self.scale is not None and not (isinstance(self.scale, int | float) and math.isfinite(self.scale)):
-            raise ValueError(f"scale = {self.scale!r} is not supported. Use a finite number.")
-        sides = (0, 0) if self.window is None else self.window
-        if not (isinstance(sides, tuple | list) and len(sides) == 2 and all(_counts(x, 0) for x in sides)):
-            raise ValueError(f"window = {self.window!r} is not supported. Use (left, right), each 0 or more.")
-        if not _counts(self.num_splits, 0) or self.num_splits > splits.MOST:
-            raise ValueError(
-                f"num_splits = {self.num_splits!r} is not supported. Use 1 to {splits.MOST}, or 0."
-            )
-        if self.arch not in _ARCHS:
-            raise ValueError(f'arch = {self.arch!r} is not supported. Use "sm_100a" or "sm_90a".')
-        if self.use_smem_p and self.arch == "sm_90a":
-            raise ValueError("use_smem_p = True is not supported on sm_90a, where P stays in registers.")
-
-    def _reach(self, tokens: Any, keys: Any) -> tuple[Any, Any]:
-        """Token t sees the keys from t + the first of these to t + the second."""
-        far = tensors.MOST_ROWS
-        left, right = self.window or (far, far)
-        diagonal = 0 if self.top_left else keys - tokens
-        return diagonal - min(left, far), diagonal + (0 if self.causal else min(right, far))
+    def _settings(self) -> Settings:
+        masks = (self.causal, self.top_left, _hashable(self.window))
+        paths = (self.use_smem_p, self.normalize, self.pack_heads, self.num_splits, self.arch)
+        return Settings(self.head_dim, self.head_dim_v, self.scale, *masks, *paths)
 
     def __call__(
-        self, q: Any, k: Any, v: Any, o: Any, stream: Any = None, lse: Any = None, sinks: Any = None
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        o: Any,
+        stream: Any = None,
+        lse: Any = None,
+        sinks: Any = None,
+        *,
+        page_table: Tensor | None = None,
+        seqlens_k: Tensor | None = None,
+        indices: Tensor | None = None,
+        topk_length: Tensor | None = None,
+        extra_k: Tensor | None = None,
+        extra_indices: Tensor | None = None,
+        extra_topk_length: Tensor | None = None,
     ) -> None:
-        """Write `o`, and `lse` if it is given. The stream defaults to torch's current one."""
-        if not isinstance(q, cute.Tensor):
-            tensors.check_query(q)
-        if stream is None:
-            stream = torch.cuda.current_stream(q.device if isinstance(q, Tensor) else None)
-        if not isinstance(stream := getattr(stream, "cuda_stream", stream), int | CUstream):
-            raise TypeError(f"stream is a {type(stream).__name__}. Use a CUstream, or a torch stream.")
-        stream = CUstream(stream) if isinstance(stream, int) else stream
-        if isinstance(q, Tensor):
-            self._on_torch(q, tensors.with_heads("k", k), tensors.with_heads("v", v), o, stream, lse, sinks)
-        else:
-            self._on_matrices(q, k, v, o, stream, lse, sinks)
+        """Write `o`, and `lse` if it is given. The stream defaults to torch's current one.
+
+        The keywords are as for `attention`, and need torch tensors.
+        """
+        lists = (indices, topk_length, extra_k, extra_indices, extra_topk_length)
+        given = Tensors(q, k, v, o, lse, sinks, page_table, seqlens_k, *lists)
+        if stream is not None:
+            if not isinstance(stream := getattr(stream, "cuda_stream", stream), int | CUstream):
+                raise TypeError(f"stream is a {type(stream).__name__}. Use a CUstream, or a torch stream.")
+            stream = int(stream)
+        if isinstance(q, Tensor) or not isinstance(q, cute.Tensor):
+            torch_op.run(self._settings(), given, stream)
+            return
+        for name in Tensors._fields[Tensors._fields.index("page_table") :]:
+            if getattr(given, name) is not None:
+                raise ValueError(f"{name} is not supported with CuTe tensors. Call the kernel on torch tensors.")
+        stream = torch.cuda.current_stream().cuda_stream if stream is None else stream
+        self._on_matrices(q, k, v, o, CUstream(stream), lse, sinks)
 
     @cute.jit
     def _on_matrices(
@@ -148,51 +132,11 @@ class FmhaKernel:
         lse: cute.Tensor | None = None,
         sinks: cute.Tensor | None = None,
     ) -> None:
-        entries.trace_on_matrices(self, [q, k, v, o], stream, lse, sinks)
-
-    def _on_torch(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        o: Tensor,
-        stream: CUstream,
-        lse: Tensor | None,
-        sinks: Tensor | None,
-    ) -> None:
-        named = {"q": q, "k": k, "v": v, "o": o, "lse": lse, "sinks": sinks}
-        tensors.check(named, q, k, self.head_dim, self.head_dim_v)
-        if q.device.index != torch.cuda.current_device():
-            raise ValueError(f"q is on {q.device}, which is not the current device. Use torch.cuda.device.")
-        if not q.numel():
-            return
-        config, tokens, keys, group = self._config(), q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-        steps = tensors.packing(group, q, o) if self.pack_heads and tokens % config.tile_m else None
-        packed, (token_step, head_step) = (group, steps) if steps else (1, (1, tokens))
-        shape, reach = (q.shape[0], q.shape[1] // packed, tokens * packed), self._reach(tokens, keys)
-        count = self.num_splits or splits.choose(
-            shape[0] * shape[1] * -(-shape[2] // config.tile_m) * self.n_pv_tiles,
-            min(keys, tokens + reach[1]) - max(reach[0], 0),
-            _sms(q.device.index),
-        )
-        words = [
-            *tensors.matrices(q, packed, head_step),
-            *tensors.matrices(k),
-            *tensors.matrices(v),
-            *tensors.matrices(o, packed, head_step),
-            *tensors.reversed_axes(lse, 3),
-            *tensors.reversed_axes(sinks, 1),
-            *(tokens, packed, token_step > 1, keys, *reach, bool(self.normalize)),
-        ]
-        if count > 1:
-            parts, statistics = tensors.workspace(q.device, stream, count, *shape, self.head_dim_v)
-            words += [*tensors.matrices(parts), *tensors.reversed_axes(statistics, 4), count]
-        dtype = tensors.DTYPES[q.dtype]
-        entries.run_on_pointers(config, q.device.index, dtype, words, count > 1, self._scale_log2, stream)
+        matrices.trace(self._settings(), self.num_query_heads, [q, k, v, o], stream, lse, sinks)
 
 
-def _counts(value: object, least: int) -> bool:
-    return isinstance(value, int) and value >= least
+def _hashable(window: Any) -> Any:
+    return tuple(window) if isinstance(window, list) else window
 
 
 def attention(
@@ -211,28 +155,44 @@ def attention(
     return_lse: bool = True,
     num_splits: int = 1,
     arch: str = "sm_100a",
+    page_table: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    indices: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_k: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output and the LSE, for q of (B, H, T, D), and k and v of (B, Sk, D) or (B, Hkv, Sk, D)."""
-    tensors.check_query(q)
+    """The output and the LSE, for q of (B, H, T, D), and k and v of (B, Sk, D) or (B, Hkv, Sk, D).
+
+    The arguments below need a head dim of 512 or 576, and a `v` that is `k` or `k[..., :512]`. So does
+    DeepSeek-V4's FP8 cache, which is a `k` of uint8 (pages, page size, 1, 584). With `page_table` or
+    `indices`, k's first axis counts pages. Integer tensors are int32. An index or a page that lies outside
+    the cache is an unused slot.
+
+    Args:
+        page_table: The block table, (B, pages of a sequence). It needs `seqlens_k`.
+        seqlens_k: Each sequence's number of keys, (B,). The masks follow it.
+        indices: Top-k, as (B, T, slots) of `page * page size + offset`. It replaces the masks.
+        topk_length: (B,) or (B, T). Slots from there on are ignored.
+        extra_k: A second pool in k's format, with its own page size. Both share one softmax.
+        extra_indices: `indices` for the second pool.
+        extra_topk_length: `topk_length` for the second pool.
+    """
+    if not isinstance(q, Tensor) or q.dim() != 4:
+        raise ValueError("q must be a torch tensor of (B, H, T, D).")
+    if not isinstance(v, Tensor) or v.dim() not in (3, 4):
+        raise ValueError("v must be a torch tensor of (B, Sk, D) or (B, Hkv, Sk, D).")
     batch, heads, tokens, head_dim = q.shape
-    kernel = FmhaKernel(
-        head_dim,
-        use_smem_p=use_smem_p,
-        normalize=normalize,
-        head_dim_v=tensors.with_heads("v", v).shape[-1],
-        scale=scale,
-        causal=causal,
-        top_left=top_left,
-        window=window,
-        pack_heads=pack_heads,
-        num_splits=num_splits,
-        arch=arch,
-    )
+    width = v.shape[-1]
+    if v.dtype == torch.uint8 or (v is k and width == MLA_HEAD_DIM):
+        width = HEAD_DIM_V
     # In q's order, so that both can be packed alike.
-    if q.stride(1) < q.stride(2):
-        out = q.new_empty(batch, tokens, heads, kernel.head_dim_v).transpose(1, 2)
-    else:
-        out = q.new_empty(batch, heads, tokens, kernel.head_dim_v)
-    lse = q.new_empty(batch, heads, tokens, dtype=torch.float32) if return_lse else None
-    kernel(q, k, v, out, lse=lse, sinks=sinks)
+    steps = (width, heads * width) if q.stride(1) < q.stride(2) else (tokens * width, width)
+    out = q.new_empty_strided((batch, heads, tokens, width), (heads * tokens * width, *steps, 1))
+    lse = q.new_empty((batch, heads, tokens), dtype=torch.float32) if return_lse else None
+    masks, paths = (causal, top_left, _hashable(window)), (use_smem_p, normalize, pack_heads, num_splits, arch)
+    lists = (indices, topk_length, extra_k, extra_indices, extra_topk_length)
+    given = Tensors(q, k, v, out, lse, sinks, page_table, seqlens_k, *lists)
+    torch_op.run(Settings(head_dim, width, scale, *masks, *paths), given, None)
     return out, lse

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Float32, Int32, cute, memory
 
 from . import wgmma
-from .ring import wait_for
+from .pipeline import wait_for
 
 
 class Mailbox(NamedTuple):

@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Boolean, Int32, cute
 
 Divisor: TypeAlias = cute.FastDivmodDivisorV2
+MOST_ROWS = 2**29  # so that a position plus a window's side fits in 32 bits
 
 
 def divisor(n: Int32) -> Divisor:
@@ -41,7 +42,7 @@ class Rows(NamedTuple):
 
     def locate(self, row: Int32) -> tuple[Int32, Int32]:
         """The token and the head. A row past the end counts as the last."""
-        outer, inner = divide(cutlass.min(row, self.tokens * self.heads - 1), self.run)
+        outer, inner = divide(cutlass.min(row, self.size - 1), self.run)
         token = Int32(cutlass.select_(self.by_token, outer, inner))
         return token, outer + inner - token
 
@@ -49,9 +50,13 @@ class Rows(NamedTuple):
         """The first key, and one past the last."""
         return cutlass.max(token + self.first, 0), cutlass.min(token + self.last + 1, self.keys)
 
-    def kv_tiles(self, tile_m: Int32, height: int, width: int) -> tuple[Int32, Int32]:
-        """The first KV tile that this M tile needs, and how many. If it needs none, it gets a hidden one."""
-        (top, top_head), (bottom, bottom_head) = (self.locate(tile_m * height + i) for i in (0, height - 1))
+    @property
+    def size(self) -> Int32:
+        return self.tokens * self.heads
+
+    def kv_tiles(self, first_row: Int32, past_last_row: Int32, width: int) -> tuple[Int32, Int32]:
+        """The first KV tile that these rows need, and how many. If they need none, they get a hidden one."""
+        (top, top_head), (bottom, bottom_head) = self.locate(first_row), self.locate(past_last_row - 1)
         in_order = self.by_token | (top_head == bottom_head)
         start = self.visible(Int32(cutlass.select_(in_order, top, 0)))[0]
         stop = self.visible(Int32(cutlass.select_(in_order, bottom, self.tokens - 1)))[1]

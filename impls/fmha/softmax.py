@@ -7,6 +7,9 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
 LOG2E = 1 / math.log(2)
+# A weight may reach 2^SLACK. A key that takes over its row still gets exactly 1, which P does not round.
+SLACK = 4.0
+_LARGEST_SINK = 2.0**126  # It stays finite in base 2.
 
 
 def _exp2(x: Float32) -> Float32:
@@ -57,18 +60,33 @@ def weigh(p: cute.Tensor, logits: cute.TensorSSA, row_max: Float32) -> Float32:
     return weights.reduce(cute.ReductionOp.ADD, Float32(0), 0)
 
 
-def step(logits: cute.Tensor, row_max: Float32, row_sum: Float32) -> tuple[Float32, Float32, Float32]:
-    """Turn a whole row of a tile into P. Gives the new maximum and sum, and the factor for all before it."""
-    new_max = cute.arch.fmax(peak(logits), row_max, nan=True)
+def raised_max(row_max: Float32, peak: Float32, slack: Float32) -> Float32:
+    """The lazy rescale: a row keeps its old maximum until a tile's peak is more than `slack` above it."""
+    return Float32(cutlass.select_(peak > row_max + slack, peak, row_max))
+
+
+def step(
+    logits: cute.Tensor, new_max: Float32, row_max: Float32, row_sum: Float32
+) -> tuple[Float32, Float32, Float32]:
+    """Turn logits into P. Gives the new maximum and sum, and the factor for all before them."""
     factor = weight(row_max, new_max)
     return new_max, row_sum * factor + weigh(logits, logits.load(), new_max), factor
 
 
+def narrowed(values: cute.TensorSSA, dtype: type[cutlass.Numeric]) -> cute.Tensor:
+    row = cute.make_rmem_tensor(values.shape, dtype)
+    row.store(values.to(dtype))
+    return row
+
+
 def finish(row_max: Float32, row_sum: Float32, sink: Float32) -> tuple[Float32, Float32]:
     """The factor that normalises O, and the natural LSE. A sink of -inf is none, and +inf takes all."""
-    peak = _shift(cute.arch.fmax(row_max, sink * LOG2E))
+    scaled = Float32(cutlass.select_(sink > _LARGEST_SINK, Float32(_LARGEST_SINK), sink)) * LOG2E
+    peak = _shift(cute.arch.fmax(row_max, scaled))
     weight = _exp2(row_max - peak)
-    of_sink = Float32(cutlass.select_(sink == Float32.inf, Float32(1), _exp2(sink * LOG2E - peak)))
+    # A fused multiply-add would keep the rounding error of `scaled`, which for a large sink overflows.
+    of_sink = Float32(cutlass.select_(scaled == peak, Float32(1), _exp2(scaled - peak)))
     total = row_sum * weight + of_sink
     factor = Float32(cutlass.select_(total == 0, Float32(0), weight * cute.arch.rcp_approx(total)))
-    return factor, (peak + cute.math.log2(total, fastmath=True)) * math.log(2)
+    lse = (peak + cute.math.log2(total, fastmath=True)) * math.log(2)
+    return factor, cute.arch.fmax(lse, sink, nan=True)  # A sink that overflows in base 2 is the LSE itself.

@@ -1,16 +1,17 @@
-"""Split-KV: how many splits to use, and the kernel that combines them. Both paths share it."""
+"""Split-KV: how many splits to use, and the kernel that combines them. Every path shares it."""
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from . import softmax
-from .rows import Rows, remainder
-from .work import Options, Partials, columns, finish_row
+from .rows import Divisor, divide, divisor
+from .work import Output, Row
 
 MOST = 256
 LEAST_KEYS = 1024  # in a split that `choose` makes. With fewer, the partials cost more than they save.
 _THREADS, _COLUMNS = 128, 4  # A thread takes 16 bytes of each split.
+_AT_ONCE = 8  # splits whose loads are in flight together
 
 
 def choose(ctas: int, keys: int, sms: int) -> int:
@@ -18,32 +19,68 @@ def choose(ctas: int, keys: int, sms: int) -> int:
     return max(1, min(sms // ctas, keys // LEAST_KEYS, MOST))
 
 
-def launch(partials: Partials, mO: cute.Tensor, rows: Rows, options: Options, stream: CUstream) -> None:
-    size, width, matrices, batch = mO.shape
-    blocks = (cutlass.Int64(size) * (width // _COLUMNS) + _THREADS - 1) // _THREADS
-    _combine(partials, mO, rows, options).launch(
-        grid=(Int32(blocks), matrices, batch), block=(_THREADS, 1, 1), stream=stream
+def choose_by_tiles(ctas: int, tiles: int, sms: int) -> int:
+    """For the MLA kernels, where even one KV tile is long: the count that takes the fewest tiles' time."""
+
+    def time(count: int) -> int:
+        ends = 1 if count == 1 else 2  # loading Q and storing O, which a split does in float32
+        return -(-ctas * count // sms) * (-(-tiles // count) + ends)
+
+    return min(range(1, max(1, min(tiles, 4 * sms // ctas, MOST)) + 1), key=time)
+
+
+def launch(output: Output, stream: CUstream) -> None:
+    """It may start while the kernel before it runs, and waits for that kernel's end on the GPU."""
+    tokens, width, heads, batch = output.o.shape
+    in_a_block = _THREADS * _COLUMNS // width
+    _combine(output, divisor(width // _COLUMNS), in_a_block, divisor(tokens)).launch(
+        grid=(cute.ceil_div(tokens * heads, in_a_block), batch, 1),
+        block=(_THREADS, 1, 1),
+        stream=stream,
+        use_pdl=True,
     )
 
 
+@cute.jit
+def _load(output: Output, row: Row, first: Int32, column: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+    """The statistics and the values of some splits. Those past the last have no weight."""
+    statistics, values = (cute.make_rmem_tensor((size, _AT_ONCE), Float32) for size in (2, _COLUMNS))
+    statistics[0, None].fill(-Float32.inf)
+    statistics[1, None].fill(0)
+    values.fill(0)
+    for i in cutlass.range_constexpr(_AT_ONCE):
+        if first + i < output.splits:
+            _load_split(output, row._replace(split=first + i), column, statistics[None, i], values[None, i])
+    return statistics, values
+
+
+def _load_split(output: Output, row: Row, column: Int32, statistics: cute.Tensor, values: cute.Tensor) -> None:
+    assert output.partials is not None
+    statistics.store(output.partials.statistics[row.token, None, row.head, row.batch * output.splits + row.split].load())
+    values.store(output.columns(row, column, _COLUMNS).load())
+
+
 @cute.kernel
-def _combine(partials: Partials, mO: cute.Tensor, rows: Rows, options: Options) -> None:
+def _combine(output: Output, in_a_row: Divisor, in_a_block: Int32, tokens: Divisor) -> None:
     """The splits are added in order, so the bits do not depend on which of them finished first."""
-    (block, matrix, batch), thread = cute.arch.block_idx(), cute.arch.thread_idx()[0]
-    in_a_row = mO.shape[1] // _COLUMNS
-    row = block * (_THREADS // in_a_row) + thread // in_a_row
-    column = remainder(thread, in_a_row) * _COLUMNS
-    if row < mO.shape[0]:
-        first, row_max, row_sum = batch * partials.splits, Float32(-Float32.inf), Float32(0)
-        for slot in cutlass.range(first, first + partials.splits, unroll=4):
-            row_max = cute.arch.fmax(row_max, partials.statistics[0, row, matrix, slot])
+    (block, batch, _), final = cute.arch.block_idx(), output._replace(partials=None)
+    index, column = divide(cute.arch.thread_idx()[0], in_a_row)
+    head, token = divide(block * in_a_block + index, tokens)
+    row, column = Row(token, head, batch, Int32(0), head < output.o.shape[2]), column * _COLUMNS
+    if row.real:
+        sink, row_max, row_sum = final.sink(row), Float32(-Float32.inf), Float32(0)
         total = cute.make_rmem_tensor(_COLUMNS, Float32)
         total.fill(0)
-        for slot in cutlass.range(first, first + partials.splits, unroll=4):
-            weight = softmax.weight(partials.statistics[0, row, matrix, slot], row_max)
-            row_sum += weight * partials.statistics[1, row, matrix, slot]
-            total.store(
-                total.load() + columns(partials.o, row, matrix, slot, column, _COLUMNS).load() * weight
-            )
-        factor = finish_row(rows, options, row, matrix, batch, row_max, row_sum, column == 0)
-        columns(mO, row, matrix, batch, column, _COLUMNS).store((total.load() * factor).to(mO.element_type))
+        cute.arch.griddepcontrol_wait()
+        for first in cutlass.range(0, output.splits, _AT_ONCE, unroll=1):
+            statistics, values = _load(output, row, first, column)
+            new_max = cute.arch.fmax(softmax.peak(statistics[0, None]), row_max, nan=True)
+            factor, row_max = softmax.weight(row_max, new_max), new_max
+            row_sum *= factor
+            total.store(total.load() * factor)
+            for i in cutlass.range_constexpr(_AT_ONCE):
+                weight = softmax.weight(statistics[0, i], row_max)
+                row_sum += weight * statistics[1, i]
+                total.store(total.load() + values[None, i].load() * weight)
+        scaled = total.load() * final.finish(row, row_max, row_sum, sink, column == 0)
+        final.columns(row, column, _COLUMNS).store(scaled.to(output.o.element_type))

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from .rows import remainder
@@ -63,6 +63,52 @@ def part(whole_row: cute.Tensor, thread: Int32) -> cute.Tensor:
     return cute.make_tensor(whole_row.iterator, (2, 4, cute.size(whole_row) // 8))[
         None, remainder(thread, 4), None
     ]
+
+
+def narrow(weights: cute.Tensor, p: cute.Tensor) -> None:
+    """An accumulator's elements lie in the order in which the next MMA reads its A."""
+    weights = cute.make_tensor(weights.iterator, p.layout)
+    for k in range(cute.size(p, mode=[2])):
+        p[None, None, k].store(weights[None, None, k].load().to(p.element_type))
+
+
+def rescale(accumulator: cute.Tensor, factors: cute.Tensor) -> None:
+    for half in HALVES:
+        row(accumulator, half).store(row(accumulator, half).load() * factors[half])
+
+
+@cute.jit
+def rescale_if_needed(accumulator: cute.Tensor, factors: cute.Tensor) -> None:
+    if cute.arch.vote_any_sync((factors[0] != 1) | (factors[1] != 1)):
+        rescale(accumulator, factors)
+
+
+def _transpose_in_quad(words: cute.Tensor) -> None:
+    """Thread c of a quad swaps its word i for word c of thread i."""
+    for bit in (1, 2):
+        upper = cute.arch.lane_idx() & bit != 0
+        for i in (i for i in range(4) if not i & bit):
+            low, high = words[i], words[i + bit]
+            other = cute.arch.shuffle_sync_bfly(Int32(cutlass.select_(upper, low, high)), bit)
+            words[i] = Int32(cutlass.select_(upper, other, low))
+            words[i + bit] = Int32(cutlass.select_(upper, high, other))
+
+
+@cute.jit
+def store_row(values: cute.TensorSSA, whole_row: cute.Tensor, wanted: Boolean) -> None:
+    """Write a thread's `row`. 16-bit elements are regrouped first, so that each store fills whole sectors."""
+    staged, thread = cute.make_rmem_tensor(values.shape, whole_row.element_type), cute.arch.lane_idx()
+    staged.store(values.to(whole_row.element_type))
+    if cutlass.const_expr(whole_row.element_type.width == 32):
+        target = part(whole_row, thread)
+    else:
+        runs = cute.size(whole_row) // 32
+        for i in cutlass.range_constexpr(runs):
+            _transpose_in_quad(cute.make_tensor(cute.recast_ptr(staged.iterator, dtype=Int32) + 4 * i, 4))
+        staged = cute.make_tensor(staged.iterator, (8, runs))
+        target = cute.make_tensor(whole_row.iterator, (8, 4, runs))[None, remainder(thread, 4), None]
+    if wanted:
+        cute.autovec_copy(staged, target)
 
 
 def _across_quad(combine: Callable[[Float32, Float32], Float32]) -> Callable[[Float32], Float32]:

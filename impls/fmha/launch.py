@@ -1,0 +1,149 @@
+"""From torch tensors to a launch. What depends only on shapes, strides and options is worked out once."""
+
+import array
+import contextlib
+import functools
+import struct
+from typing import Any, NamedTuple
+
+import torch
+from cutlass.utils import HardwareInfo
+from torch import Tensor
+
+from . import entries, splits, tensors
+from .config import WIDEST_PV_TILE, Config, HopperConfig, for_hopper
+from .entries import Scalars, Variant
+from .mla import config as mla
+from .mla.config import MlaConfig
+from .settings import Settings
+from .tensors import ALIGN, Layout, Tensors
+
+_LONGEST_DECODE = 8  # tokens. Past it, Hopper's dense kernel is the faster even where K is V.
+
+
+class Plan(NamedTuple):
+    variant: Variant
+    words: array.array  # what follows the addresses
+    workspace: int  # float32 elements
+    device: int
+
+
+@functools.cache
+def _sms(device: int) -> int:
+    return int(HardwareInfo(device).get_device_multiprocessor_count())
+
+
+def dense_config(settings: Settings, head_dim_v: int, device: int) -> Config | HopperConfig:
+    if settings.arch == "sm_90a":
+        return for_hopper(settings.head_dim, head_dim_v, _sms(device))
+    return Config(settings.head_dim, min(head_dim_v, WIDEST_PV_TILE), bool(settings.use_smem_p))
+
+
+def _choose_config(settings: Settings, x: Tensors[Any], v_in_k: bool) -> Config | HopperConfig | MlaConfig:
+    fp8, hopper, device = x.k.dtype == torch.uint8, settings.arch == "sm_90a", x.q.device.index
+    only_mla = fp8 or x.indices or x.seqlens_k or settings.head_dim == mla.MLA_HEAD_DIM
+    suits_mla = v_in_k and x.q.shape[2] <= _LONGEST_DECODE if hopper else settings.head_dim_v == mla.HEAD_DIM_V
+    if not (only_mla or suits_mla):
+        return dense_config(settings, settings.head_dim_v, device)
+    return MlaConfig(
+        settings.arch, settings.head_dim, v_in_k, bool(x.indices), fp8, bool(settings.use_smem_p), _sms(device)
+    )
+
+
+def _most_keys(settings: Settings, x: Tensors[Any]) -> int:
+    """The most keys that a CTA may walk, as far as the shapes tell."""
+    if x.indices:
+        return sum(mla.whole_tiles(pool.shape[2]) for pool in (x.indices, x.extra_indices) if pool)
+    tokens, keys = x.q.shape[2], x.k.shape[2] * (x.page_table.shape[1] if x.page_table else 1)
+    first, last = settings.reach(tokens, keys)
+    return int(min(keys, tokens + last) - max(first, 0))
+
+
+def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int, bool, int]:
+    """The heads that share a matrix, whether a token's heads are neighbours in it, and the splits."""
+    (batch, heads, tokens, _), keys = x.q.shape, _most_keys(settings, x)
+    group, sms = heads // x.k.shape[1] if settings.pack_heads else 1, _sms(x.q.device.index)
+    if isinstance(config, MlaConfig):
+        rows = tokens * (mla.whole_tiles(group) if config.sparse else group)
+        ctas = batch * heads // group * -(-rows // mla.TILE)
+        return group, True, settings.num_splits or splits.choose_by_tiles(ctas, -(-keys // mla.TILE), sms)
+    by_token = tensors.packs_by_token(group, x.q, x.o) if tokens % config.tile_m else None
+    packed = 1 if by_token is None else group
+    ctas = batch * heads // packed * -(-tokens * packed // config.tile_m) * settings.head_dim_v // config.pv_n_tile
+    return packed, bool(by_token), settings.num_splits or splits.choose(ctas, keys, sms)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(settings: Settings, v_in_k: bool, *described: Any) -> Plan | None:
+    """Check a call, and describe it to the kernel. Returns None if there is nothing to compute."""
+    x: Tensors[Any] = Tensors._make(each and Layout(tuple(each[0]), *each[1:]) for each in described)
+    for name in "qkvo":
+        if getattr(x, name) is None:
+            raise TypeError(f"{name} is None, and must be a torch tensor.")
+    tensors.check_query(x.q)
+    settings.check()
+    x = tensors.standardised(x)
+    v_in_k &= x.v.used_strides == x.k.used_strides and settings.head_dim >= settings.head_dim_v == mla.HEAD_DIM_V
+    tensors.check(x.q, x.k, x, settings, v_in_k)
+    if 0 in x.q.shape:
+        return None
+    config = _choose_config(settings, x, v_in_k)
+    packed, by_token, count = _divide_work(settings, x, config)
+    (scale,) = struct.unpack("i", array.array("f", [settings.scale_log2]))
+    flags = (bool(settings.top_left), bool(settings.normalize))
+    words = array.array("q", Scalars(packed, by_token, *settings.sides, *flags, count, scale))
+    for each, rank in zip(x, tensors.RANKS, strict=True):
+        words.extend((*each.shape, *each.used_strides) if each else [0] * 2 * rank)
+    (batch, heads, tokens, _), device = x.q.shape, x.q.device.index
+    workspace = batch * heads * tokens * count * (settings.head_dim_v + 2) if count > 1 else 0
+    return Plan(Variant(config, tensors.DTYPES[x.q.dtype], count > 1, device), words, workspace, device)
+
+
+def _check_addresses(addresses: Tensors[int]) -> None:
+    for name in tensors.ALIGNED:
+        if getattr(addresses, name) % ALIGN:
+            raise ValueError(f"{name} does not start at a multiple of {ALIGN} bytes. Pass a copy.")
+    for name in ("o", "lse"):
+        if (address := getattr(addresses, name)) and addresses.count(address) > 1:
+            raise ValueError(f"{name} overlaps another tensor. Give it memory of its own.")
+
+
+def _workspace(plan: Plan, stream: int | None) -> Tensor:
+    """It belongs to the kernels' stream, so it may be freed as soon as they are queued."""
+    with (
+        contextlib.nullcontext()
+        if stream is None
+        else torch.cuda.stream(torch.cuda.get_stream_from_external(stream, plan.device))
+    ):
+        return torch.empty(plan.workspace, dtype=torch.float32, device=f"cuda:{plan.device}")
+
+
+def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
+    """Queue the kernels on this stream, or on torch's current one."""
+    k, v = given.k, given.v
+    try:
+        described = [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in given]
+        v_in_k = v is k or (v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset())
+        plan = _plan(settings, v_in_k, *described)
+    except (AttributeError, TypeError):
+        _name_wrong_type(settings, given)
+        raise
+    if plan is None:
+        return
+    if plan.device != torch.cuda.current_device():
+        raise ValueError(f"q is on {given.q.device}, which is not the current device. Use torch.cuda.device.")
+    addresses = Tensors._make([0 if x is None else x.data_ptr() for x in given])
+    _check_addresses(addresses)
+    # torch.cuda.current_stream takes as long as the launch. Triton and Inductor call this too.
+    current = torch._C._cuda_getCurrentRawStream(plan.device)
+    stream = None if stream == current else stream
+    workspace = _workspace(plan, stream) if plan.workspace else None
+    start = 0 if workspace is None else workspace.data_ptr()
+    entries.call(plan.variant, current if stream is None else stream, (start, *addresses), plan.words)
+
+
+def _name_wrong_type(settings: Settings, given: Tensors[Any]) -> None:
+    for name, x in given._asdict().items():
+        if not isinstance(x, Tensor) and (x is not None or name in "qkvo"):
+            raise TypeError(f"{name} is a {type(x).__name__}, and must be a torch tensor.") from None
+    settings.check()
