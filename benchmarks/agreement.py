@@ -8,6 +8,7 @@ import argparse
 import itertools
 import multiprocessing
 import random
+import signal
 import time
 from collections import Counter
 from dataclasses import replace
@@ -30,6 +31,7 @@ from difftest.transfer import Reads
 
 DEVICE = torch.device("cuda")
 PATHS = {"float64": 2**60, "split": 0}
+SECONDS_FOR_A_CASE = 40
 
 
 def kernels(case: Case, count: int) -> dict[str, Implementation]:
@@ -46,14 +48,24 @@ def kernels(case: Case, count: int) -> dict[str, Implementation]:
     return dict(chosen)
 
 
+def _give_up(*_: object) -> None:
+    raise TimeoutError
+
+
 def compare(case: Case, faults: int, deadline: float) -> Counter[str]:
     if time.time() > deadline:
         return Counter(["cases left out"])
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(SECONDS_FOR_A_CASE)
     try:
         return _compare(replace(case, far=None), faults)  # Where a tensor lies is nothing to an oracle.
     except torch.OutOfMemoryError:
         return Counter(["cases that ran out of memory"])
+    except TimeoutError:
+        print(f"timed out: {case.id}", flush=True)
+        return Counter(["cases that timed out"])
     finally:
+        signal.alarm(0)
         if torch.cuda.memory_reserved() > 2**31:
             torch.cuda.empty_cache()
 

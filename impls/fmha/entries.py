@@ -5,7 +5,9 @@ array, and one compile serves every shape.
 """
 
 import array
+import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,14 +32,17 @@ from .work import Operands, Output, Partials
 _compiled: dict["Variant", Any] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
-    """What is compiled once."""
+    """What is compiled once. `variant` makes each only once, so that a call can look it up by identity."""
 
     config: Config | HopperConfig | MlaConfig
     dtype: type[cutlass.Numeric]
     split: bool
     device: int
+
+
+variant = functools.cache(Variant)
 
 
 class Scalars(NamedTuple):
@@ -73,7 +78,7 @@ def kernel_for(config: Config | HopperConfig | MlaConfig, dtype: type[cutlass.Nu
 def _read(start: cute.Pointer) -> tuple[Int64, Scalars, Tensors[View]]:
     """The workspace's address, and the rest, in the order in which `call` is given them."""
     words = (cute.make_tensor(start + i, 1)[0] for i in itertools.count())
-    workspace, *addresses = itertools.islice(words, 1 + len(RANKS))
+    *addresses, workspace = itertools.islice(words, 1 + len(RANKS))
     scalars = Scalars._make(Int32(next(words)) for _ in Scalars._fields)
     views = Tensors._make(
         View(address, tuple(map(Int32, itertools.islice(words, rank))), tuple(itertools.islice(words, rank)))
@@ -82,9 +87,11 @@ def _read(start: cute.Pointer) -> tuple[Int64, Scalars, Tensors[View]]:
     return workspace, scalars, views
 
 
-def _trace(variant: Variant, start: cute.Pointer, stream: CUstream) -> None:
-    (workspace, scalars, x), config, dtype = _read(start), variant.config, variant.dtype
-    partials = Partials.of(pointer(Float32, workspace), x.o.shape, scalars.splits) if variant.split else None
+def _trace(
+    config: Config | HopperConfig | MlaConfig, dtype: type[cutlass.Numeric], split: bool, start: cute.Pointer, stream: CUstream
+) -> None:
+    workspace, scalars, x = _read(start)
+    partials = Partials.of(pointer(Float32, workspace), x.o.shape, scalars.splits) if split else None
     output = Output(
         as_matrices(dtype, x.o),
         as_tensor(Float32, x.lse),
@@ -108,18 +115,36 @@ def _trace(variant: Variant, start: cute.Pointer, stream: CUstream) -> None:
 
 
 @cute.jit
-def _attend(variant: cutlass.Constexpr, start: cute.Pointer, stream: CUstream) -> None:
-    _trace(variant, start, stream)
+def _attend(
+    config: cutlass.Constexpr, dtype: cutlass.Constexpr, split: cutlass.Constexpr, start: cute.Pointer, stream: CUstream
+) -> None:
+    _trace(config, dtype, split, start, stream)
 
 
-def call(variant: Variant, stream: int, addresses: tuple[int, ...], rest: array.array) -> None:
-    """Launch with the addresses of the workspace and of `Tensors`, then `Scalars`, then shapes and strides."""
-    if (compiled := _compiled.get(variant)) is None:
-        # The DSL names a function after its sample arguments, and caches must not tell two calls apart.
-        compiled = _compiled[variant] = cute.compile(_attend, variant, _host_pointer(0), CUstream(0))
-    words = array.array("q", addresses) + rest
-    compiled(_host_pointer(words.buffer_info()[0]), CUstream(stream))
+def _compile(variant: Variant) -> Callable[[int, int], Any]:
+    """Return a function of the address of the words, and the stream."""
+
+    def arguments(address: int, stream: int) -> tuple[cute.Pointer, CUstream]:
+        return cute.runtime.make_ptr(Int64, address, cutlass.AddressSpace.generic), CUstream(stream)
+
+    # The DSL names a function after its sample arguments, and caches must not tell two calls apart.
+    compiled = cute.compile(_attend, variant.config, variant.dtype, variant.split, *arguments(0, 0))
+    if CuTeDSL._get_dsl().envar.enable_tvm_ffi:
+        return lambda address, stream: compiled(*arguments(address, stream))
+
+    def call_directly(address: int, stream: int) -> None:
+        """The host code takes the address of each argument's value. The DSL is slow to work those out."""
+        values = array.array("Q", (address, stream))
+        first = values.buffer_info()[0]
+        compiled.run_compiled_program([first, first + values.itemsize])
+
+    return call_directly
 
 
-def _host_pointer(address: int) -> cute.Pointer:
-    return cute.runtime.make_ptr(Int64, address, cutlass.AddressSpace.generic)
+def call(variant: Variant, stream: int, addresses: list[int], rest: bytes) -> None:
+    """Launch with the addresses of `Tensors` and the workspace, then `Scalars`, then shapes and strides."""
+    if (function := _compiled.get(variant)) is None:
+        function = _compiled[variant] = _compile(variant)
+    words = array.array("q", addresses)
+    words.frombytes(rest)
+    function(words.buffer_info()[0], stream)

@@ -20,7 +20,7 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from . import wgmma
 from .config import HopperConfig
-from .hopper_softmax import Registers, Sight, peaks_of, try_calm, weigh
+from .hopper_softmax import Registers, Visible, peaks_of, try_lazy_step, weigh
 from .pair import Pair
 from .ring import Ring, make_ring
 from .rows import Rows
@@ -88,7 +88,7 @@ class Hopper:
         atoms, coordinates = zip(*copies, strict=True)
         shares = dense_shares(tensors, rows, output, config.tile_m, config.pv_n_tile)
         self.kernel(atoms, Operands._make((*coordinates, o)), rows, output, shares).launch(
-            grid=(cutlass.min(shares.total, config.ctas) * Int32(valid), 1, 1),
+            grid=(shares.ctas(config.ctas) * Int32(valid), 1, 1),
             block=((1 + config.groups) * wgmma.THREADS, 1, 1),
             cluster=(config.cluster, 1, 1) if config.paired else None,
             min_blocks_per_mp=1,
@@ -243,23 +243,23 @@ class Hopper:
         config, registers, scale = self.config, self._registers(), output.scale_log2
         q_stage, stop = shared.q_ring.wait(), place.first_tile + place.tiles
         first = self._start_s(shared, q_stage, group, in_turn=False)
-        own, sight = (
+        own, visible = (
             self._own_part(place) * config.tile_n,
-            Sight.of(rows, place.top, scale),
+            Visible.of(rows, place.top, scale),
         )
         _finish_s(shared, place.tiles == 1)
-        _first_step(first, sight, place.first_tile * config.span + own, scale, registers, shared.pair)
-        hopeful = Boolean(False)
+        lazy = _first_step(first, visible, place.first_tile * config.span + own, scale, registers, shared.pair)
+        lazy &= output.normalize  # Unnormalised output is relative to the true maximum.
         for tile in cutlass.range(place.first_tile + 1, stop, unroll=1):
             s = self._start_s(shared, q_stage, group, in_turn=True)
             self._start_pv(registers.o, registers.p, shared)
             self._pass_turn(group)
             _finish_s(shared, tile == stop - 1, config.v_slices)
             if cutlass.const_expr(config.paired):
-                self._paired_step(s, sight, tile * config.span + own, scale, registers, shared)
+                self._paired_step(s, visible, tile * config.span + own, scale, registers, shared)
             else:
-                hopeful = self._step(s, sight, tile * config.span, scale, registers, shared, hopeful)
-                hopeful &= output.normalize  # Unnormalised output is relative to the true maximum.
+                lazy = self._step(s, visible, tile * config.span, scale, registers, shared, lazy)
+                lazy &= output.normalize
         self._last_pv(registers, shared)
         return registers
 
@@ -267,35 +267,35 @@ class Hopper:
     def _step(
         self,
         s: cute.Tensor,
-        sight: Sight,
+        visible: Visible,
         first_key: Int32,
         scale: Float32,
         registers: Registers,
         shared: Shared,
-        hopeful: Boolean,
+        lazy: Boolean,
     ) -> Boolean:
         """From S to P, and O rescaled to match. The last PV is running, and reads the last P."""
-        config, calm = self.config, Boolean(False)
+        config, done = self.config, Boolean(False)
         p = cute.make_fragment_like(registers.p) if cutlass.const_expr(config.second_p) else registers.p
         if cutlass.const_expr(not config.second_p):
             _finish(shared, release=config.v_slices)
-        if hopeful & sight.covers(s, first_key):
-            calm = try_calm(s, scale, registers, p)
+        if lazy & visible.covers(s, first_key):
+            done = try_lazy_step(s, scale, registers, p)
         if cutlass.const_expr(config.second_p):
             _finish(shared, release=config.v_slices)
-            if calm:
+            if done:
                 cute.recast_tensor(registers.p, Int32).store(cute.recast_tensor(p, Int32).load())
-        if not calm:
-            peaks, left = peaks_of(s, sight, first_key, scale)
-            hopeful = weigh(s, peaks, left, registers)
+        if not done:
+            peaks, left = peaks_of(s, visible, first_key, scale)
+            lazy = weigh(s, peaks, left, registers)
             wgmma.narrow(s, registers.p)
             wgmma.rescale(registers.o, registers.factors)
-        return hopeful
+        return lazy
 
     def _paired_step(
         self,
         s: cute.Tensor,
-        sight: Sight,
+        visible: Visible,
         first_key: Int32,
         scale: Float32,
         registers: Registers,
@@ -305,7 +305,7 @@ class Hopper:
         pair, slices = shared.pair, self.config.v_slices
         assert pair is not None
         other_p = pair.p.receive(registers.p)
-        peaks, scale = peaks_of(s, sight, first_key, scale)
+        peaks, scale = peaks_of(s, visible, first_key, scale)
         pair.peaks.send_rows(peaks)
         self._start_pv(registers.o, other_p, shared, earlier=slices)
         weigh(s, pair.peaks.fold_rows(cute.arch.fmax, peaks), scale, registers)
@@ -352,16 +352,17 @@ def _finish_s(shared: Shared, last: Boolean, leave: cutlass.Constexpr = 0) -> No
 
 
 def _first_step(
-    s: cute.Tensor, sight: Sight, first_key: Int32, scale: Float32, registers: Registers, pair: Pair | None
-) -> None:
-    peaks, scale = peaks_of(s, sight, first_key, scale)
+    s: cute.Tensor, visible: Visible, first_key: Int32, scale: Float32, registers: Registers, pair: Pair | None
+) -> Boolean:
+    peaks, scale = peaks_of(s, visible, first_key, scale)
     if pair:
         pair.peaks.send_rows(peaks)
         peaks = pair.peaks.fold_rows(cute.arch.fmax, peaks)
-    weigh(s, peaks, scale, registers)
+    lazy = weigh(s, peaks, scale, registers)
     wgmma.narrow(s, registers.p)
     if pair:
         pair.p.send(registers.p)
+    return lazy
 
 
 def _whole_sums(registers: Registers, pair: Pair | None) -> list[Float32]:

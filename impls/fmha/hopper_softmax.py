@@ -1,9 +1,8 @@
 """The online softmax on a warpgroup's accumulators, where a thread has a quarter of each of two rows.
 
-Beside running MMAs, every instruction costs time and power. So a calm tile, which adds little to its rows'
-sums, is weighed against the old maxima: nothing is compared and nothing is rescaled. Its sums show afterwards
-whether it was calm. If not, S is still there for the full step. So a weight that is over half of its row is
-always 1, and adds no rounding error.
+Beside running MMAs, every instruction costs time and power. So the rescale is lazy: a tile is first weighed
+against the old maxima, with nothing compared and nothing rescaled. Its sums show afterwards whether its
+weights stayed small. If not, S is still there for the full step.
 """
 
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from .wgmma import HALVES
 
 # Below this, a logit that is scaled and shifted in one rounding is within 2^-13 of 0 at the row's maximum.
 _MODEST = 2.0**12
-_HEAVIEST = 2.0**8  # weight in a calm tile
+_HEAVIEST = 2.0**8  # weight in a lazy step
 
 
 class Registers(NamedTuple):
@@ -30,7 +29,7 @@ class Registers(NamedTuple):
     factors: cute.Tensor  # by which that step rescales O
 
 
-class Sight(NamedTuple):
+class Visible(NamedTuple):
     """The keys that a thread's rows see."""
 
     each: list[tuple[Int32, Int32]]
@@ -38,7 +37,7 @@ class Sight(NamedTuple):
     stop: Int32
 
     @classmethod
-    def of(cls, rows: Rows, top: Int32, scale: Float32) -> "Sight":
+    def of(cls, rows: Rows, top: Int32, scale: Float32) -> "Visible":
         each = [rows.visible(rows.locate(top + wgmma.row_of(wgmma.thread(), half))[0]) for half in HALVES]
         starts, stops = zip(*each, strict=True)
         start, stop = cutlass.max(*starts), Int32(cutlass.select_(scale > 0, cutlass.min(*stops), 0))
@@ -49,9 +48,9 @@ class Sight(NamedTuple):
 
 
 @cute.jit
-def peaks_of(s: cute.Tensor, sight: Sight, first_key: Int32, scale: Float32) -> tuple[list[Float32], Float32]:
+def peaks_of(s: cute.Tensor, visible: Visible, first_key: Int32, scale: Float32) -> tuple[list[Float32], Float32]:
     """Each row's largest logit, and the scale that S has yet to be given: 1 if it was masked here."""
-    peaks, plain = cute.make_rmem_tensor(2, Float32), sight.covers(s, first_key)
+    peaks, plain = cute.make_rmem_tensor(2, Float32), visible.covers(s, first_key)
     for half in cutlass.range_constexpr(2):
         peaks[half] = wgmma.quad_max(softmax.peak(wgmma.row(s, half))) * scale
         plain &= abs(peaks[half]) < _MODEST
@@ -60,40 +59,40 @@ def peaks_of(s: cute.Tensor, sight: Sight, first_key: Int32, scale: Float32) -> 
         for half in cutlass.range_constexpr(2):
             logits = wgmma.row(s, half)
             logits.store(logits.load() * scale)
-            softmax.keep(logits, *[wgmma.elements_before(key - mine) for key in sight.each[half]])
+            softmax.keep(logits, *[wgmma.elements_before(key - mine) for key in visible.each[half]])
             peaks[half] = wgmma.quad_max(softmax.peak(logits))
         scale = Float32(1)
     return [peaks[half] for half in HALVES], scale
 
 
-def _is_calm(added: Float32, before: Float32) -> Boolean:
-    return added <= cute.arch.fmin(cute.arch.fmax(before, 1.0), _HEAVIEST)
+def _stays_small(added: Float32, before: Float32) -> Boolean:
+    return added <= cute.arch.fmin(cute.arch.fmax(before, 2**softmax.SLACK), _HEAVIEST)
 
 
 def weigh(s: cute.Tensor, peaks: list[Float32], scale: Float32, registers: Registers) -> Boolean:
-    """Raise the maxima, and turn S into weights. Says whether to try the next tile as a calm one."""
-    hopeful = Boolean(True)
+    """Raise the maxima, and turn S into weights. Says whether to try a lazy step next."""
+    lazy = Boolean(True)
     for half in HALVES:
         logits, old_max = wgmma.row(s, half), registers.maxima[half]
         registers.maxima[half] = new_max = cute.arch.fmax(peaks[half], old_max)
         registers.factors[half] = factor = softmax.weight(old_max, new_max)
         before, added = registers.sums[half] * factor, softmax.weigh(logits, logits.load() * scale, new_max)
         registers.sums[half] = before + added
-        hopeful &= _is_calm(added, 2 * before) & (abs(new_max) < _MODEST)
-    return cute.arch.vote_all_sync(hopeful)
+        lazy &= _stays_small(added, 2 * before) & (abs(new_max) < _MODEST)
+    return cute.arch.vote_all_sync(lazy)
 
 
-def try_calm(s: cute.Tensor, scale: Float32, registers: Registers, p: cute.Tensor) -> Boolean:
-    """Write `p`, and say whether the tile was calm. If it was not, nothing else has changed."""
+def try_lazy_step(s: cute.Tensor, scale: Float32, registers: Registers, p: cute.Tensor) -> Boolean:
+    """Write `p`, and say whether the weights stayed small. If not, nothing else has changed."""
     weights = cute.make_fragment_like(s)
     added = [
         softmax.weigh(wgmma.row(weights, half), wgmma.row(s, half).load() * scale, registers.maxima[half])
         for half in HALVES
     ]
     wgmma.narrow(weights, p)
-    calm = cute.arch.vote_all_sync(
-        _is_calm(added[0], registers.sums[0]) & _is_calm(added[1], registers.sums[1])
+    done = cute.arch.vote_all_sync(
+        _stays_small(added[0], registers.sums[0]) & _stays_small(added[1], registers.sums[1])
     )
     for half in HALVES:
-        registers.sums[half] += Float32(cutlass.select_(calm, added[half], Float32(0)))
-    return calm
+        registers.sums[half] += Float32(cutlass.select_(done, added[half], Float32(0)))
+    return done

@@ -7,7 +7,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 from torch import Tensor
 
-from . import matrices, torch_op
+from . import launch, matrices, torch_op
 from .config import WIDEST_PV_TILE
 from .mla.config import HEAD_DIM_V, MLA_HEAD_DIM
 from .settings import Settings, counts
@@ -113,7 +113,7 @@ class FmhaKernel:
                 raise TypeError(f"stream is a {type(stream).__name__}. Use a CUstream, or a torch stream.")
             stream = int(stream)
         if isinstance(q, Tensor) or not isinstance(q, cute.Tensor):
-            torch_op.run(self._settings(), given, stream)
+            (torch_op if torch.compiler.is_compiling() else launch).run(self._settings(), given, stream)
             return
         for name in Tensors._fields[Tensors._fields.index("page_table") :]:
             if getattr(given, name) is not None:
@@ -179,20 +179,9 @@ def attention(
         extra_indices: `indices` for the second pool.
         extra_topk_length: `topk_length` for the second pool.
     """
-    if not isinstance(q, Tensor) or q.dim() != 4:
-        raise ValueError("q must be a torch tensor of (B, H, T, D).")
-    if not isinstance(v, Tensor) or v.dim() not in (3, 4):
-        raise ValueError("v must be a torch tensor of (B, Sk, D) or (B, Hkv, Sk, D).")
-    batch, heads, tokens, head_dim = q.shape
-    width = v.shape[-1]
-    if v.dtype == torch.uint8 or (v is k and width == MLA_HEAD_DIM):
-        width = HEAD_DIM_V
-    # In q's order, so that both can be packed alike.
-    steps = (width, heads * width) if q.stride(1) < q.stride(2) else (tokens * width, width)
-    out = q.new_empty_strided((batch, heads, tokens, width), (heads * tokens * width, *steps, 1))
-    lse = q.new_empty((batch, heads, tokens), dtype=torch.float32) if return_lse else None
-    masks, paths = (causal, top_left, _hashable(window)), (use_smem_p, normalize, pack_heads, num_splits, arch)
-    lists = (indices, topk_length, extra_k, extra_indices, extra_topk_length)
-    given = Tensors(q, k, v, out, lse, sinks, page_table, seqlens_k, *lists)
-    torch_op.run(Settings(head_dim, width, scale, *masks, *paths), given, None)
-    return out, lse
+    window = _hashable(window)
+    settings = (0, 0, scale, causal, top_left, window, use_smem_p, normalize, pack_heads, num_splits, arch)
+    given = [q, k, v, None, None, sinks, page_table, seqlens_k]
+    given += (indices, topk_length, extra_k, extra_indices, extra_topk_length)
+    run = torch_op.run_into_new if torch.compiler.is_compiling() else launch.run_into_new
+    return run(settings, given, return_lse)

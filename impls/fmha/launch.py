@@ -1,9 +1,10 @@
 """From torch tensors to a launch. What depends only on shapes, strides and options is worked out once."""
 
 import array
-import contextlib
 import functools
+import math
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,13 @@ from .settings import Settings
 from .tensors import ALIGN, Layout, Tensors
 
 _LONGEST_DECODE = 8  # tokens. Past it, Hopper's dense kernel is the faster even where K is V.
+_EXTRA_K = Tensors._fields.index("extra_k")
 
 
 class Plan(NamedTuple):
-    variant: Variant
-    words: array.array  # what follows the addresses
+    variant: Variant | None  # None if there is nothing to compute
+    words: bytes  # what follows the addresses
+    o: tuple[Any, ...]  # its shape and strides
     workspace: int  # float32 elements
     device: int
 
@@ -68,25 +71,31 @@ def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int,
         ctas = batch * heads // group * -(-rows // mla.TILE)
         return group, True, settings.num_splits or splits.choose_by_tiles(ctas, -(-keys // mla.TILE), sms)
     by_token = tensors.packs_by_token(group, x.q, x.o) if tokens % config.tile_m else None
+    if not by_token and tokens > config.tile_m and (settings.causal or settings.window):
+        by_token = None  # An M tile that held two heads would walk every key.
     packed = 1 if by_token is None else group
     ctas = batch * heads // packed * -(-tokens * packed // config.tile_m) * settings.head_dim_v // config.pv_n_tile
     return packed, bool(by_token), settings.num_splits or splits.choose(ctas, keys, sms)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(settings: Settings, v_in_k: bool, *described: Any) -> Plan | None:
-    """Check a call, and describe it to the kernel. Returns None if there is nothing to compute."""
+def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *described: Any) -> Plan:
+    """Check a call, and describe it to the kernel. Unless `new_lse` is None, it chooses the outputs' layouts."""
+    settings = Settings._make(options)
     x: Tensors[Any] = Tensors._make(each and Layout(tuple(each[0]), *each[1:]) for each in described)
-    for name in "qkvo":
-        if getattr(x, name) is None:
-            raise TypeError(f"{name} is None, and must be a torch tensor.")
     tensors.check_query(x.q)
+    if new_lse is not None:
+        o, lse = tensors.outputs(x.q, x.v, v_in_k)
+        settings = settings._replace(head_dim=x.q.shape[3], head_dim_v=o.shape[3])
+        x = x._replace(o=o, lse=lse if new_lse else None)
+    elif x.o is None:
+        raise ValueError("o is None, and must be a torch tensor.")
     settings.check()
-    x = tensors.standardised(x)
+    x, device = tensors.standardised(x), x.q.device.index
     v_in_k &= x.v.used_strides == x.k.used_strides and settings.head_dim >= settings.head_dim_v == mla.HEAD_DIM_V
     tensors.check(x.q, x.k, x, settings, v_in_k)
     if 0 in x.q.shape:
-        return None
+        return Plan(None, b"", x.o[:2], 0, device)
     config = _choose_config(settings, x, v_in_k)
     packed, by_token, count = _divide_work(settings, x, config)
     (scale,) = struct.unpack("i", array.array("f", [settings.scale_log2]))
@@ -94,56 +103,69 @@ def _plan(settings: Settings, v_in_k: bool, *described: Any) -> Plan | None:
     words = array.array("q", Scalars(packed, by_token, *settings.sides, *flags, count, scale))
     for each, rank in zip(x, tensors.RANKS, strict=True):
         words.extend((*each.shape, *each.used_strides) if each else [0] * 2 * rank)
-    (batch, heads, tokens, _), device = x.q.shape, x.q.device.index
-    workspace = batch * heads * tokens * count * (settings.head_dim_v + 2) if count > 1 else 0
-    return Plan(Variant(config, tensors.DTYPES[x.q.dtype], count > 1, device), words, workspace, device)
+    workspace = math.prod(x.q.shape[:3]) * count * (settings.head_dim_v + 2) if count > 1 else 0
+    variant = entries.variant(config, tensors.DTYPES[x.q.dtype], count > 1, device)
+    return Plan(variant, words.tobytes(), x.o[:2], workspace, device)
 
 
-def _check_addresses(addresses: Tensors[int]) -> None:
-    for name in tensors.ALIGNED:
-        if getattr(addresses, name) % ALIGN:
+def _check_addresses(addresses: list[int]) -> None:
+    for name, address in zip(Tensors._fields, addresses, strict=True):
+        if name in tensors.ALIGNED and address % ALIGN:
             raise ValueError(f"{name} does not start at a multiple of {ALIGN} bytes. Pass a copy.")
-    for name in ("o", "lse"):
-        if (address := getattr(addresses, name)) and addresses.count(address) > 1:
+        if name in ("o", "lse") and address and addresses.count(address) > 1:
             raise ValueError(f"{name} overlaps another tensor. Give it memory of its own.")
 
 
-def _workspace(plan: Plan, stream: int | None) -> Tensor:
+def _workspace(plan: Plan, q: Tensor, stream: int | None) -> Tensor:
     """It belongs to the kernels' stream, so it may be freed as soon as they are queued."""
-    with (
-        contextlib.nullcontext()
-        if stream is None
-        else torch.cuda.stream(torch.cuda.get_stream_from_external(stream, plan.device))
-    ):
-        return torch.empty(plan.workspace, dtype=torch.float32, device=f"cuda:{plan.device}")
+    if stream is None:
+        return q.new_empty(plan.workspace, dtype=torch.float32)
+    with torch.cuda.stream(torch.cuda.get_stream_from_external(stream, plan.device)):
+        return _workspace(plan, q, None)
+
+
+def _find_plan(settings: tuple[Any, ...], given: Sequence[Any], new_outputs: bool | None) -> Plan:
+    k, v = given[1:3]
+    try:
+        v_in_k = v is k or (v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset())
+        described = [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in given]
+        return _plan(settings, v_in_k, new_outputs, *described)
+    except (AttributeError, TypeError):
+        for name, x in zip(Tensors._fields, given, strict=True):
+            if not isinstance(x, Tensor) and (x is not None or name in ("q", "k", "v")):
+                raise TypeError(f"{name} is a {type(x).__name__}, and must be a torch tensor.") from None
+        Settings._make(settings).check()
+        raise
+
+
+def _launch(plan: Plan, given: Sequence[Any], stream: int | None, new_outputs: bool) -> None:
+    if plan.variant is None:
+        return
+    if plan.device != torch.cuda.current_device():
+        raise ValueError(f"q is on {given[0].device}, which is not the current device. Use torch.cuda.device.")
+    addresses = [0 if x is None else x.data_ptr() for x in given]
+    if not new_outputs or (addresses[0] | addresses[1] | addresses[2] | addresses[_EXTRA_K]) % ALIGN:
+        _check_addresses(addresses)
+    # torch.cuda.current_stream takes as long as the launch. Triton and Inductor call this too.
+    current = torch._C._cuda_getCurrentRawStream(plan.device)
+    stream = None if stream == current else stream
+    workspace = _workspace(plan, given[0], stream) if plan.workspace else None
+    addresses.append(0 if workspace is None else workspace.data_ptr())
+    entries.call(plan.variant, current if stream is None else stream, addresses, plan.words)
 
 
 def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
     """Queue the kernels on this stream, or on torch's current one."""
-    k, v = given.k, given.v
-    try:
-        described = [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in given]
-        v_in_k = v is k or (v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset())
-        plan = _plan(settings, v_in_k, *described)
-    except (AttributeError, TypeError):
-        _name_wrong_type(settings, given)
-        raise
-    if plan is None:
-        return
-    if plan.device != torch.cuda.current_device():
-        raise ValueError(f"q is on {given.q.device}, which is not the current device. Use torch.cuda.device.")
-    addresses = Tensors._make([0 if x is None else x.data_ptr() for x in given])
-    _check_addresses(addresses)
-    # torch.cuda.current_stream takes as long as the launch. Triton and Inductor call this too.
-    current = torch._C._cuda_getCurrentRawStream(plan.device)
-    stream = None if stream == current else stream
-    workspace = _workspace(plan, stream) if plan.workspace else None
-    start = 0 if workspace is None else workspace.data_ptr()
-    entries.call(plan.variant, current if stream is None else stream, (start, *addresses), plan.words)
+    _launch(_find_plan(settings, given, None), given, stream, False)
 
 
-def _name_wrong_type(settings: Settings, given: Tensors[Any]) -> None:
-    for name, x in given._asdict().items():
-        if not isinstance(x, Tensor) and (x is not None or name in "qkvo"):
-            raise TypeError(f"{name} is a {type(x).__name__}, and must be a torch tensor.") from None
-    settings.check()
+def run_into_new(settings: tuple[Any, ...], given: list[Any], return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """`run`, on the current stream, with the head dims taken from q and v. It makes o and lse, and returns them.
+
+    It takes `Settings` and `Tensors` as plain sequences, which are quicker to make.
+    """
+    plan, q = _find_plan(settings, given, bool(return_lse)), given[0]
+    given[3] = out = q.new_empty_strided(*plan.o)
+    given[4] = lse = q.new_empty(plan.o[0][:3], dtype=torch.float32) if return_lse else None
+    _launch(plan, given, None, True)
+    return out, lse

@@ -28,6 +28,7 @@ class Shares(NamedTuple):
     """
 
     total: Int32
+    in_order: Boolean  # No share is longer than the one before.
     pv_tiles: Divisor
     tiles_m: Int32
     section: Divisor  # its M tiles, over all its walks
@@ -38,15 +39,22 @@ class Shares(NamedTuple):
     group: Divisor  # matrices for each KV head
 
     @classmethod
-    def of(cls, counts: Share, unequal: Boolean, kv_bytes: Int64) -> "Shares":
-        """`counts` says how many there are of each, and `kv_bytes` is the size of one KV head of one sequence."""
+    def of(cls, counts: Share, equal: Boolean, kv_bytes: Int64) -> "Shares":
+        """`counts` says how many there are of each, and `kv_bytes` is the size of one KV head of one sequence.
+
+        If the shares are `equal` in length, each walk is a section.
+        """
         pv_tiles, tiles_m, splits, matrices, kv_heads, batch = map(Int32, counts)
         walks, group = splits * matrices * batch, matrices // kv_heads
         fitting = cutlass.max(_L2_BYTES // cutlass.max(kv_bytes, Int64(1)), Int64(1)) * Int64(group * splits)
-        whole = cutlass.max(Int32(cutlass.select_(unequal, cutlass.min(fitting, Int64(walks)), Int64(1))), 1)
+        whole = cutlass.max(Int32(cutlass.select_(equal, Int64(1), cutlass.min(fitting, Int64(walks)))), 1)
         sizes = (divisor(whole), divisor(walks - walks // whole * whole))
         sections = (divisor(whole * tiles_m), walks // whole, sizes)
-        return cls(pv_tiles * tiles_m * walks, divisor(pv_tiles), tiles_m, *sections, *map(divisor, (splits, matrices, group)))
+        return cls(pv_tiles * tiles_m * walks, (whole == walks) | equal, divisor(pv_tiles), tiles_m, *sections, *map(divisor, (splits, matrices, group)))
+
+    def ctas(self, most: int) -> Int32:
+        """Shares in order go round CTAs that stay, and load ahead. The GPU deals out others more evenly."""
+        return Int32(cutlass.select_(self.in_order, cutlass.min(self.total, most), self.total))
 
     def _index(self, turn: Int32) -> Int32:
         """The CTAs take every other round backwards, so that long and short shares even out."""
@@ -85,7 +93,7 @@ def dense_shares(tensors: Operands, rows: Rows, output: Output, tile_m: int, pv_
     equal = (rows.visible(rows.tokens - 1)[0] == 0) & (rows.visible(Int32(0))[1] == rows.keys)
     kv_bytes = Int64(rows.keys) * Int64(2 * (tensors.k.shape[1] + width))
     counts = Share(*tiles, output.splits, matrices, tensors.k.shape[2], batch)
-    return Shares.of(counts, equal == False, kv_bytes)  # noqa: E712
+    return Shares.of(counts, equal, kv_bytes)
 
 
 class Place(NamedTuple):

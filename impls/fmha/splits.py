@@ -10,6 +10,7 @@ from .work import Output, Row
 
 MOST = 256
 LEAST_KEYS = 1024  # in a split that `choose` makes. With fewer, the partials cost more than they save.
+_COMBINED_PER_CTA = 1 / 32  # of an MLA tile's time: writing one CTA's partials to L2, and reading them back
 _THREADS, _COLUMNS = 128, 4  # A thread takes 16 bytes of each split.
 _AT_ONCE = 8  # splits whose loads are in flight together
 
@@ -22,9 +23,9 @@ def choose(ctas: int, keys: int, sms: int) -> int:
 def choose_by_tiles(ctas: int, tiles: int, sms: int) -> int:
     """For the MLA kernels, where even one KV tile is long: the count that takes the fewest tiles' time."""
 
-    def time(count: int) -> int:
+    def time(count: int) -> float:
         ends = 1 if count == 1 else 2  # loading Q and storing O, which a split does in float32
-        return -(-ctas * count // sms) * (-(-tiles // count) + ends)
+        return -(-ctas * count // sms) * (-(-tiles // count) + ends) + (count > 1) * ctas * count * _COMBINED_PER_CTA
 
     return min(range(1, max(1, min(tiles, 4 * sms // ctas, MOST)) + 1), key=time)
 

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 import cutlass
 import torch
 
-from .mla.config import HEAD_DIM_V, V4_TOKEN_BYTES
+from .mla.config import HEAD_DIM_V, MLA_HEAD_DIM, V4_TOKEN_BYTES
 from .rows import MOST_ROWS
 from .settings import Settings
 
@@ -80,6 +80,20 @@ def standardised(given: Tensors[Layout | None]) -> Tensors[Layout | None]:
         if (x := found[name]) is not None and len(x.shape) == 1:
             found[name] = x._replace(shape=(x.shape[0], found["q"].shape[2]), strides=(x.strides[0], 0))
     return Tensors(**found)
+
+
+def outputs(q: Layout, v: Layout, v_in_k: bool) -> tuple[Layout, Layout]:
+    """Dense layouts for o and the LSE. O has q's order of heads and tokens, so that both can be packed alike."""
+    if len(v.shape) not in (3, 4):
+        raise ValueError("v must be a torch tensor of (B, Sk, D) or (B, Hkv, Sk, D).")
+    (batch, heads, tokens, _), width = q.shape, v.shape[-1]
+    if v.dtype == torch.uint8 or (v_in_k and width == MLA_HEAD_DIM):
+        width = HEAD_DIM_V
+    steps = (width, heads * width) if q.strides[1] < q.strides[2] else (tokens * width, width)
+    return (
+        Layout((batch, heads, tokens, width), (heads * tokens * width, *steps, 1), q.dtype, q.device),
+        Layout((batch, heads, tokens), (heads * tokens, tokens, 1), torch.float32, q.device),
+    )
 
 
 def check_query(q: Layout) -> None:

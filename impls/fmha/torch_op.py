@@ -1,4 +1,7 @@
-"""The kernel as a torch custom op, which `torch.compile` and `torch.export` keep as one node."""
+"""The kernel as a torch custom op, which `torch.compile` and `torch.export` keep as one node.
+
+Its dispatch takes longer than a launch, so calls go through it only while torch traces.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from . import launch
 from .settings import Settings
-from .tensors import Tensors
+from .tensors import Layout, Tensors, outputs
 
 
 # The name follows the package, so that a copy of it can be imported beside this one.
@@ -39,10 +42,16 @@ def attention_op(
 
 
 def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
-    """Go through the op only while torch traces, since its dispatch takes longer than the launch."""
-    if not torch.compiler.is_compiling():
-        launch.run(settings, given, stream)
-    elif stream is None:
-        attention_op(given.o, given.lse, given.q, given.k, given.v, list(given[5:]), *settings)
-    else:
+    """`launch.run` through the op."""
+    if stream is not None:
         raise ValueError("stream cannot be given under torch.compile, which chooses the stream.")
+    attention_op(given.o, given.lse, given.q, given.k, given.v, list(given[5:]), *settings)
+
+
+def run_into_new(settings: tuple[Any, ...], given: list[Any], return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """`launch.run_into_new` through the op."""
+    q, k, v = given[:3]
+    layouts = [Layout(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (q, v)]
+    o, lse = (q.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in outputs(layouts[0], layouts[1], v is k))
+    attention_op(o, lse if return_lse else None, q, k, v, given[5:], q.shape[3], o.shape[3], *settings[2:])
+    return o, lse if return_lse else None

@@ -52,7 +52,7 @@ class BlackwellMla:
     def _shared(self, smem: memory.SmemAllocator) -> Shared:
         return Shared(
             smem.allocate_array(self.dtype, TILE * TILE, byte_alignment=1024),
-            Tiles.of(self.config, self.dtype, smem, consumers=1),
+            Tiles.of(self.config, self.dtype, smem, q_consumers=1, consumers=1),
             cute.make_tensor(smem.allocate_array(Float32, 3 * _SOFTMAX_THREADS), (_SOFTMAX_THREADS, 3)),
             make_pipeline(smem, 2, 1, _SOFTMAX_THREADS),
             make_pipeline(smem, 1, _SOFTMAX_THREADS, 1),

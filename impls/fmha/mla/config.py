@@ -34,7 +34,7 @@ class MlaConfig:
     use_smem_p: bool
     sms: int
     stagger: bool = True
-    prefetch: int = 1
+    prefetch: int = 2
     fence: bool = True
     allocate: bool = True
 

@@ -120,6 +120,8 @@ def prefetch(address: Int64, size: int, mode: int = 1) -> None:
     upper = cute.arch.thread_idx()[0] >> 4 & 1
     if mode == 1:
         ptx.run(f"@$1 cp.async.bulk.prefetch.L2.global [$0], {size};", address, (address != 0) & (upper == 0))
+    elif mode == 4:  # experiment: contiguous rows only
+        ptx.run(f"@$1 cp.async.bulk.prefetch.L2.global [$0], {16 * size};", address, (address != 0) & (cute.arch.lane_idx() == 0))
     elif mode:
         step = 128 if mode == 2 else 64
         for first in range(0, size, 2 * step):

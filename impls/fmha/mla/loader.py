@@ -29,13 +29,13 @@ class Tiles(NamedTuple):
     parts: tuple[Pipeline, ...]
 
     @classmethod
-    def of(cls, config: MlaConfig, dtype: type[cutlass.Numeric], smem: memory.SmemAllocator, consumers: int) -> "Tiles":
+    def of(cls, config: MlaConfig, dtype: type[cutlass.Numeric], smem: memory.SmemAllocator, q_consumers: int, consumers: int) -> "Tiles":
         q, kv = (
             smem.allocate_array(dtype, slices * TILE * TILE, byte_alignment=1024)
             for slices in (config.k_slices, config.stages * config.stage_slices)
         )
         bias = smem.allocate_array(Float32, TILE * config.stages, byte_alignment=16)
-        q_pipe = make_pipeline(smem, 1, THREADS, consumers)
+        q_pipe = make_pipeline(smem, 1, THREADS, q_consumers)
         parts = tuple(make_pipeline(smem, config.stages, THREADS, consumers) for _ in config.parts)
         return cls(q, kv, cute.make_tensor(bias, (TILE, config.stages)), q_pipe, parts)
 
@@ -96,7 +96,7 @@ def load(config: cutlass.Constexpr, problem: Problem, output: Output, tiles: Til
             entry = problem.entry(config, item, tile + 2, offset)
             _prefetch(config, following)
             if (tile == cutlass.max(item.past_last_tile - 2, item.first_tile)) & (turn + 1 < turns):
-                copies.prefetch(problem.query(problem.shares.mine(turn + 1), offset), 2 * config.head_dim)
+                copies.prefetch(problem.query(problem.shares.mine(turn + 1), offset), 2 * config.head_dim, 2)
             if cutlass.const_expr(config.fp8):
                 _fill(config, tiles, step, key, rows)
             key, step = following, step + 1

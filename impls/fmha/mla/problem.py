@@ -116,13 +116,13 @@ class Problem(NamedTuple):
         run = cute.ceil_div(heads, TILE) * TILE if config.sparse else heads
         counts = Share(1, cute.ceil_div(tokens * run, TILE), splits, all_heads // heads, x.k.shape[1], batch)
         kv_bytes = Int64(pool.slots) * (2 * TILE * config.stage_slices)
-        shares = Shares.of(counts, (right < MOST_ROWS) & (tokens > TILE), kv_bytes)
+        shares = Shares.of(counts, (right == MOST_ROWS) | (tokens <= TILE), kv_bytes)
         matrices = (Matrices.of(x.q), Matrices.of(x.v))
         return cls(shares, *matrices, pool, extra, tokens, heads, divisor(run), left, right, top_left)
 
     def ctas(self, config: MlaConfig) -> Int32:
         """Under top-k, shares are short and alike, so CTAs stay and load ahead. The GPU deals out others."""
-        return cutlass.min(self.shares.total, config.sms) if config.sparse else self.shares.total
+        return self.shares.ctas(config.sms) if config.sparse else self.shares.total
 
     def row(self, share: Share, offset: Int32) -> Row:
         token, head = divide(share.tile_m * TILE + offset, self.run)
