@@ -13,7 +13,8 @@ endif
 sweep: .venv/installed
 	$(BIN)/pytest -n auto -q --tb=no cases/pr.toml $(ARGS)
 
-# Each implementation is named, so the run fails if one checks nothing. The two that are yours to supply may be absent.
+# Each implementation is named, so the run fails if one checks nothing. Those that are yours to supply may be absent.
+# The timings come after the checks, on an idle GPU.
 b200: .venv/installed
 	@$(BIN)/python -c 'import sys, torch; blackwell = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 10; \
 	sys.exit(0 if blackwell else "make b200 needs a GPU of compute capability 10. To emulate one on Hopper: difftest run pr --impl fmha")'
@@ -22,8 +23,12 @@ b200: .venv/installed
 	else absent='Left out cutlass: set CUTLASS_PATH to a checkout of github.com/NVIDIA/cutlass.\n'; fi; \
 	if $(BIN)/python -c 'import sys, importlib.util; sys.exit(not importlib.util.find_spec("dsv4"))'; then impls="$$impls --impl dsv4"; \
 	else absent="$${absent}Left out dsv4: put the folder that holds your dsv4 package on PYTHONPATH.\n"; fi; \
-	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml $$impls $(ARGS); \
-	code=$$?; printf '%b' "$$absent"; exit $$code
+	$(BIN)/pytest -n auto -q --tb=no cases/regression.toml cases/pr.toml cases/dsv4.toml $$impls $(ARGS); \
+	code=$$?; peers='--impl fmha+split --impl fa4'; \
+	if $(BIN)/python -c 'import sys, importlib.util; sys.exit(not importlib.util.find_spec("flash_mla"))'; then peers="$$peers --impl flashmla"; \
+	else absent="$${absent}Left out flashmla from the timings: install github.com/deepseek-ai/FlashMLA.\n"; fi; \
+	$(BIN)/python -m difftest bench perf benchmarks/fmha_v4.toml $$peers; timed=$$?; \
+	printf '%b' "$$absent"; exit $$(( code ? code : timed ))
 
 # Tests start hundreds of processes, which would each compile the sources where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/installed

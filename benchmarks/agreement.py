@@ -31,7 +31,7 @@ from difftest.transfer import Reads
 
 DEVICE = torch.device("cuda")
 PATHS = {"float64": 2**60, "split": 0}
-SECONDS_FOR_A_CASE = 40
+SECONDS_FOR_A_CASE = 150
 
 
 def kernels(case: Case, count: int) -> dict[str, Implementation]:

@@ -1,6 +1,7 @@
 """FmhaKernel's registers, spills and shared memory on both paths: python benchmarks/fmha_resources.py
 
-It needs cuobjdump and nvdisasm on PATH, and no GPU. It fails if ptxas has serialised the Hopper MMAs,
+It compiles every variant, in about ten minutes, and needs cuobjdump and nvdisasm on PATH but no GPU.
+Name sm_90a or sm_100a for just one. It fails if a variant spills, or if ptxas has serialised the Hopper MMAs,
 which ptxas does without an error when registers run short.
 """
 
@@ -10,59 +11,70 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
+
+def configs(arch: str) -> Iterator[Any]:
+    from difftest.impls.fmha.config import HEAD_DIMS, WIDEST_PV_TILE, Config, for_hopper
+    from difftest.impls.fmha.mla.config import MlaConfig
+
+    hopper = arch == "sm_90a"
+    for smem_p in [False] if hopper else [False, True]:
+        for head_dim, width in itertools.product(HEAD_DIMS, HEAD_DIMS):
+            if hopper:
+                yield for_hopper(head_dim, width, 132)
+            elif width <= WIDEST_PV_TILE:
+                yield Config(head_dim, width, smem_p)
+            else:
+                yield MlaConfig(arch, head_dim, False, False, False, smem_p, 132)
+        for (head_dim, fp8), sparse in itertools.product(
+            [(512, False), (576, False), (512, True)], [False, True]
+        ):
+            yield MlaConfig(arch, head_dim, True, sparse, fp8, smem_p, 132)
 
 
-def compiled(folder: Path, head_dim: int, arch: str, **options: bool) -> tuple[Any, Path]:
-    """The configuration, and the cubin."""
-    from difftest.impls.fmha import FmhaKernel
+def variants(arch: str) -> Iterator[Any]:
+    from cutlass import BFloat16, Float16
+    from difftest.impls.fmha.entries import variant
+
+    for config in dict.fromkeys(configs(arch)):
+        dtypes = [BFloat16] if getattr(config, "fp8", False) else [BFloat16, Float16]
+        for dtype, split in itertools.product(dtypes, [False, True]):
+            yield variant(config, dtype, split, 0)
+
+
+def cubin_of(variant: Any, folder: Path) -> Path:
+    from difftest.impls.fmha.entries import compile_variant
 
     from difftest.toolchain.absent_gpu import absent_gpu
     from difftest.toolchain.session import Session
 
-    kernel = FmhaKernel(head_dim, arch=arch, **options)
-    with absent_gpu(), Session("compiled", arch).active():
-        x = torch.empty(1, 1, 128, head_dim, dtype=torch.bfloat16, device="cuda")
-        kernel(x, x, x, x)
-        return kernel._config(), max(folder.glob("*.cubin"), key=lambda path: path.stat().st_mtime_ns)
+    for old in folder.glob("*.cubin"):
+        old.unlink()
+    with absent_gpu(), Session("compiled", variant.config.arch).active():
+        compile_variant(variant)
+    (cubin,) = folder.glob("*.cubin")
+    return cubin
 
 
-def registers_and_spills(cubin: Path) -> tuple[str, str]:
-    usage = subprocess.check_output(["cuobjdump", "--dump-resource-usage", cubin], text=True)
-    ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
-    return registers, stack
-
-
-def line(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |")
-
-
-def main(folder: Path) -> None:
+def main(folder: Path) -> int:
     os.environ.update(CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=str(folder), DIFFTEST_CACHE=str(folder))
-    from difftest.impls.fmha.config import HEAD_DIMS
-
-    line("Head dim", "P in", "Registers", "Spills (bytes)", "Shared memory (KiB)", "Stages", "TMEM columns")
-    for head_dim, smem_p in itertools.product(HEAD_DIMS, (False, True)):
-        config, cubin = compiled(folder, head_dim, "sm_100a", use_smem_p=smem_p)
-        sizes = (config.shared_bytes // 1024, config.stages, config.tmem_columns)
-        line(head_dim, "shared memory" if smem_p else "TMEM", *registers_and_spills(cubin), *sizes)
-
-    print()
-    line("Head dim", "Rows", "Registers for MMAs", "Spills (bytes)", "Shared memory (KiB)", "Stages")
-    for head_dim in HEAD_DIMS:
-        config, cubin = compiled(folder, head_dim, "sm_90a")
+    count = faulty = 0
+    for variant in itertools.chain.from_iterable(map(variants, sys.argv[1:] or ["sm_100a", "sm_90a"])):
+        cubin = cubin_of(variant, folder)
+        usage = subprocess.check_output(["cuobjdump", "--dump-resource-usage", cubin], text=True)
+        registers, stack = (max(map(int, re.findall(rf"{name}:(\d+)", usage))) for name in ("REG", "STACK"))
         sass = subprocess.check_output(["nvdisasm", cubin], text=True)
-        if sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA"):
-            sys.exit(
-                f"At head dim {head_dim}, ptxas ran out of registers, and made each MMA wait for the last."
-            )
-        sizes = (registers_and_spills(cubin)[1], config.shared_bytes // 1024, config.stages)
-        line(head_dim, config.tile_m, config.mma_registers, *sizes)
+        serialised = sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA") > 0
+        used = f"{registers:3} registers at launch, {variant.config.shared_bytes // 1024} KiB"
+        print(f"{used}, {stack} bytes spilled{', SERIALISED' * serialised}: {variant}", flush=True)
+        count, faulty = count + 1, faulty + bool(stack or serialised)
+    print(f"{faulty} of {count} variants spill or are serialised")
+    return int(faulty > 0)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        sys.exit(main(Path(scratch)))

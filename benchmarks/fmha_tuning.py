@@ -29,10 +29,13 @@ CHOICES: dict[int, list[dict[str, int]]] = {
 def tuned(head_dim: int, changes: dict[str, Any]) -> Any:
     @difftest.implementation(arch="sm_90a", head_dims=[head_dim])
     def attention(q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> tuple[Tensor, Tensor | None]:
-        from difftest.impls.fmha import config, interface
+        from difftest.impls.fmha import config, interface, launch
 
-        with patch.object(
-            interface, "for_hopper", lambda *sizes: replace(config.for_hopper(*sizes), **changes)
+        # Cached plans would keep another choice's configuration.
+        with patch.multiple(
+            launch,
+            for_hopper=lambda *sizes: replace(config.for_hopper(*sizes), **changes),
+            _plan=launch._plan.__wrapped__,
         ):
             return interface.attention(q, k, v, scale=scale, num_splits=0, arch="sm_90a")
 

@@ -51,9 +51,10 @@ def absent_gpu(sms: int = H100.sms) -> Iterator[None]:
         "current_device": lambda: 0,
         "synchronize": lambda device=None: None,
     }
+    quick: dict[str, Any] = {"_cuda_getCurrentRawStream": lambda device: 0, "_cuda_getDevice": lambda: 0}
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **answers))
-        stack.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, create=True))
+        stack.enter_context(patch.multiple(torch._C, create=True, **quick))
         for frontend in frontends():
             stack.enter_context(frontend.without_gpu(sms))
         stack.enter_context(warnings.catch_warnings())

@@ -23,7 +23,7 @@ from .config import STAGE, TILE_M, TILE_N, Config
 from .pipeline import Pipeline, make_pipeline
 from .rows import Rows
 from .shares import Place, Shares, dense_shares
-from .work import Operands, Output, Row
+from .work import Operands, Output
 
 _STAGED_BARRIER = tmem.ALLOCATED_BARRIER + 1  # and one more for a second Q tile
 # With three warpgroups, a thread begins with 168 registers, which a row of S and its P would overflow.
@@ -165,7 +165,12 @@ class Blackwell:
 
     @cute.jit
     def _load(
-        self, atoms: tuple[cute.CopyAtom, ...], tensors: Operands, place: Place, q_tiles: Int32, shared: Shared
+        self,
+        atoms: tuple[cute.CopyAtom, ...],
+        tensors: Operands,
+        place: Place,
+        q_tiles: Int32,
+        shared: Shared,
     ) -> None:
         config, share, (qk, pv) = self.config, place.share, (mma.get_slice(0) for mma in self._mmas())
         (m, n, k), (_, pv_n, pv_k) = self.qk_tile, self.pv_tile
@@ -214,7 +219,11 @@ class Blackwell:
     ) -> None:
         """The `last` Q tile releases the slices of K."""
         config, (qk, _), n = self.config, self._mmas(), step * self.config.q_tiles + q_tile
-        tS, tQ, tK = _accumulator(qk, start, self.qk_tile), qk.make_fragment_A(shared.q), qk.make_fragment_B(shared.k)
+        tS, tQ, tK = (
+            _accumulator(qk, start, self.qk_tile),
+            qk.make_fragment_A(shared.q),
+            qk.make_fragment_B(shared.k),
+        )
         shared.s_pipe.wait_empty(n)
         for i in cutlass.range(config.k_slices, unroll=1):
             shared.ring.wait_full(first + i)
@@ -235,7 +244,9 @@ class Blackwell:
             tP = pv.make_fragment_A(shared.p)[None, None, None, q_tile]
         else:
             layout = pv.make_fragment_A(cute.append(pv.partition_shape_A((TILE_M, TILE_N)), 1)).layout
-            tP = cute.make_tensor(cute.recast_ptr(start + config.p_column, dtype=self.dtype), layout)[None, None, None, 0]
+            tP = cute.make_tensor(cute.recast_ptr(start + config.p_column, dtype=self.dtype), layout)[
+                None, None, None, 0
+            ]
         shared.p_pipe.wait_full(n)
         for i in cutlass.range_constexpr(config.v_slices):
             shared.ring.wait_full(first + i)
@@ -295,7 +306,14 @@ class Blackwell:
         if cutlass.const_expr(output.partials is None):
             self._store(atom, mO, place, base, shared.o, q_tile, factor)
         else:
-            tmem.write_out(base + config.o_column, config.pv_n_tile, output, row, place.share.tile_pv * config.pv_n_tile, factor)
+            tmem.write_out(
+                base + config.o_column,
+                config.pv_n_tile,
+                output,
+                row,
+                place.share.tile_pv * config.pv_n_tile,
+                factor,
+            )
 
     @cute.jit
     def _store(
@@ -308,7 +326,7 @@ class Blackwell:
         q_tile: Int32,
         factor: Float32,
     ) -> None:
-        """O leaves through the ring, which the last MMA has finished reading. TMA drops the rows past the end."""
+        """O leaves through the ring, which the last MMA has finished reading. TMA drops spare rows."""
         config, share, thread = self.config, place.share, cute.arch.thread_idx()[0] & (TILE_M - 1)
         first = q_tile * config.v_slices
         for i in cutlass.range_constexpr(config.v_slices):
@@ -340,7 +358,13 @@ def _expect(pipe: Pipeline, n: Int32, size: Int32) -> cute.Pointer:
 
 @cute.jit
 def _load_slices(
-    ring: Pipeline, atom: cute.CopyAtom, source: cute.Tensor, stages: cute.Tensor, first: Int32, count: Int32, n: Int32
+    ring: Pipeline,
+    atom: cute.CopyAtom,
+    source: cute.Tensor,
+    stages: cute.Tensor,
+    first: Int32,
+    count: Int32,
+    n: Int32,
 ) -> None:
     for i in cutlass.range(count, unroll=1):
         full = _expect(ring, n + i, Int32(2 * STAGE))

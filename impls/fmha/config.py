@@ -37,7 +37,11 @@ class Config:
     def q_tiles(self) -> int:
         """Two, if TMEM holds S and O for both, and the ring holds more than the K and V that they share."""
         room = (_SHARED_BYTES - 2 * self._q_and_p_bytes) // (2 * STAGE)
-        return 2 if 2 * (TILE_N + self.pv_n_tile) <= _TMEM_COLUMNS and room > self.k_slices + self.v_slices else 1
+        return (
+            2
+            if 2 * (TILE_N + self.pv_n_tile) <= _TMEM_COLUMNS and room > self.k_slices + self.v_slices
+            else 1
+        )
 
     @property
     def tile_m(self) -> int:

@@ -80,7 +80,7 @@ def _read(start: cute.Pointer) -> tuple[Int64, Scalars, Tensors[View]]:
     words = (cute.make_tensor(start + i, 1)[0] for i in itertools.count())
     *addresses, workspace = itertools.islice(words, 1 + len(RANKS))
     scalars = Scalars._make(Int32(next(words)) for _ in Scalars._fields)
-    views = Tensors._make(
+    views: Tensors[View] = Tensors._make(
         View(address, tuple(map(Int32, itertools.islice(words, rank))), tuple(itertools.islice(words, rank)))
         for address, rank in zip(addresses, RANKS, strict=True)
     )
@@ -88,7 +88,11 @@ def _read(start: cute.Pointer) -> tuple[Int64, Scalars, Tensors[View]]:
 
 
 def _trace(
-    config: Config | HopperConfig | MlaConfig, dtype: type[cutlass.Numeric], split: bool, start: cute.Pointer, stream: CUstream
+    config: Config | HopperConfig | MlaConfig,
+    dtype: type[cutlass.Numeric],
+    split: bool,
+    start: cute.Pointer,
+    stream: CUstream,
 ) -> None:
     workspace, scalars, x = _read(start)
     partials = Partials.of(pointer(Float32, workspace), x.o.shape, scalars.splits) if split else None
@@ -101,12 +105,16 @@ def _trace(
         partials,
     )
     if isinstance(config, MlaConfig):
-        problem = Problem.of(config, x, scalars.packed, scalars.left, scalars.right, scalars.top_left, scalars.splits)
+        problem = Problem.of(
+            config, x, scalars.packed, scalars.left, scalars.right, scalars.top_left, scalars.splits
+        )
         kernel_for(config, dtype).launch(problem, output, stream)
     else:
         tokens, keys, by_token = x.q.shape[2], x.k.shape[2], scalars.by_token != 0
         diagonal = (keys - tokens) * (1 - scalars.top_left)
-        rows = Rows.of(tokens, scalars.packed, by_token, keys, diagonal - scalars.left, diagonal + scalars.right)
+        rows = Rows.of(
+            tokens, scalars.packed, by_token, keys, diagonal - scalars.left, diagonal + scalars.right
+        )
         q, o = (view.packed(scalars.packed, by_token) for view in (x.q, x.o))
         operands = Operands._make(as_matrices(dtype, view) for view in (q, x.k, x.v, o))
         kernel_for(config, dtype).launch(operands, rows, output, stream, Boolean(True))
@@ -116,12 +124,16 @@ def _trace(
 
 @cute.jit
 def _attend(
-    config: cutlass.Constexpr, dtype: cutlass.Constexpr, split: cutlass.Constexpr, start: cute.Pointer, stream: CUstream
+    config: cutlass.Constexpr,
+    dtype: cutlass.Constexpr,
+    split: cutlass.Constexpr,
+    start: cute.Pointer,
+    stream: CUstream,
 ) -> None:
     _trace(config, dtype, split, start, stream)
 
 
-def _compile(variant: Variant) -> Callable[[int, int], Any]:
+def compile_variant(variant: Variant) -> Callable[[int, int], Any]:
     """Return a function of the address of the words, and the stream."""
 
     def arguments(address: int, stream: int) -> tuple[cute.Pointer, CUstream]:
@@ -132,11 +144,13 @@ def _compile(variant: Variant) -> Callable[[int, int], Any]:
     if CuTeDSL._get_dsl().envar.enable_tvm_ffi:
         return lambda address, stream: compiled(*arguments(address, stream))
 
+    executors = (compiled.to(None), compiled)  # The first lives only as long as the second.
+
     def call_directly(address: int, stream: int) -> None:
         """The host code takes the address of each argument's value. The DSL is slow to work those out."""
         values = array.array("Q", (address, stream))
         first = values.buffer_info()[0]
-        compiled.run_compiled_program([first, first + values.itemsize])
+        executors[0].run_compiled_program([first, first + values.itemsize])
 
     return call_directly
 
@@ -144,7 +158,7 @@ def _compile(variant: Variant) -> Callable[[int, int], Any]:
 def call(variant: Variant, stream: int, addresses: list[int], rest: bytes) -> None:
     """Launch with the addresses of `Tensors` and the workspace, then `Scalars`, then shapes and strides."""
     if (function := _compiled.get(variant)) is None:
-        function = _compiled[variant] = _compile(variant)
+        function = _compiled[variant] = compile_variant(variant)
     words = array.array("q", addresses)
     words.frombytes(rest)
     function(words.buffer_info()[0], stream)

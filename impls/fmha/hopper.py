@@ -130,7 +130,7 @@ class Hopper:
         if warp < 4:
             cute.arch.setmaxregister_decrease(config.load_registers)
             if warp == 0:
-                for turn in cutlass.range(shares.count(), unroll=1):
+                for turn in cutlass.range(shares.turns(), unroll=1):
                     self._load(atoms, tensors, self._place(shares, turn, rows, output), shared)
                 shared.kv_ring.drain()
         else:
@@ -138,9 +138,11 @@ class Hopper:
             group = warp // 4 - 1
             if group == config.groups - 1:
                 self._pass_turn(group)
-            for turn in cutlass.range(shares.count(), unroll=1):
+            for turn in cutlass.range(shares.turns(), unroll=1):
                 place = self._place(shares, turn, rows, output)
-                self._store(rows, output, place, self._attend(rows, output, place, shared, group), shared.pair)
+                self._store(
+                    rows, output, place, self._attend(rows, output, place, shared, group), shared.pair
+                )
 
     def _place(self, shares: Shares, turn: Int32, rows: Rows, output: Output) -> Place:
         """M tiles end at the last row, so that a partial one has the fewest keys under a causal mask."""
@@ -248,7 +250,9 @@ class Hopper:
             Visible.of(rows, place.top, scale),
         )
         _finish_s(shared, place.tiles == 1)
-        lazy = _first_step(first, visible, place.first_tile * config.span + own, scale, registers, shared.pair)
+        lazy = _first_step(
+            first, visible, place.first_tile * config.span + own, scale, registers, shared.pair
+        )
         lazy &= output.normalize  # Unnormalised output is relative to the true maximum.
         for tile in cutlass.range(place.first_tile + 1, stop, unroll=1):
             s = self._start_s(shared, q_stage, group, in_turn=True)
@@ -321,7 +325,9 @@ class Hopper:
             self._start_pv(registers.o, shared.pair.p.receive(registers.p), shared, self.config.v_slices)
         _finish(shared, release=self.config.v_slices)
 
-    def _store(self, rows: Rows, output: Output, place: Place, registers: Registers, pair: Pair | None) -> None:
+    def _store(
+        self, rows: Rows, output: Output, place: Place, registers: Registers, pair: Pair | None
+    ) -> None:
         """Straight from registers, which leaves all shared memory to the loads for the next share."""
         width, thread, sums = self.config.pv_n_tile, wgmma.thread(), _whole_sums(registers, pair)
         leads = (place.share.tile_pv == 0) & (wgmma.first_column(thread) == 0)
@@ -352,7 +358,12 @@ def _finish_s(shared: Shared, last: Boolean, leave: cutlass.Constexpr = 0) -> No
 
 
 def _first_step(
-    s: cute.Tensor, visible: Visible, first_key: Int32, scale: Float32, registers: Registers, pair: Pair | None
+    s: cute.Tensor,
+    visible: Visible,
+    first_key: Int32,
+    scale: Float32,
+    registers: Registers,
+    pair: Pair | None,
 ) -> Boolean:
     peaks, scale = peaks_of(s, visible, first_key, scale)
     if pair:

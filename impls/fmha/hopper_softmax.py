@@ -48,7 +48,9 @@ class Visible(NamedTuple):
 
 
 @cute.jit
-def peaks_of(s: cute.Tensor, visible: Visible, first_key: Int32, scale: Float32) -> tuple[list[Float32], Float32]:
+def peaks_of(
+    s: cute.Tensor, visible: Visible, first_key: Int32, scale: Float32
+) -> tuple[list[Float32], Float32]:
     """Each row's largest logit, and the scale that S has yet to be given: 1 if it was masked here."""
     peaks, plain = cute.make_rmem_tensor(2, Float32), visible.covers(s, first_key)
     for half in cutlass.range_constexpr(2):

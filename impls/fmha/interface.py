@@ -1,5 +1,6 @@
 """`FmhaKernel`, and a plain function on torch tensors."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -67,8 +68,6 @@ class FmhaKernel:
         for name in ("s_k", "num_query_heads", "batch_size"):
             if not counts(value := getattr(self, name), 1) and (name, value) != ("s_k", None):
                 raise ValueError(f"{name} = {value!r} is not supported. Use a whole number of 1 or more.")
-        # cute.compile looks for this attribute and needs a jit function. A plain call goes to the class's.
-        vars(self)["__call__"] = self._on_matrices
 
     @property
     def pv_n_tile(self) -> int:
@@ -82,7 +81,7 @@ class FmhaKernel:
     def _settings(self) -> Settings:
         masks = (self.causal, self.top_left, _hashable(self.window))
         paths = (self.use_smem_p, self.normalize, self.pack_heads, self.num_splits, self.arch)
-        return Settings(self.head_dim, self.head_dim_v, self.scale, *masks, *paths)
+        return Settings._make((self.head_dim, self.head_dim_v, self.scale, *masks, *paths))
 
     def __call__(
         self,
@@ -117,7 +116,9 @@ class FmhaKernel:
             return
         for name in Tensors._fields[Tensors._fields.index("page_table") :]:
             if getattr(given, name) is not None:
-                raise ValueError(f"{name} is not supported with CuTe tensors. Call the kernel on torch tensors.")
+                raise ValueError(
+                    f"{name} is not supported with CuTe tensors. Call the kernel on torch tensors."
+                )
         stream = torch.cuda.current_stream().cuda_stream if stream is None else stream
         self._on_matrices(q, k, v, o, CUstream(stream), lse, sinks)
 
@@ -133,6 +134,12 @@ class FmhaKernel:
         sinks: cute.Tensor | None = None,
     ) -> None:
         matrices.trace(self._settings(), self.num_query_heads, [q, k, v, o], stream, lse, sinks)
+
+
+# cute.compile follows `__wrapped__` to a jit function, and torch.compile traces `__call__` as it is.
+vars(FmhaKernel.__call__).update(
+    __signature__=inspect.signature(FmhaKernel.__call__), __wrapped__=FmhaKernel._on_matrices
+)
 
 
 def _hashable(window: Any) -> Any:

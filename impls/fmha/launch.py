@@ -19,7 +19,7 @@ from .mla.config import MlaConfig
 from .settings import Settings
 from .tensors import ALIGN, Layout, Tensors
 
-_LONGEST_DECODE = 8  # tokens. Past it, Hopper's dense kernel is the faster even where K is V.
+_DECODE_ROWS = 128  # for each KV head. With more, Hopper's dense kernel is the faster even where K is V.
 _EXTRA_K = Tensors._fields.index("extra_k")
 
 
@@ -45,11 +45,21 @@ def dense_config(settings: Settings, head_dim_v: int, device: int) -> Config | H
 def _choose_config(settings: Settings, x: Tensors[Any], v_in_k: bool) -> Config | HopperConfig | MlaConfig:
     fp8, hopper, device = x.k.dtype == torch.uint8, settings.arch == "sm_90a", x.q.device.index
     only_mla = fp8 or x.indices or x.seqlens_k or settings.head_dim == mla.MLA_HEAD_DIM
-    suits_mla = v_in_k and x.q.shape[2] <= _LONGEST_DECODE if hopper else settings.head_dim_v == mla.HEAD_DIM_V
+    suits_mla = (
+        v_in_k and x.q.shape[1] * x.q.shape[2] <= _DECODE_ROWS * x.k.shape[1]
+        if hopper
+        else settings.head_dim_v == mla.HEAD_DIM_V
+    )
     if not (only_mla or suits_mla):
         return dense_config(settings, settings.head_dim_v, device)
     return MlaConfig(
-        settings.arch, settings.head_dim, v_in_k, bool(x.indices), fp8, bool(settings.use_smem_p), _sms(device)
+        settings.arch,
+        settings.head_dim,
+        v_in_k,
+        bool(x.indices),
+        fp8,
+        bool(settings.use_smem_p),
+        _sms(device),
     )
 
 
@@ -74,13 +84,20 @@ def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int,
     if not by_token and tokens > config.tile_m and (settings.causal or settings.window):
         by_token = None  # An M tile that held two heads would walk every key.
     packed = 1 if by_token is None else group
-    ctas = batch * heads // packed * -(-tokens * packed // config.tile_m) * settings.head_dim_v // config.pv_n_tile
+    ctas = (
+        batch
+        * heads
+        // packed
+        * -(-tokens * packed // config.tile_m)
+        * settings.head_dim_v
+        // config.pv_n_tile
+    )
     return packed, bool(by_token), settings.num_splits or splits.choose(ctas, keys, sms)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *described: Any) -> Plan:
-    """Check a call, and describe it to the kernel. Unless `new_lse` is None, it chooses the outputs' layouts."""
+    """Check a call, and describe it to the kernel. Unless `new_lse` is None, it lays out o and lse."""
     settings = Settings._make(options)
     x: Tensors[Any] = Tensors._make(each and Layout(tuple(each[0]), *each[1:]) for each in described)
     tensors.check_query(x.q)
@@ -92,8 +109,10 @@ def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *describ
         raise ValueError("o is None, and must be a torch tensor.")
     settings.check()
     x, device = tensors.standardised(x), x.q.device.index
-    v_in_k &= x.v.used_strides == x.k.used_strides and settings.head_dim >= settings.head_dim_v == mla.HEAD_DIM_V
-    tensors.check(x.q, x.k, x, settings, v_in_k)
+    v_in_k &= (
+        x.v.used_strides == x.k.used_strides and settings.head_dim >= settings.head_dim_v == mla.HEAD_DIM_V
+    )
+    tensors.check(x, settings, v_in_k)
     if 0 in x.q.shape:
         return Plan(None, b"", x.o[:2], 0, device)
     config = _choose_config(settings, x, v_in_k)
@@ -127,8 +146,13 @@ def _workspace(plan: Plan, q: Tensor, stream: int | None) -> Tensor:
 def _find_plan(settings: tuple[Any, ...], given: Sequence[Any], new_outputs: bool | None) -> Plan:
     k, v = given[1:3]
     try:
-        v_in_k = v is k or (v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset())
-        described = [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in given]
+        v_in_k = v is k or (
+            v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
+        )
+        of_k = (k.shape, k.stride(), k.dtype, k.device)
+        described = [
+            None if x is None else of_k if x is k else (x.shape, x.stride(), x.dtype, x.device) for x in given
+        ]
         return _plan(settings, v_in_k, new_outputs, *described)
     except (AttributeError, TypeError):
         for name, x in zip(Tensors._fields, given, strict=True):
@@ -141,12 +165,14 @@ def _find_plan(settings: tuple[Any, ...], given: Sequence[Any], new_outputs: boo
 def _launch(plan: Plan, given: Sequence[Any], stream: int | None, new_outputs: bool) -> None:
     if plan.variant is None:
         return
-    if plan.device != torch.cuda.current_device():
-        raise ValueError(f"q is on {given[0].device}, which is not the current device. Use torch.cuda.device.")
+    # The public ways to ask for the device and the stream take as long as the launch.
+    if plan.device != torch._C._cuda_getDevice():
+        raise ValueError(
+            f"q is on {given[0].device}, which is not the current device. Use torch.cuda.device."
+        )
     addresses = [0 if x is None else x.data_ptr() for x in given]
     if not new_outputs or (addresses[0] | addresses[1] | addresses[2] | addresses[_EXTRA_K]) % ALIGN:
         _check_addresses(addresses)
-    # torch.cuda.current_stream takes as long as the launch. Triton and Inductor call this too.
     current = torch._C._cuda_getCurrentRawStream(plan.device)
     stream = None if stream == current else stream
     workspace = _workspace(plan, given[0], stream) if plan.workspace else None
@@ -159,10 +185,13 @@ def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
     _launch(_find_plan(settings, given, None), given, stream, False)
 
 
-def run_into_new(settings: tuple[Any, ...], given: list[Any], return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    """`run`, on the current stream, with the head dims taken from q and v. It makes o and lse, and returns them.
+def run_into_new(
+    settings: tuple[Any, ...], given: list[Any], return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`run`, on the current stream, into a new o and lse, which it returns.
 
-    It takes `Settings` and `Tensors` as plain sequences, which are quicker to make.
+    The head dims come from q and v. It takes `Settings` and `Tensors` as plain sequences, which are
+    quicker to make.
     """
     plan, q = _find_plan(settings, given, bool(return_lse)), given[0]
     given[3] = out = q.new_empty_strided(*plan.o)

@@ -69,9 +69,13 @@ def _check_types(settings: Settings, tensors: list[Any]) -> None:
             f"num_splits = {settings.num_splits} needs a workspace. Call the kernel on torch tensors."
         )
     if settings.head_dim not in HEAD_DIMS:
-        raise ValueError(f"head_dim = {settings.head_dim} needs V to be a view of K. Call the kernel on torch tensors.")
+        raise ValueError(
+            f"head_dim = {settings.head_dim} needs V to be a view of K. Call the kernel on torch tensors."
+        )
     for name, x in zip(("q", "k", "v", "o", "lse", "sinks"), tensors, strict=True):
-        dtypes = {tensors[0].element_type} & {cutlass.BFloat16, cutlass.Float16} if len(name) == 1 else {Float32}
+        dtypes = (
+            {tensors[0].element_type} & {cutlass.BFloat16, cutlass.Float16} if len(name) == 1 else {Float32}
+        )
         if x is not None and x.element_type not in dtypes:
             raise TypeError(
                 f"{name} is {x.element_type}. Use bf16 or fp16 throughout, and fp32 for lse and sinks."
@@ -84,7 +88,9 @@ def _by_head(x: cute.Tensor, heads: int) -> cute.Tensor:
     """(rows, columns, batch) as (rows of a head, columns, heads, batch)."""
     (rows, width, batch), (row_stride, batch_stride) = map(Int32, x.shape), _strides(x)
     strides = (batch_stride, row_stride * Int64(rows // heads * (heads > 1)), row_stride)
-    return as_matrices(x.element_type, View(x.iterator.toint(), (batch, heads, rows // heads, width), strides))
+    return as_matrices(
+        x.element_type, View(x.iterator.toint(), (batch, heads, rows // heads, width), strides)
+    )
 
 
 def _address(x: cute.Tensor | None) -> Int64:
@@ -111,7 +117,9 @@ def trace(
     operands = Operands._make(_by_head(x, 1) for x in tensors)
     (size, _, _, batch), keys = operands.q.shape, operands.k.shape[0]
     tokens = size // heads
-    rows = Rows.of(Int32(tokens), Int32(heads), Boolean(False), *map(Int32, (keys, *settings.reach(tokens, keys))))
+    rows = Rows.of(
+        Int32(tokens), Int32(heads), Boolean(False), *map(Int32, (keys, *settings.reach(tokens, keys)))
+    )
     step, batch_step = (1, 1) if lse is None else (lse.stride[0], lse.stride[2])
     output = Output(
         _by_head(tensors[3], heads),

@@ -12,7 +12,9 @@ _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
 def run(text: str, *operands: Any) -> None:
     """Emit instructions that have side effects, and no result. `$0` is the first operand."""
     constraints = [*(_CONSTRAINTS[type(x)] for x in operands), "~{memory}"]
-    llvm.inline_asm(None, [x.ir_value() for x in operands], text, ",".join(constraints), has_side_effects=True)
+    llvm.inline_asm(
+        None, [x.ir_value() for x in operands], text, ",".join(constraints), has_side_effects=True
+    )
 
 
 def words(count: int, text: str, *operands: Any, in_order: bool = False) -> list[Int32]:
@@ -22,5 +24,7 @@ def words(count: int, text: str, *operands: Any, in_order: bool = False) -> list
     """
     kind = ir.Type.parse(f"!llvm.struct<({', '.join(['i32'] * count)})>")
     constraints = ",".join(["=r"] * count + [_CONSTRAINTS[type(x)] for x in operands])
-    results = llvm.inline_asm(kind, [x.ir_value() for x in operands], text, constraints, has_side_effects=in_order)
+    results = llvm.inline_asm(
+        kind, [x.ir_value() for x in operands], text, constraints, has_side_effects=in_order
+    )
     return [Int32(llvm.extractvalue(Int32.mlir_type, results, [i])) for i in range(count)]

@@ -40,7 +40,7 @@ class Shares(NamedTuple):
 
     @classmethod
     def of(cls, counts: Share, equal: Boolean, kv_bytes: Int64) -> "Shares":
-        """`counts` says how many there are of each, and `kv_bytes` is the size of one KV head of one sequence.
+        """`counts` says how many there are of each, and `kv_bytes` is the size of a sequence's KV head.
 
         If the shares are `equal` in length, each walk is a section.
         """
@@ -50,7 +50,14 @@ class Shares(NamedTuple):
         whole = cutlass.max(Int32(cutlass.select_(equal, Int64(1), cutlass.min(fitting, Int64(walks)))), 1)
         sizes = (divisor(whole), divisor(walks - walks // whole * whole))
         sections = (divisor(whole * tiles_m), walks // whole, sizes)
-        return cls(pv_tiles * tiles_m * walks, (whole == walks) | equal, divisor(pv_tiles), tiles_m, *sections, *map(divisor, (splits, matrices, group)))
+        return cls(
+            pv_tiles * tiles_m * walks,
+            (whole == walks) | equal,
+            divisor(pv_tiles),
+            tiles_m,
+            *sections,
+            *map(divisor, (splits, matrices, group)),
+        )
 
     def ctas(self, most: int) -> Int32:
         """Shares in order go round CTAs that stay, and load ahead. The GPU deals out others more evenly."""
@@ -61,7 +68,7 @@ class Shares(NamedTuple):
         cta, ctas = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         return turn * ctas + Int32(cutlass.select_(turn & 1 == 0, cta, ctas - 1 - cta))
 
-    def count(self) -> Int32:
+    def turns(self) -> Int32:
         """How many this CTA takes."""
         whole = Int32(Uint32(self.total) // Uint32(cute.arch.grid_dim()[0]))
         return whole + Int32(self._index(whole) < self.total)
@@ -78,7 +85,9 @@ class Shares(NamedTuple):
         )
         walk, split = divide(section * self.walks[0].divisor + walk, self.splits)
         batch, matrix = divide(walk, self.matrices)
-        return Share(tile_pv, self.tiles_m - 1 - from_last, split, matrix, divide(matrix, self.group)[0], batch)
+        return Share(
+            tile_pv, self.tiles_m - 1 - from_last, split, matrix, divide(matrix, self.group)[0], batch
+        )
 
 
 def split_tiles(tiles: Int32, split: Int32, splits: Int32) -> tuple[Int32, Int32]:
@@ -117,4 +126,6 @@ class Place(NamedTuple):
 
     def row(self, rows: Rows, offset: Int32) -> Row:
         (token, head), share = rows.locate(self.top + offset), self.share
-        return Row(token, share.matrix * rows.heads + head, share.batch, share.split, self.top + offset < self.bottom)
+        return Row(
+            token, share.matrix * rows.heads + head, share.batch, share.split, self.top + offset < self.bottom
+        )

@@ -65,11 +65,16 @@ def raised_max(row_max: Float32, peak: Float32, slack: Float32) -> Float32:
     return Float32(cutlass.select_(peak > row_max + slack, peak, row_max))
 
 
+def rescale_factor(old_max: Float32, new_max: Float32) -> Float32:
+    """A row that has seen no key holds zeros, so it gets 1, and needs no rescale."""
+    return Float32(cutlass.select_(old_max == -Float32.inf, Float32(1), _exp2(old_max - new_max)))
+
+
 def step(
     logits: cute.Tensor, new_max: Float32, row_max: Float32, row_sum: Float32
 ) -> tuple[Float32, Float32, Float32]:
     """Turn logits into P. Gives the new maximum and sum, and the factor for all before them."""
-    factor = weight(row_max, new_max)
+    factor = rescale_factor(row_max, new_max)
     return new_max, row_sum * factor + weigh(logits, logits.load(), new_max), factor
 
 

@@ -10,7 +10,7 @@ from .work import Output, Row
 
 MOST = 256
 LEAST_KEYS = 1024  # in a split that `choose` makes. With fewer, the partials cost more than they save.
-_COMBINED_PER_CTA = 1 / 32  # of an MLA tile's time: writing one CTA's partials to L2, and reading them back
+_COMBINED_PER_CTA = 1 / 128  # of an MLA tile's time: writing one CTA's partials to L2, and reading them back
 _THREADS, _COLUMNS = 128, 4  # A thread takes 16 bytes of each split.
 _AT_ONCE = 8  # splits whose loads are in flight together
 
@@ -25,7 +25,8 @@ def choose_by_tiles(ctas: int, tiles: int, sms: int) -> int:
 
     def time(count: int) -> float:
         ends = 1 if count == 1 else 2  # loading Q and storing O, which a split does in float32
-        return -(-ctas * count // sms) * (-(-tiles // count) + ends) + (count > 1) * ctas * count * _COMBINED_PER_CTA
+        each = (tiles / count + -(-tiles // count)) / 2  # Uneven splits end sooner than their longest says.
+        return -(-ctas * count // sms) * (each + ends) + (count > 1) * ctas * count * _COMBINED_PER_CTA
 
     return min(range(1, max(1, min(tiles, 4 * sms // ctas, MOST)) + 1), key=time)
 
@@ -55,9 +56,13 @@ def _load(output: Output, row: Row, first: Int32, column: Int32) -> tuple[cute.T
     return statistics, values
 
 
-def _load_split(output: Output, row: Row, column: Int32, statistics: cute.Tensor, values: cute.Tensor) -> None:
+def _load_split(
+    output: Output, row: Row, column: Int32, statistics: cute.Tensor, values: cute.Tensor
+) -> None:
     assert output.partials is not None
-    statistics.store(output.partials.statistics[row.token, None, row.head, row.batch * output.splits + row.split].load())
+    statistics.store(
+        output.partials.statistics[row.token, None, row.head, row.batch * output.splits + row.split].load()
+    )
     values.store(output.columns(row, column, _COLUMNS).load())
 
 

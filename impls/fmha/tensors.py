@@ -1,6 +1,6 @@
 """The torch tensors of one call, and the shapes, strides and dtypes that each may have."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import cutlass
 import torch
@@ -60,11 +60,13 @@ class Layout(NamedTuple):
 
     def select(self, *axes: int | None) -> "Layout":
         """Reorder the axes. None makes a new one, of size 1."""
-        shape, strides = zip(*((1, 0) if i is None else (self.shape[i], self.strides[i]) for i in axes), strict=True)
+        shape, strides = zip(
+            *((1, 0) if i is None else (self.shape[i], self.strides[i]) for i in axes), strict=True
+        )
         return self._replace(shape=shape, strides=strides)
 
 
-def standardised(given: Tensors[Layout | None]) -> Tensors[Layout | None]:
+def standardised(given: Tensors[Any]) -> Tensors[Any]:
     """Give the caches four axes in one order, and a length for each sequence to each of its tokens."""
     found = given._asdict()
     for name in ("k", "v", "extra_k"):
@@ -83,7 +85,7 @@ def standardised(given: Tensors[Layout | None]) -> Tensors[Layout | None]:
 
 
 def outputs(q: Layout, v: Layout, v_in_k: bool) -> tuple[Layout, Layout]:
-    """Dense layouts for o and the LSE. O has q's order of heads and tokens, so that both can be packed alike."""
+    """Dense layouts for o and the LSE. O has q's order of axes, so that both can be packed alike."""
     if len(v.shape) not in (3, 4):
         raise ValueError("v must be a torch tensor of (B, Sk, D) or (B, Hkv, Sk, D).")
     (batch, heads, tokens, _), width = q.shape, v.shape[-1]
@@ -108,10 +110,11 @@ def check_query(q: Layout) -> None:
         raise ValueError(f"q has shape {q.shape}. B and H may reach 65,535, and H x T may reach 2^29.")
 
 
-def check(q: Layout, k: Layout, layouts: Tensors[Layout | None], settings: Settings, v_in_k: bool) -> None:
+def check(layouts: Tensors[Any], settings: Settings, v_in_k: bool) -> None:
     """Raise an error that names the first tensor which the kernel cannot take."""
     given = {name: x for name, x in layouts._asdict().items() if x is not None}
     _check_together(given, settings, v_in_k)
+    q, k = layouts.q, layouts.k
     if not k.shape[1] or q.shape[1] % k.shape[1]:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} of k.")
     if not 1 <= k.shape[2] <= MOST_ROWS:
@@ -130,8 +133,12 @@ def _check_together(given: dict[str, Layout], settings: Settings, v_in_k: bool) 
             raise ValueError(f"{name} needs {other} too.")
     if "indices" in given:
         clashes = {"causal": settings.causal, "window": settings.window}
-        if name := next((x for x in ("page_table", "seqlens_k", *clashes) if clashes.get(x, x in given)), None):
-            raise ValueError(f"{name} cannot go with indices, which name each key by its place in the cache.")
+        if clash := next(
+            (x for x in ("page_table", "seqlens_k", *clashes) if clashes.get(x, x in given)), None
+        ):
+            raise ValueError(
+                f"{clash} cannot go with indices, which name each key by its place in the cache."
+            )
     elif "extra_k" in given:
         raise ValueError("extra_k needs indices too.")
     reasons = [name for name in _OF_A_CACHE if name in given]
@@ -168,8 +175,12 @@ def _expected(
     }
 
 
-def _expect(name: str, x: Layout, shape: tuple[int | None, ...], dtype: torch.dtype, device: torch.device) -> None:
-    if len(x.shape) != len(shape) or any(size not in (None, got) for size, got in zip(shape, x.shape, strict=True)):
+def _expect(
+    name: str, x: Layout, shape: tuple[int | None, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if len(x.shape) != len(shape) or any(
+        size not in (None, got) for size, got in zip(shape, x.shape, strict=True)
+    ):
         shapes = [x.shape, tuple("any" if size is None else size for size in shape)]
         if x.dtype == torch.uint8 and len(x.shape) == 4 == len(shape):
             shapes = [(pages, keys, heads, width) for pages, heads, keys, width in shapes]
@@ -185,10 +196,17 @@ def _check_strides(name: str, x: Layout) -> None:
     *outer, last = x.used_strides
     if 0 in x.shape:
         return
-    if name in ("o", "lse") and any(size > 1 and not step for size, step in zip(x.shape, x.strides, strict=True)):
+    if name in ("o", "lse") and any(
+        size > 1 and not step for size, step in zip(x.shape, x.strides, strict=True)
+    ):
         raise ValueError(f"{name} overlaps itself. Give it memory of its own.")
     if x.dtype == torch.uint8:
-        if last != 1 or outer[2] not in (0, V4_TOKEN_BYTES) or (x.shape[2] > 1 and not outer[2]) or outer[0] % ALIGN:
+        if (
+            last != 1
+            or outer[2] not in (0, V4_TOKEN_BYTES)
+            or (x.shape[2] > 1 and not outer[2])
+            or outer[0] % ALIGN
+        ):
             raise ValueError(
                 f"{name} has strides {x.select(0, 2, 1, 3).strides}. Each page of V4's cache must be "
                 f"contiguous, and start at a multiple of {ALIGN} bytes."
@@ -201,7 +219,7 @@ def _check_strides(name: str, x: Layout) -> None:
 
 
 def packs_by_token(group: int, *layouts: Layout) -> bool | None:
-    """Whether a token's heads are neighbours, or None unless a group's heads form one matrix in each of these."""
+    """Whether a token's heads are neighbours. None, unless a group's heads form one matrix in each."""
     tokens = layouts[0].shape[2]
     if tokens == 1 or all(x.strides[1] == tokens * x.strides[2] for x in layouts):
         return False

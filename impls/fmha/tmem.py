@@ -12,7 +12,9 @@ _LANES, _LANE_STRIDE = 128, 1 << 16
 ALLOCATED_BARRIER = 1  # Kernels number their own named barriers from the next.
 
 
-def allocate(smem: memory.SmemAllocator, columns: int, threads: int) -> tuple[memory.TmemAllocator, cute.Pointer]:
+def allocate(
+    smem: memory.SmemAllocator, columns: int, threads: int
+) -> tuple[memory.TmemAllocator, cute.Pointer]:
     """Every thread calls this. It also shows them all the mbarriers that were initialised before."""
     barrier = pipeline.NamedBarrier(ALLOCATED_BARRIER, threads)
     allocator = memory.TmemAllocator(smem.allocate_array(Int32, 1), barrier_for_retrieve=barrier)

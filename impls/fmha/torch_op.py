@@ -38,7 +38,11 @@ def attention_op(
     """`optional` holds the fields of `Tensors` from `sinks` on."""
     sides: Any = None if window is None else tuple(window)
     masks, paths = (causal, top_left, sides), (use_smem_p, normalize, pack_heads, num_splits, arch)
-    launch.run(Settings(head_dim, head_dim_v, scale, *masks, *paths), Tensors._make((q, k, v, o, lse, *optional)), None)
+    launch.run(
+        Settings._make((head_dim, head_dim_v, scale, *masks, *paths)),
+        Tensors._make((q, k, v, o, lse, *optional)),
+        None,
+    )
 
 
 def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
@@ -48,10 +52,15 @@ def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
     attention_op(given.o, given.lse, given.q, given.k, given.v, list(given[5:]), *settings)
 
 
-def run_into_new(settings: tuple[Any, ...], given: list[Any], return_lse: bool) -> tuple[Tensor, Tensor | None]:
+def run_into_new(
+    settings: tuple[Any, ...], given: list[Any], return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
     """`launch.run_into_new` through the op."""
     q, k, v = given[:3]
     layouts = [Layout(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (q, v)]
-    o, lse = (q.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in outputs(layouts[0], layouts[1], v is k))
+    o, lse = (
+        q.new_empty_strided(x.shape, x.strides, dtype=x.dtype)
+        for x in outputs(layouts[0], layouts[1], v is k)
+    )
     attention_op(o, lse if return_lse else None, q, k, v, given[5:], q.shape[3], o.shape[3], *settings[2:])
     return o, lse if return_lse else None

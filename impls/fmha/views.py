@@ -15,7 +15,10 @@ class View(NamedTuple):
 
     def packed(self, count: Int32, by_token: Boolean) -> "View":
         """(B, H, T, D) as (B, H / count, T x count, D), where the strides allow it."""
-        (batch, heads, tokens, width), (batch_stride, head_stride, row_stride, last) = self.shape, self.strides
+        (batch, heads, tokens, width), (batch_stride, head_stride, row_stride, last) = (
+            self.shape,
+            self.strides,
+        )
         row_stride = Int64(cutlass.select_((count > 1) & (by_token | (tokens == 1)), head_stride, row_stride))
         shape = (batch, heads // count, tokens * count, width)
         return View(self.address, shape, (batch_stride, head_stride * Int64(count), row_stride, last))
@@ -34,7 +37,9 @@ def as_tensor(dtype: type[cutlass.Numeric], view: View) -> cute.Tensor:
 def as_matrices(dtype: type[cutlass.Numeric], view: View) -> cute.Tensor:
     """(B, H, rows, columns) as (rows, columns, H, B), with every row aligned to 16 bytes."""
     batch, heads, rows, width = map(Int32, view.shape)
-    batch_stride, head_stride, row_stride = (cute.assume(Int64(x), divby=128 // dtype.width) for x in view.strides[:3])
+    batch_stride, head_stride, row_stride = (
+        cute.assume(Int64(x), divby=128 // dtype.width) for x in view.strides[:3]
+    )
     layout = cute.make_layout((rows, width, heads, batch), stride=(row_stride, 1, head_stride, batch_stride))
     return cute.make_tensor(pointer(dtype, view.address), layout)
 

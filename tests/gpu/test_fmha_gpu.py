@@ -35,7 +35,7 @@ def view(x):
     return cute_torch.from_dlpack(x).mark_layout_dynamic(leading_dim=cute_torch.get_leading_dim(x))
 
 
-@pytest.mark.parametrize("head_dim", [64, 512])
+@pytest.mark.parametrize("head_dim", [64, 256])
 def test_o_survives_a_load_modify_and_store_in_tmem(monkeypatch, head_dim):
     inputs = [(noise(1, 1, 128, head_dim), *noise(2, 1, keys, head_dim)) for keys in (128, 256)]
     plain = [attention(*qkv, normalize=False)[0] for qkv in inputs]

@@ -42,7 +42,7 @@ def test_one_compile_takes_any_length_mask_and_number_of_shares(head_dim, head_d
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_a_late_key_of_any_weight_ends_a_calm_run(head_dim, dtype):
+def test_a_late_key_of_any_weight_ends_the_lazy_steps(head_dim, dtype):
     """Each head gives that key another logit, from unnoticed to beyond what float32 can exponentiate."""
     heights = torch.tensor([2, 5, 7, 9, 12, 20, 100, 5000], device="cuda")
     q, (k, v) = noise(1, 8, 64, head_dim).to(dtype), noise(2, 1, 1, 4096, head_dim).to(dtype)

@@ -255,7 +255,7 @@ def make(project, *words, **variables):
     """With stubs for nvidia-smi, for the check of the GPU, and for pytest, which exits with 5."""
     stubs = {
         "nvidia-smi": "echo GPU 0",
-        "python": f'case "$2" in *torch*) ;; *) exec {sys.executable} "$@";; esac',
+        "python": f'case "$2" in *torch*) ;; diff*) shift; echo "$@";; *) exec {sys.executable} "$@";; esac',
         "pytest": 'shift; echo "$@"; exit 5',
     }
     for name, text in stubs.items():
@@ -269,11 +269,15 @@ def make(project, *words, **variables):
 def test_make_b200_names_what_is_there_and_says_what_is_not(project):
     done = make(project, "-o", ".venv/installed", "b200")
     assert done.returncode != 0
-    assert "--impl fmha --impl fa4\nLeft out cutlass: set CUTLASS_PATH" in done.stdout
+    assert "--impl fmha+split --impl fa4\nLeft out cutlass: set CUTLASS_PATH" in done.stdout
     assert "Left out dsv4" in done.stdout
+    assert "Left out flashmla" in done.stdout
     Path("dsv4").mkdir()
+    Path("flash_mla").mkdir()
     done = make(project, "-o", ".venv/installed", "b200", CUTLASS_PATH="cutlass")
-    assert done.stdout.endswith("--impl fmha --impl fa4 --impl cutlass --impl dsv4\n")
+    checked, timed = done.stdout.splitlines()[-2:]
+    assert checked.endswith("--impl fmha --impl fa4 --impl cutlass --impl dsv4")
+    assert timed == "difftest bench perf benchmarks/fmha_v4.toml --impl fmha+split --impl fa4 --impl flashmla"
 
 
 def test_beside_a_gpu_make_installs_what_has_run_on_one(project):

@@ -257,7 +257,7 @@ def test_hostile_names_and_messages_stay_text(project):
         (["nowhere", "--impl=fp32"], "neither the folder of a run nor a case"),
         (["."], "run.json cannot be read"),
         ([SMALL, "--case=bf16-sq1-sk1-d8", "--impl=fp32"], "one case at a time"),
-        ([SMALL, "--impl=fmha+all"], "stands for 8 implementations"),
+        ([SMALL, "--impl=fmha+all"], "stands for 16 implementations"),
         ([SMALL, "--impl=fp32", "--budget=nan"], "positive number of seconds"),
         ([SMALL, "--impl=fp32", "--out=."], "repro.py exists"),
         ([SMALL, "--impl=fp32", "--out=repro.py/x"], "cannot be written"),

@@ -48,7 +48,10 @@ def test_each_head_dim_and_p_path_compiles_for_sm_100a(session, head_dim, smem_p
     attention(x, x, x, use_smem_p=smem_p)
     assert ".target sm_100a" in session.frontends[0]._ptx
     assert bool(re.search(r"tcgen05\.mma\S*\s+\[\S+\], \[", session.frontends[0]._ptx)) != smem_p
-    assert "cp.async.bulk.tensor.4d.global" in session.frontends[0]._ptx
+    # Only the MLA kernel has room for all of a 512-column O, so that it computes each logit once.
+    assert ("tcgen05.mma.ws" if head_dim == 512 else "cp.async.bulk.tensor.4d.global") in session.frontends[
+        0
+    ]._ptx
     assert lowered_module(session.frontends[0]._ptx).cubin.startswith(b"\x7fELF")
     assert not session.refusals
 
@@ -72,10 +75,14 @@ def test_emulation_swaps_in_the_lowered_cubin_and_checks_each_launch(monkeypatch
     assert state.bind.call_args.args[1].lines.path.read_text() == ptx
 
 
-def test_both_call_forms_survive_the_export_that_emulation_needs(session):
+def test_both_call_forms_survive_the_export_that_emulation_needs(session, monkeypatch):
+    kernels, compile = [], cute.compile
+    monkeypatch.setattr(cute, "compile", lambda *given: kernels.append(compile(*given)) or kernels[-1])
     attention(*empty(3, 1, 1, 8, 64))
     matrices = [cute.runtime.from_dlpack(empty(128, 64, 1)) for _ in range(4)]
-    for kernel in (*entries._compiled.values(), cute.compile(FmhaKernel(64), *matrices, CUstream(0))):
+    cute.compile(FmhaKernel(64), *matrices, CUstream(0))
+    assert len(kernels) == 2
+    for kernel in kernels:
         function, _ = export.load(export.object_file(kernel._compiled, False), kernel.execution_args, None)
         assert function.execution_args is kernel.execution_args
 
@@ -84,7 +91,9 @@ def test_every_configuration_fits():
     for config in itertools.starmap(Config, itertools.product(HEAD_DIMS, HEAD_DIMS[:3], (False, True))):
         assert config.shared_bytes < 227 * 1024
         assert config.tmem_columns <= 512
-        assert config.stages >= max(2, config.v_slices)
+        assert config.stages >= max(2, config.q_tiles * config.v_slices)
+        assert config.q_tiles == 1 or config.stages > config.k_slices + config.v_slices
+        assert config.q_tiles == 2 or max(config.head_dim, config.pv_n_tile) > 128
 
 
 def test_the_first_call_leaves_no_length_in_the_compiled_kernel(session):
@@ -97,11 +106,16 @@ def test_the_first_call_leaves_no_length_in_the_compiled_kernel(session):
 
 
 def test_heads_are_packed_in_the_order_that_their_strides_allow():
+    def packing(group, *given):
+        return tensors.packs_by_token(
+            group, *(tensors.Layout(x.shape, x.stride(), x.dtype, x.device) for x in given)
+        )
+
     dense = torch.empty(2, 8, 5, 64)
     by_token = torch.empty(2, 5, 8, 64).transpose(1, 2)
-    assert (tensors.packing(8, dense), tensors.packing(8, by_token)) == ((1, 5), (8, 1))
-    assert tensors.packing(4, by_token) is tensors.packing(8, dense[:, :, :3]) is None
-    assert tensors.packing(8, dense, by_token) is None
+    assert (packing(8, dense), packing(8, by_token)) == (False, True)
+    assert packing(4, by_token) is packing(8, dense[:, :, :3]) is None
+    assert packing(8, dense, by_token) is None
 
 
 @pytest.mark.parametrize(
@@ -175,7 +189,7 @@ def test_variants_have_one_name_each():
         return [s.info.name for s in inspect_all(workers, resolve(*arguments), "cpu", True, lenient=False)]
 
     names = names_of(["fmha+unpacked+smem_p", "fmha+smem_p+all", "x=dsv4+direct"])
-    assert (names[0], names[-1], len(names)) == ("fmha+smem_p+unpacked", "x", 5)
+    assert (names[0], names[-1], len(names)) == ("fmha+smem_p+unpacked", "x", 9)
     assert names_of(["fp32", "fmha"], {"dsv4+direct": "s.toml", "fmha+smem_p": "s.toml"})[2:] == [
         "fmha+smem_p"
     ]

@@ -12,7 +12,8 @@ from cutlass import Int32, cute
 from difftest.impls.fmha import FmhaKernel, attention, entries, softmax, splits, wgmma
 from difftest.impls.fmha.config import HEAD_DIMS, for_hopper
 from difftest.impls.fmha.rows import Rows
-from difftest.impls.fmha.work import Place
+from difftest.impls.fmha.shares import Place, Share, Shares
+from difftest.impls.fmha.work import Output, Partials
 
 from difftest.emulation.assemble import lowered_module
 from difftest.toolchain.absent_gpu import absent_gpu
@@ -43,8 +44,8 @@ def empty(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 def test_each_head_dim_compiles_for_sm_90a_and_every_wait_is_bounded(session, head_dim):
-    x = empty(1, 1, 128, head_dim, dtype=torch.float16 if head_dim == 128 else torch.bfloat16)
-    attention(x, x, x, arch="sm_90a")
+    x = empty(3, 1, 1, 128, head_dim, dtype=torch.float16 if head_dim == 128 else torch.bfloat16)
+    attention(*x, arch="sm_90a")
     (ptx,) = session.programs
     assert all(word in ptx for word in (".target sm_90a", "wgmma.mma_async", "cp.async.bulk.tensor.4d"))
     assert ("st.async" in ptx) == (head_dim == 512)
@@ -66,11 +67,12 @@ def test_the_hopper_path_never_stands_in_for_the_blackwell_one(session):
 
 
 @pytest.mark.parametrize("session", ["sm_90a", "sm_100a"], indirect=True)
-def test_any_number_of_splits_takes_two_kernels(session):
+def test_any_number_of_splits_takes_one_compile_of_two_kernels(session):
     for count in (2, 200, 0):
         attention(empty(2, 8, 1, 64), *empty(2, 2, 9000, 64), num_splits=count, arch=session.arch)
-    assert (len(session.programs), session.launches) == (2, 6)
-    assert [bool(re.search(r"wgmma|tcgen05", ptx)) for ptx in session.programs] == [True, False]
+    assert (len(session.programs), session.launches) == (1, 3)
+    kernels = session.programs[0].split(".entry")[1:]
+    assert sorted(bool(re.search(r"wgmma|tcgen05", ptx)) for ptx in kernels) == [False, True]
     if session.arch == "sm_100a":
         assert all(lowered_module(ptx).cubin.startswith(b"\x7fELF") for ptx in session.programs)
 
@@ -122,9 +124,10 @@ def test_a_threads_rows_and_columns_are_where_cute_puts_them(session, monkeypatc
 @cute.jit
 def shares(found: cute.Tensor, sizes: tuple, tile_m: Int32, height: cutlass.Constexpr):
     zero, rows = Int32(0), Rows.of(sizes[0], sizes[1], sizes[2] != 0, *sizes[3:])
-    whole = Place(tile_m, zero, zero, zero, zero, *rows.kv_tiles(tile_m, height, 128), zero)
+    output = Output(None, None, None, None, None, Partials(None, None, Int32(found.shape[0])))
     for index in cutlass.range(found.shape[0]):
-        place = whole.split(index, Int32(found.shape[0]), rows, 128)
+        share = Share(zero, tile_m, index, zero, zero, zero)
+        place = Place.of(share, tile_m * height, (tile_m + 1) * height, rows, output, 128)
         found[index, 0], found[index, 1] = place.first_tile, place.tiles
 
 
@@ -139,7 +142,7 @@ def test_the_splits_walk_every_visible_key_once(height, by_token):
     )
     masks = [{}, {"causal": True}, {"causal": True, "top_left": True}, {"window": (300, 5)}]
     for tokens, keys, mask, count in itertools.product((1, 70, 500), (1, 128, 1111), masks, (1, 3, 20)):
-        first, last = FmhaKernel(64, **mask)._reach(tokens, keys)
+        first, last = FmhaKernel(64, **mask)._settings().reach(tokens, keys)
         rows, found = (
             tuple(map(Int32, (tokens, 3, by_token, keys, first, last))),
             torch.zeros(count, 2, dtype=torch.int32),
@@ -152,6 +155,37 @@ def test_the_splits_walk_every_visible_key_once(height, by_token):
             assert len(walked) == len(set(walked))
             assert set(needed.tolist()) <= set(walked)
             assert found[:, 1].min() >= 1
+
+
+@cute.jit
+def list_shares(found: cute.Tensor, counts: tuple, equal: Int32, kv_bytes: cutlass.Int64):
+    shares = Shares.of(Share(*counts), equal != 0, kv_bytes)
+    for index in cutlass.range(shares.total):
+        share = shares.at(index)
+        for i in cutlass.range_constexpr(6):
+            found[index, i] = share[i]
+
+
+def test_each_share_comes_once_and_the_longest_of_a_section_first():
+    def view(x):
+        return cute.runtime.from_dlpack(x).mark_layout_dynamic(leading_dim=1)
+
+    sample = view(torch.zeros(2, 6, dtype=torch.int32))
+    compiled = cute.compile(list_shares, sample, (Int32(1),) * 6, Int32(0), cutlass.Int64(0))
+    shapes = [(1, 1, 1, 1, 1, 1), (2, 5, 3, 6, 2, 7), (1, 9, 1, 4, 4, 5)]
+    for counts, equal, size in itertools.product(shapes, (0, 1), (0, 2**10, 10 * 2**20, 2**40)):
+        pv_tiles, tiles_m, count, matrices, kv_heads, batch = counts
+        expected = [
+            [pv, m, split, matrix, matrix * kv_heads // matrices, entry]
+            for pv, m, split, matrix, entry in itertools.product(
+                *map(range, (pv_tiles, tiles_m, count, matrices, batch))
+            )
+        ]
+        found = torch.full((len(expected), 6), -1, dtype=torch.int32)
+        compiled(view(found), tuple(map(Int32, counts)), Int32(equal), cutlass.Int64(size))
+        assert sorted(found.tolist()) == sorted(expected)
+        if not equal and size <= 2**10:
+            assert found[:, 1].tolist() == sorted(found[:, 1].tolist(), reverse=True)
 
 
 @cute.jit

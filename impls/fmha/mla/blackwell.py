@@ -78,7 +78,7 @@ class BlackwellMla:
     @cute.jit
     def _multiply_qk(self, problem: Problem, output: Output, base: cute.Pointer, shared: Shared) -> None:
         config, tiles, step = self.config, shared.tiles, Int32(0)
-        for turn in cutlass.range(problem.shares.count(), unroll=1):
+        for turn in cutlass.range(problem.shares.turns(), unroll=1):
             item = problem.item(config, output, problem.shares.mine(turn))
             tiles.wait_for_q(turn)
             for _ in cutlass.range(item.first_tile, item.past_last_tile, unroll=1):
@@ -87,7 +87,7 @@ class BlackwellMla:
                 tmem.commit(shared.s_pipe.full(step))
                 step += 1
             tmem.commit(tiles.q_pipe.empty(turn))
-        tiles.q_pipe.drain(problem.shares.count())
+        tiles.q_pipe.drain(problem.shares.turns())
 
     def _issue_s(self, s: cute.Pointer, tiles: Tiles, step: Int32) -> None:
         """A part that is also V is left for the PV warp to release."""
@@ -104,7 +104,7 @@ class BlackwellMla:
     @cute.jit
     def _multiply_pv(self, problem: Problem, output: Output, base: cute.Pointer, shared: Shared) -> None:
         step = Int32(0)
-        for turn in cutlass.range(problem.shares.count(), unroll=1):
+        for turn in cutlass.range(problem.shares.turns(), unroll=1):
             item = problem.item(self.config, output, problem.shares.mine(turn))
             for tile in cutlass.range(item.first_tile, item.past_last_tile, unroll=1):
                 shared.p_pipe.wait_full(step)
@@ -127,7 +127,7 @@ class BlackwellMla:
     def _softmax(self, problem: Problem, output: Output, base: cute.Pointer, shared: Shared) -> None:
         config, step, thread = self.config, Int32(0), cute.arch.thread_idx()[0]
         offset, half = thread & (TILE - 1), thread // TILE
-        for turn in cutlass.range(problem.shares.count(), unroll=1):
+        for turn in cutlass.range(problem.shares.turns(), unroll=1):
             item = problem.item(config, output, problem.shares.mine(turn))
             row, row_max, row_sum = problem.row(item.share, offset), Float32(-Float32.inf), Float32(0)
             (start, stop), sink = problem.visible(item.diagonal, row.token), output.sink(row)
@@ -157,21 +157,25 @@ class BlackwellMla:
                 first = v_half * HALF + half * _COLUMNS
                 tmem.write_out(base + _O_COLUMN + v_half * _COLUMNS, _COLUMNS, output, row, first, factor)
 
-    def _logits(self, output: Output, base: cute.Pointer, shared: Shared, step: Int32, half: Int32) -> cute.Tensor:
+    def _logits(
+        self, output: Output, base: cute.Pointer, shared: Shared, step: Int32, half: Int32
+    ) -> cute.Tensor:
         """This thread's half of its row of S, scaled, and with -inf for unused slots."""
         shared.s_pipe.wait_full(step)
         tmem.observe()
         logits = tmem.load(base + _S_COLUMN + shared.s_pipe.stage(step) * _KEYS, _KEYS)
         tmem.publish()
         cute.arch.mbarrier_arrive(shared.s_pipe.empty(step))
-        scaled, first = logits.load() * output.scale_log2, shared.tiles.parts[0]
+        scaled, upper = logits.load() * output.scale_log2, shared.tiles.parts[self.config.part_with(1)]
         if self.config.v_in_k:
-            first.wait_full(step)
-            scaled += cute.local_tile(shared.tiles.bias[None, first.stage(step)], (_KEYS,), (half,)).load()
+            upper.wait_full(step)
+            scaled += cute.local_tile(shared.tiles.bias[None, upper.stage(step)], (_KEYS,), (half,)).load()
         logits.store(scaled)
         return logits
 
-    def _write_p(self, weights: cute.Tensor, base: cute.Pointer, shared: Shared, row: Int32, half: Int32) -> None:
+    def _write_p(
+        self, weights: cute.Tensor, base: cute.Pointer, shared: Shared, row: Int32, half: Int32
+    ) -> None:
         """In TMEM, both lanes of a row need all of it. So the halves meet in shared memory in any case."""
 
         def chunk(index: Int32) -> cute.Tensor:

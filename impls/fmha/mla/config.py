@@ -17,11 +17,11 @@ def whole_tiles(count: int) -> int:
 
 
 class Part(NamedTuple):
-    """Slices of a KV tile that are filled and released together, so that loads start before a tile is done."""
+    """Slices of a KV tile that are filled and released together, so that loads can start early."""
 
     slices: range  # in a stage
     is_k: bool
-    v_half: int | None  # which half of V its first four slices are
+    v_half: int | None  # which half of V it is
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,8 @@ class MlaConfig:
     fp8: bool  # the cache has V4's format
     use_smem_p: bool
     sms: int
-    stagger: bool = True
-    prefetch: int = 2
-    fence: bool = True
-    allocate: bool = True
+    early: bool = True
+    rope: bool = True
 
     @property
     def k_slices(self) -> int:
@@ -47,9 +45,15 @@ class MlaConfig:
         """In the order in which they are loaded."""
         k, half = self.k_slices, HALF // TILE
         if self.v_in_k:
-            return [Part(range(half, k), True, 1), Part(range(half), True, 0)]
+            if not self.rope:
+                return [Part(range(half, k), True, 1), Part(range(half), True, 0)]
+            rope = [Part(range(2 * half, k), True, None)] if k > 2 * half else []
+            return [*rope, Part(range(half, 2 * half), True, 1), Part(range(half), True, 0)]
         keys = [Part(range(first, min(first + half, k)), True, None) for first in range(0, k, half)]
         return keys + [Part(range(k + i * half, k + (i + 1) * half), False, i) for i in range(2)]
+
+    def part_with(self, v_half: int) -> int:
+        return [part.v_half for part in self.parts].index(v_half)
 
     @property
     def stages(self) -> int:

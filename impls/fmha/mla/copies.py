@@ -6,7 +6,7 @@ reads nothing.
 
 from typing import NamedTuple
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from .. import ptx
 from .config import SLICE_BYTES, TILE, V4_FP8_SLICES
@@ -38,7 +38,9 @@ def _spread(address: Int64, lanes: int) -> list[tuple[Int32, Int64]]:
     """With this many lanes to a row, the rows that this thread helps to copy, and their addresses."""
     thread = cute.arch.thread_idx()[0]
     rows = [first + (thread & 31) // lanes for first in range(0, _WARP_ROWS, 32 // lanes)]
-    return [((thread >> 5 & 3) * _WARP_ROWS + row, Int64(cute.arch.shuffle_sync(address, row))) for row in rows]
+    return [
+        ((thread >> 5 & 3) * _WARP_ROWS + row, Int64(cute.arch.shuffle_sync(address, row))) for row in rows
+    ]
 
 
 class PlainRows(NamedTuple):
@@ -66,12 +68,18 @@ class PlainRows(NamedTuple):
         cute.arch.mbarrier_arrive(barrier)
 
 
-def _load(count: int, address: Int64, offset: int, wanted: object, hint: str = "") -> list[Int32]:
+def _load(count: int, address: Int64, offset: int, wanted: Boolean) -> list[Int32]:
     registers = [f"${i}" for i in range(count)]
     zeros = "".join(f"mov.b32 {x}, 0; " for x in registers)
     # The address is copied first, since a result may share its register.
-    load = f"@${count + 1} ld.global.nc{hint}.v{count}.b32 {{{', '.join(registers)}}}, [place+{offset}];"
-    return ptx.words(count, f"{{ .reg .b64 place; mov.b64 place, ${count}; {zeros}{load} }}", address, wanted, in_order=True)
+    load = f"@${count + 1} ld.global.nc.v{count}.b32 {{{', '.join(registers)}}}, [place+{offset}];"
+    return ptx.words(
+        count,
+        f"{{ .reg .b64 place; mov.b64 place, ${count}; {zeros}{load} }}",
+        address,
+        wanted,
+        in_order=True,
+    )
 
 
 def _store(place: Int32, offset: int, words: list[Int32]) -> None:
@@ -83,16 +91,18 @@ class V4Rows(NamedTuple):
 
     rows: list[Int32]
     scales: list[list[Int32]]  # 8 bytes for each row
-    chunks: list[list[list[Int32]]]  # for each row, 16 bytes of every 64: one for each e4m3 slice, and two of RoPE
+    chunks: list[
+        list[list[Int32]]
+    ]  # for each row, 16 bytes of every 64: one for each e4m3 slice, and two of RoPE
 
     @classmethod
-    def load(cls, address: Int64, scales: Int64, hint: str) -> "V4Rows":
+    def load(cls, address: Int64, scales: Int64) -> "V4Rows":
         rows, addresses = zip(*_spread(address, 4), strict=True)
         offset = Int64(16 * (cute.arch.thread_idx()[0] & 3))
         return cls(
             list(rows),
             [_load(2, x, 0, x != 0) for _, x in _spread(scales, 4)],
-            [[_load(4, x + offset, 64 * i, x != 0, hint) for i in range(V4_FP8_SLICES + 2)] for x in addresses],
+            [[_load(4, x + offset, 64 * i, x != 0) for i in range(V4_FP8_SLICES + 2)] for x in addresses],
         )
 
     def write(self, start: Int32, slices: range) -> None:
@@ -115,19 +125,8 @@ class V4Rows(NamedTuple):
         cute.arch.mbarrier_arrive(barrier)
 
 
-def prefetch(address: Int64, size: int, mode: int = 1) -> None:
-    """Start to bring the warp's rows into L2."""
-    upper = cute.arch.thread_idx()[0] >> 4 & 1
-    if mode == 1:
-        ptx.run(f"@$1 cp.async.bulk.prefetch.L2.global [$0], {size};", address, (address != 0) & (upper == 0))
-    elif mode == 4:  # experiment: contiguous rows only
-        ptx.run(f"@$1 cp.async.bulk.prefetch.L2.global [$0], {16 * size};", address, (address != 0) & (cute.arch.lane_idx() == 0))
-    elif mode:
-        step = 128 if mode == 2 else 64
-        for first in range(0, size, 2 * step):
-            offset = first + upper * step
-            ptx.run("@$1 prefetch.global.L2 [$0];", address + Int64(offset), (address != 0) & (offset < size))
-
-
-def prefetch_scales(address: Int64) -> None:
-    ptx.run("@$1 prefetch.global.L2 [$0];", address, address != 0)
+def prefetch(address: Int64, size: int) -> None:
+    """Start to bring the warp's rows into L2. The two lanes of a row take its 128-byte lines in turn."""
+    for first in range(0, size, 256):
+        offset = first + (cute.arch.thread_idx()[0] >> 4 & 1) * 128
+        ptx.run("@$1 prefetch.global.L2 [$0];", address + Int64(offset), (address != 0) & (offset < size))

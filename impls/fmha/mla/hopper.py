@@ -13,20 +13,21 @@ from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute, memory
+from cutlass import Boolean, Float32, Int32, cute, memory
 from cutlass.cute.nvgpu import warpgroup
 
-from .. import softmax, wgmma
+from .. import wgmma
 from ..pipeline import arrive_once
 from ..wgmma import HALVES
 from ..work import Output
 from . import loader
 from .config import HALF, TILE, MlaConfig
-from .hopper_softmax import BOTH, FIRST, SECOND, Mailbox, Registers, adopt, own_thread, weigh
+from .hopper_softmax import BOTH, FIRST, MAX, SECOND, SUM, Mailbox, Registers, own_thread, weigh
 from .loader import Tiles
 from .problem import Item, Problem
 
 _ISSUED_BARRIER = 3  # The mailbox has 1 and 2.
+_LOWER, _UPPER = 0, 1  # halves of V
 
 
 class Shared(NamedTuple):
@@ -42,7 +43,10 @@ class HopperMla:
 
     def launch(self, problem: Problem, output: Output, stream: CUstream) -> None:
         self.kernel(problem, output).launch(
-            grid=(problem.ctas(self.config), 1, 1), block=(3 * wgmma.THREADS, 1, 1), min_blocks_per_mp=1, stream=stream
+            grid=(problem.ctas(self.config), 1, 1),
+            block=(3 * wgmma.THREADS, 1, 1),
+            min_blocks_per_mp=1,
+            stream=stream,
         )
 
     @cute.kernel
@@ -66,37 +70,34 @@ class HopperMla:
 
     @cute.jit
     def _first(self, problem: Problem, output: Output, shared: Shared) -> None:
-        """Every message that it sends gets a reply, which frees the mailbox."""
-        (tiles, mailbox), step, stride = shared, Int32(0), 1 + self.alternate
-        for turn in cutlass.range(problem.shares.count(), unroll=1):
-            item, mine = problem.item(self.config, output, problem.shares.mine(turn)), Registers.of(self.dtype)
+        """Every P that it sends gets a reply: the next tile's P, or a signal that frees the mailbox."""
+        config, (tiles, mailbox), step, stride = self.config, shared, Int32(0), 1 + self.alternate
+        for turn in cutlass.range(problem.shares.turns(), unroll=1):
+            item, mine = problem.item(config, output, problem.shares.mine(turn)), Registers.of(self.dtype)
             sinks = _sinks(problem, output, item)
             tiles.wait_for_q(turn)
             for tile in cutlass.range(item.first_tile, item.past_last_tile, stride, unroll=1):
-                s, bias = self._finished_s(tiles, step)
-                if tile + stride >= item.past_last_tile:
-                    arrive_once(tiles.q_pipe.empty(turn))
-                weigh(self.config, s, bias, problem, output, item, tile, mine)
-                self._send_p(s, mine, mailbox, SECOND)
-                self._add_pv(mine, tiles, FIRST, step)
+                s, bias = self._start_s(tiles, step), _bias(tiles, step)
+                warpgroup.wait_group(0)
+                self._release_after_s(tiles, step, turn, tile + stride >= item.past_last_tile)
+                weigh(config, s, bias, problem, output, item, tile, mine)
+                _send_p(s, mine, mailbox, SECOND)
+                self._add_pv(mine, tiles, _UPPER, step)
                 mailbox.wait(FIRST)
                 step += 1
                 if self.alternate & (tile + 1 < item.past_last_tile):
-                    adopt(mailbox, mine)
-                    self._start_pv(mine, tiles, FIRST, step)
-                    if cutlass.const_expr(self.config.stagger and self.alternate):
-                        cute.arch.barrier_arrive(barrier_id=_ISSUED_BARRIER, number_of_threads=BOTH)
-                    _finish_pv(tiles, FIRST, step)
+                    mailbox.read(mine)
+                    self._start_pv(mine, tiles, _UPPER, step)
+                    cute.arch.barrier_arrive(barrier_id=_ISSUED_BARRIER, number_of_threads=BOTH)
+                    self._finish_pv(tiles, _UPPER, step)
                     step += 1
-            mailbox.send(SECOND, mine.sums)
-            mailbox.wait(FIRST)
-            _store(mine, mailbox.rows(), sinks, problem, output, item, FIRST)
+            _store(mine, sinks, problem, output, item, _UPPER)
 
     @cute.jit
     def _second(self, problem: Problem, output: Output, shared: Shared) -> None:
-        (tiles, mailbox), step = shared, Int32(0)
-        for turn in cutlass.range(problem.shares.count(), unroll=1):
-            item, mine = problem.item(self.config, output, problem.shares.mine(turn)), Registers.of(self.dtype)
+        config, (tiles, mailbox), step = self.config, shared, Int32(0)
+        for turn in cutlass.range(problem.shares.turns(), unroll=1):
+            item, mine = problem.item(config, output, problem.shares.mine(turn)), Registers.of(self.dtype)
             sinks, count = _sinks(problem, output, item), item.past_last_tile - item.first_tile
             pairs = (count >> 1) * self.alternate
             tiles.wait_for_q(turn)
@@ -105,31 +106,38 @@ class HopperMla:
             if cutlass.const_expr(self.alternate):
                 for pair in cutlass.range(pairs, unroll=1):
                     s = self._start_s(tiles, step + 1)
-                    warpgroup.wait_group(0)
-                    if pair == pairs - 1:
-                        arrive_once(tiles.q_pipe.empty(turn))
+                    if cutlass.const_expr(not config.early):
+                        warpgroup.wait_group(0)
                     mailbox.wait(SECOND)
-                    adopt(mailbox, mine)
-                    self._start_pv(mine, tiles, SECOND, step)
-                    weigh(self.config, s, _bias(tiles, step + 1), problem, output, item, item.first_tile + 2 * pair + 1, mine)
+                    mailbox.read(mine)
+                    self._start_pv(mine, tiles, _LOWER, step)
+                    warpgroup.wait_group(1)
+                    self._release_after_s(tiles, step + 1, turn, pair == pairs - 1)
+                    weigh(
+                        config,
+                        s,
+                        _bias(tiles, step + 1),
+                        problem,
+                        output,
+                        item,
+                        item.first_tile + 2 * pair + 1,
+                        mine,
+                    )
                     # It is full, but without a branch here ptxas waits for the PV before the exponentials.
-                    tiles.parts[SECOND].wait_full(step + 1)
-                    _finish_pv(tiles, SECOND, step)
-                    self._send_p(s, mine, mailbox, FIRST)
-                    if cutlass.const_expr(self.config.stagger):  # This PV then runs while the first starts its next S.
-                        cute.arch.barrier(barrier_id=_ISSUED_BARRIER, number_of_threads=BOTH)
-                    self._add_pv(mine, tiles, SECOND, step + 1)
+                    tiles.parts[-1].wait_full(step + 1)
+                    self._finish_pv(tiles, _LOWER, step)
+                    _send_p(s, mine, mailbox, FIRST)
+                    # The upper half goes first, as it is loaded first. This one then runs beside the next S.
+                    cute.arch.barrier(barrier_id=_ISSUED_BARRIER, number_of_threads=BOTH)
+                    self._add_pv(mine, tiles, _LOWER, step + 1)
                     step += 2
             for _ in cutlass.range(count - 2 * pairs, unroll=1):
                 mailbox.wait(SECOND)
-                adopt(mailbox, mine)
-                mailbox.send(FIRST)
-                self._add_pv(mine, tiles, SECOND, step)
+                mailbox.read(mine)
+                mailbox.signal(FIRST)
+                self._add_pv(mine, tiles, _LOWER, step)
                 step += 1
-            mailbox.wait(SECOND)
-            others = mailbox.rows()
-            mailbox.send(FIRST, mine.sums)
-            _store(mine, others, sinks, problem, output, item, SECOND)
+            _store(mine, sinks, problem, output, item, _LOWER)
 
     def _slices(self, start: cute.Pointer, first: Int32, count: int, for_pv: bool = False) -> cute.Tensor:
         """As an MMA's operand: (rows, columns), or for V (columns, keys)."""
@@ -141,7 +149,9 @@ class HopperMla:
         return cute.make_tensor(cute.recast_ptr(start, layout.inner), layout.outer)
 
     def _first_slice(self, tiles: Tiles, index: int, step: Int32) -> Int32:
-        return tiles.parts[index].stage(step) * self.config.stage_slices + self.config.parts[index].slices.start
+        return (
+            tiles.parts[index].stage(step) * self.config.stage_slices + self.config.parts[index].slices.start
+        )
 
     def _start_s(self, tiles: Tiles, step: Int32) -> cute.Tensor:
         qk = wgmma.make(self.dtype, TILE, 1, for_pv=False)
@@ -154,31 +164,36 @@ class HopperMla:
             wgmma.issue(qk, s, tQ, 0, tK, index > 0)
         return s
 
-    def _finished_s(self, tiles: Tiles, step: Int32) -> tuple[cute.Tensor, cute.TensorSSA]:
-        s, bias = self._start_s(tiles, step), _bias(tiles, step)
-        warpgroup.wait_group(0)
-        return s, bias
+    @cute.jit
+    def _release_after_s(self, tiles: Tiles, step: Int32, turn: Int32, last: Boolean) -> None:
+        """RoPE, which is no part of V, and Q after this warpgroup's last S."""
+        if cutlass.const_expr(self.config.parts[0].v_half is None):
+            arrive_once(tiles.parts[0].empty(step))
+        if last:
+            arrive_once(tiles.q_pipe.empty(turn))
 
-    @staticmethod
-    def _send_p(s: cute.Tensor, mine: Registers, mailbox: Mailbox, receiver: int) -> None:
-        wgmma.narrow(s, mine.p)
-        mailbox.send(receiver, mine.maxima, mine.p)
-        wgmma.rescale_if_needed(mine.o, mine.factors)
-
-    def _start_pv(self, mine: Registers, tiles: Tiles, group: int, step: Int32) -> None:
-        """Each warpgroup has one part's half of V. Whichever made P has waited for both parts."""
-        pv = wgmma.make(self.dtype, HALF, 1, for_pv=True)
-        v = self._slices(tiles.kv, self._first_slice(tiles, group, step), HALF // TILE, for_pv=True)
+    def _start_pv(self, mine: Registers, tiles: Tiles, v_half: int, step: Int32) -> None:
+        """Whichever warpgroup made P has waited for every part."""
+        pv, first = (
+            wgmma.make(self.dtype, HALF, 1, for_pv=True),
+            self._first_slice(tiles, self.config.part_with(v_half), step),
+        )
+        v = self._slices(tiles.kv, first, HALF // TILE, for_pv=True)
         wgmma.issue(pv, mine.o, mine.p, 0, pv.make_fragment_B(pv.get_slice(0).partition_B(v)), True)
 
-    def _add_pv(self, mine: Registers, tiles: Tiles, group: int, step: Int32) -> None:
-        self._start_pv(mine, tiles, group, step)
-        _finish_pv(tiles, group, step)
+    def _finish_pv(self, tiles: Tiles, v_half: int, step: Int32) -> None:
+        warpgroup.wait_group(0)
+        arrive_once(tiles.parts[self.config.part_with(v_half)].empty(step))
+
+    def _add_pv(self, mine: Registers, tiles: Tiles, v_half: int, step: Int32) -> None:
+        self._start_pv(mine, tiles, v_half, step)
+        self._finish_pv(tiles, v_half, step)
 
 
-def _finish_pv(tiles: Tiles, group: int, step: Int32) -> None:
-    warpgroup.wait_group(0)
-    arrive_once(tiles.parts[group].empty(step))
+def _send_p(s: cute.Tensor, mine: Registers, mailbox: Mailbox, receiver: int) -> None:
+    wgmma.narrow(s, mine.p)
+    mailbox.send(receiver, mine)
+    wgmma.rescale_if_needed(mine.o, mine.factors)
 
 
 def _bias(tiles: Tiles, step: Int32) -> cute.TensorSSA:
@@ -190,17 +205,15 @@ def _sinks(problem: Problem, output: Output, item: Item) -> list[Float32]:
 
 
 def _store(
-    mine: Registers,
-    other_sums: cute.Tensor,
-    sinks: list[Float32],
-    problem: Problem,
-    output: Output,
-    item: Item,
-    group: int,
+    mine: Registers, sinks: list[Float32], problem: Problem, output: Output, item: Item, v_half: int
 ) -> None:
-    leads = (wgmma.first_column(own_thread()) == 0) & (group == FIRST)
+    leads = (wgmma.first_column(own_thread()) == 0) & (v_half == _UPPER)
     for half in HALVES:
-        row = problem.row(item.share, wgmma.row_of(own_thread(), half))
-        row_sum = wgmma.quad_sum(mine.sums[half] + other_sums[half])
-        values = wgmma.row(mine.o, half).load() * output.finish(row, mine.maxima[half], row_sum, sinks[half], leads)
-        wgmma.store_row(values, output.columns(row, HALF * (group == FIRST), HALF), row.real)
+        row, row_sum = (
+            problem.row(item.share, wgmma.row_of(own_thread(), half)),
+            wgmma.quad_sum(mine.rows[half, SUM]),
+        )
+        values = wgmma.row(mine.o, half).load() * output.finish(
+            row, mine.rows[half, MAX], row_sum, sinks[half], leads
+        )
+        wgmma.store_row(values, output.columns(row, v_half * HALF, HALF), row.real)

@@ -1,6 +1,6 @@
 """The online softmax that the two warpgroups of the sm_90a MLA kernel keep between them.
 
-Both know the rows' maxima. Each sums only the weights that it made, until the end.
+The rows' maxima and sums travel with each P, so whichever makes the next P has them.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from .config import HALF, TILE, MlaConfig
 from .problem import Item, Problem
 
 FIRST, SECOND = 0, 1
+MAX, SUM = 0, 1
 BOTH = 2 * wgmma.THREADS
 
 
@@ -26,8 +27,7 @@ def own_thread() -> Int32:
 class Registers(NamedTuple):
     o: cute.Tensor
     p: cute.Tensor
-    maxima: cute.Tensor
-    sums: cute.Tensor
+    rows: cute.Tensor  # (2, 2): each row's maximum, and the sum of this thread's columns
     factors: cute.Tensor  # by which `weigh` leaves O to be rescaled
 
     @classmethod
@@ -36,59 +36,51 @@ class Registers(NamedTuple):
         mine = cls(
             cute.make_rmem_tensor(pv.partition_shape_C((TILE, HALF)), Float32),
             cute.make_rmem_tensor(pv.partition_shape_A((TILE, TILE)), dtype),
-            *(cute.make_rmem_tensor(2, Float32) for _ in range(3)),
+            cute.make_rmem_tensor((2, 2), Float32),
+            cute.make_rmem_tensor(2, Float32),
         )
         mine.o.fill(0)
-        mine.maxima.fill(-Float32.inf)
-        mine.sums.fill(0)
+        mine.rows[None, MAX].fill(-Float32.inf)
+        mine.rows[None, SUM].fill(0)
         return mine
 
 
 class Mailbox(NamedTuple):
-    """Between the same thread of each warpgroup: P, and a value for each of its rows.
+    """Between the same thread of each warpgroup: P, and its rows' maxima and sums.
 
-    The warpgroups must send strictly in turn, since nothing else says that a message has been read.
+    The warpgroups must signal strictly in turn, since nothing else says that a message has been read.
     """
 
     p: cute.Tensor  # (a vector, threads, vectors)
-    values: cute.Tensor  # (2, threads)
+    rows: cute.Tensor  # (2, 2, threads)
 
     @classmethod
     def of(cls, dtype: type[cutlass.Numeric], smem: memory.SmemAllocator) -> "Mailbox":
         p = smem.allocate_array(dtype, TILE * TILE, byte_alignment=16)
-        values = smem.allocate_array(Float32, BOTH, byte_alignment=16)
-        return cls(cute.make_tensor(p, (8, wgmma.THREADS, 4)), cute.make_tensor(values, (2, wgmma.THREADS)))
+        rows = smem.allocate_array(Float32, 4 * wgmma.THREADS, byte_alignment=16)
+        return cls(cute.make_tensor(p, (8, wgmma.THREADS, 4)), cute.make_tensor(rows, (2, 2, wgmma.THREADS)))
 
-    def send(self, receiver: int, rows: cute.Tensor | None = None, p: cute.Tensor | None = None) -> None:
-        if rows is not None:
-            cute.autovec_copy(rows, self.values[None, own_thread()])
-        if p is not None:
-            cute.autovec_copy(cute.make_tensor(p.iterator, (8, 4)), self.p[None, own_thread(), None])
+    def send(self, receiver: int, mine: Registers) -> None:
+        cute.autovec_copy(mine.rows, self.rows[None, None, own_thread()])
+        cute.autovec_copy(cute.make_tensor(mine.p.iterator, (8, 4)), self.p[None, own_thread(), None])
+        self.signal(receiver)
+
+    @staticmethod
+    def signal(receiver: int) -> None:
         cute.arch.barrier_arrive(barrier_id=1 + receiver, number_of_threads=BOTH)
 
     @staticmethod
     def wait(receiver: int) -> None:
         cute.arch.barrier(barrier_id=1 + receiver, number_of_threads=BOTH)
 
-    def rows(self) -> cute.Tensor:
-        rows = cute.make_rmem_tensor(2, Float32)
-        cute.autovec_copy(self.values[None, own_thread()], rows)
-        return rows
-
-    def read_p(self, p: cute.Tensor) -> None:
-        cute.autovec_copy(self.p[None, own_thread(), None], cute.make_tensor(p.iterator, (8, 4)))
-
-
-@cute.jit
-def adopt(mailbox: Mailbox, mine: Registers) -> None:
-    """Take the other warpgroup's P, and rescale to the maxima that came with it."""
-    maxima = mailbox.rows()
-    mailbox.read_p(mine.p)
-    if cute.arch.vote_any_sync((maxima[0] != mine.maxima[0]) | (maxima[1] != mine.maxima[1])):
-        for half in cutlass.range_constexpr(2):
-            mine.factors[half] = softmax.weight(mine.maxima[half], maxima[half])
-            mine.maxima[half], mine.sums[half] = maxima[half], mine.sums[half] * mine.factors[half]
-        wgmma.rescale(mine.o, mine.factors)
+    def read(self, mine: Registers) -> None:
+        """Take the other warpgroup's P and rows, and rescale O to their maxima."""
+        before = [mine.rows[half, MAX] for half in HALVES]
+        cute.autovec_copy(self.rows[None, None, own_thread()], mine.rows)
+        cute.autovec_copy(self.p[None, own_thread(), None], cute.make_tensor(mine.p.iterator, (8, 4)))
+        for half in HALVES:
+            mine.factors[half] = softmax.rescale_factor(before[half], mine.rows[half, MAX])
+        wgmma.rescale_if_needed(mine.o, mine.factors)
 
 
 def weigh(
@@ -107,9 +99,11 @@ def weigh(
     if not config.sparse:
         _mask(s, problem, item, item.start + tile * TILE)
     for half in HALVES:
-        logits, old_max = wgmma.row(s, half), mine.maxima[half]
+        logits, old_max = wgmma.row(s, half), mine.rows[half, MAX]
         new_max = softmax.raised_max(old_max, wgmma.quad_max(softmax.peak(logits)), output.slack)
-        mine.maxima[half], mine.sums[half], mine.factors[half] = softmax.step(logits, new_max, old_max, mine.sums[half])
+        mine.rows[half, MAX], mine.rows[half, SUM], mine.factors[half] = softmax.step(
+            logits, new_max, old_max, mine.rows[half, SUM]
+        )
 
 
 @cute.jit
@@ -120,5 +114,7 @@ def _mask(s: cute.Tensor, problem: Problem, item: Item, first_key: Int32) -> Non
     if (start > first_key) | (stop < first_key + TILE):
         mine = first_key + wgmma.first_column(own_thread())
         for half in cutlass.range_constexpr(2):
-            keys = problem.visible(item.diagonal, problem.row(item.share, wgmma.row_of(own_thread(), half)).token)
+            keys = problem.visible(
+                item.diagonal, problem.row(item.share, wgmma.row_of(own_thread(), half)).token
+            )
             softmax.keep(wgmma.row(s, half), *[wgmma.elements_before(key - mine) for key in keys])

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute, memory
 from ..pipeline import Pipeline, make_pipeline
 from ..work import Output
 from . import copies
-from .config import SLICE_BYTES, TILE, V4_ROW_BYTES, MlaConfig
+from .config import SLICE_BYTES, TILE, V4_ROW_BYTES, V4_SCALE_BYTES, MlaConfig
 from .copies import PlainRows, V4Rows
 from .problem import Key, Problem
 
@@ -24,12 +24,19 @@ class Tiles(NamedTuple):
 
     q: cute.Pointer
     kv: cute.Pointer
-    bias: cute.Tensor  # (keys, stages), which comes with the first part
+    bias: cute.Tensor  # (keys, stages), which comes with V's upper half
     q_pipe: Pipeline
     parts: tuple[Pipeline, ...]
 
     @classmethod
-    def of(cls, config: MlaConfig, dtype: type[cutlass.Numeric], smem: memory.SmemAllocator, q_consumers: int, consumers: int) -> "Tiles":
+    def of(
+        cls,
+        config: MlaConfig,
+        dtype: type[cutlass.Numeric],
+        smem: memory.SmemAllocator,
+        q_consumers: int,
+        consumers: int,
+    ) -> "Tiles":
         q, kv = (
             smem.allocate_array(dtype, slices * TILE * TILE, byte_alignment=1024)
             for slices in (config.k_slices, config.stages * config.stage_slices)
@@ -49,27 +56,21 @@ class Tiles(NamedTuple):
     def wait_for_part(self, config: MlaConfig, index: int, step: Int32) -> None:
         """After this, an MMA may read the part."""
         self.parts[index].wait_full(step)
-        if not config.fp8 and config.fence:
+        if not config.fp8:
             cute.arch.fence_view_async_shared()
-
-
-def _prefetch(config: MlaConfig, key: Key) -> None:
-    copies.prefetch(key.address, V4_ROW_BYTES if config.fp8 else 2 * config.head_dim, config.prefetch)
-    if config.fp8 and config.prefetch:
-        copies.prefetch_scales(key.other)
 
 
 def _fill(config: MlaConfig, tiles: Tiles, step: Int32, key: Key, rows: PlainRows | V4Rows) -> None:
     start = tiles.stage_start(config, step)
     values = None if config.v_in_k else PlainRows.at(key.other)
-    for index, (part, pipe) in enumerate(zip(config.parts, tiles.parts, strict=True)):
+    for part, pipe in zip(config.parts, tiles.parts, strict=True):
         pipe.wait_empty(step)
         if values is None or part.is_k:
             rows.write(start, part.slices)
         else:
             k = config.k_slices
             values.write(start + k * SLICE_BYTES, range(part.slices.start - k, part.slices.stop - k))
-        if config.v_in_k and not index:
+        if config.v_in_k and part.v_half == 1:
             bias = Float32(cutlass.select_(key.address == 0, Float32(-Float32.inf), Float32(0)))
             tiles.bias[copies.own_row(), pipe.stage(step)] = bias
         rows.arrive(pipe.full(step))
@@ -77,8 +78,8 @@ def _fill(config: MlaConfig, tiles: Tiles, step: Int32, key: Key, rows: PlainRow
 
 @cute.jit
 def load(config: cutlass.Constexpr, problem: Problem, output: Output, tiles: Tiles) -> None:
-    """While it copies a tile, it prefetches the next into L2, and reads the indices of the one after."""
-    step, offset, turns = Int32(0), copies.own_row(), problem.shares.count()
+    """It reads indices two tiles ahead, and prefetches the next share's Q into L2."""
+    step, offset, turns = Int32(0), copies.own_row(), problem.shares.turns()
     for turn in cutlass.range(turns, unroll=1):
         item = problem.item(config, output, problem.shares.mine(turn))
         first = problem.entry(config, item, item.first_tile, offset)
@@ -89,15 +90,17 @@ def load(config: cutlass.Constexpr, problem: Problem, output: Output, tiles: Til
         key = problem.key(config, item, item.first_tile, offset, first)
         for tile in cutlass.range(item.first_tile, item.past_last_tile, unroll=1):
             if cutlass.const_expr(config.fp8):
-                rows = V4Rows.load(key.address, key.other, "" if config.allocate else ".L1::no_allocate")
+                rows = V4Rows.load(key.address, key.other)
             else:
                 _fill(config, tiles, step, key, PlainRows.at(key.address))
             following = problem.key(config, item, tile + 1, offset, entry)
             entry = problem.entry(config, item, tile + 2, offset)
-            _prefetch(config, following)
             if (tile == cutlass.max(item.past_last_tile - 2, item.first_tile)) & (turn + 1 < turns):
-                copies.prefetch(problem.query(problem.shares.mine(turn + 1), offset), 2 * config.head_dim, 2)
+                copies.prefetch(problem.query(problem.shares.mine(turn + 1), offset), 2 * config.head_dim)
             if cutlass.const_expr(config.fp8):
+                # Only one tile fits in registers, so the next waits in L2. For 16 bits, that was slower.
+                copies.prefetch(following.address, V4_ROW_BYTES)
+                copies.prefetch(following.other, V4_SCALE_BYTES)
                 _fill(config, tiles, step, key, rows)
             key, step = following, step + 1
     for index in cutlass.range_constexpr(len(tiles.parts)):

@@ -7,7 +7,7 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from ..rows import MOST_ROWS, Divisor, divide, divisor
 from ..shares import Share, Shares, split_tiles
-from ..views import View, as_tensor, is_given
+from ..views import View, as_tensor, is_given, pointer
 from ..work import Output, Row
 from .config import TILE, V4_ROW_BYTES, V4_SCALE_BYTES, MlaConfig
 
@@ -20,11 +20,15 @@ class Matrices(NamedTuple):
 
     @classmethod
     def of(cls, view: View, fp8: bool = False) -> "Matrices":
-        strides = (view.strides[0], Int64(0), Int64(V4_ROW_BYTES)) if fp8 else (2 * x for x in view.strides[:3])
+        strides = (
+            (view.strides[0], Int64(0), Int64(V4_ROW_BYTES)) if fp8 else (2 * x for x in view.strides[:3])
+        )
         return cls(view.address, tuple(strides))
 
     def address(self, *place: Int32) -> Int64:
-        return sum((Int64(Uint32(i)) * stride for i, stride in zip(place, self.strides, strict=True)), self.start)
+        return sum(
+            (Int64(Uint32(i)) * stride for i, stride in zip(place, self.strides, strict=True)), self.start
+        )
 
 
 class Key(NamedTuple):
@@ -53,22 +57,27 @@ class Pool(NamedTuple):
             own_pages = Int32(cutlass.select_(table.address != 0, table.shape[1], Int32(1)))
             slots = Int32(cutlass.min(Int64(own_pages) * Int64(page_size), Int64(MOST_ROWS)))
             table, lengths = (
-                View(x.address, (x.shape[0], 1, *x.shape[1:]), (x.strides[0], 0, *x.strides[1:])) for x in (table, lengths)
+                View(x.address, (x.shape[0], 1, *x.shape[1:]), (x.strides[0], 0, *x.strides[1:]))
+                for x in (table, lengths)
             )
         pages = pages * Int32(page_size > 0)
         tables = (as_tensor(Int32, x) for x in (table, lengths))
         return cls._make((Matrices.of(cache, config.fp8), pages, divisor(page_size), *tables, slots))
 
     def length(self, batch: Int32, token: Int32) -> Int32:
-        given = _read(self.lengths, (batch, token), is_given(self.lengths), self.slots)
+        given = _read(_address(self.lengths, batch, token), is_given(self.lengths), self.slots)
         return cutlass.min(cutlass.max(given, 0), MOST_ROWS)
 
 
+def _address(table: cute.Tensor, *place: Int32 | int) -> Int64:
+    return (table.iterator + table.layout(place)).toint()
+
+
 @cute.jit
-def _read(tensor: cute.Tensor, place: tuple, wanted: Boolean, default: Int32) -> Int32:
+def _read(address: Int64, wanted: Boolean, default: Int32) -> Int32:
     value = Int32(default)
     if wanted:
-        value = tensor[place]
+        value = cute.make_tensor(pointer(Int32, address, 4), 1)[0]
     return value
 
 
@@ -106,7 +115,14 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(
-        cls, config: MlaConfig, x: Any, heads: Int32, left: Int32, right: Int32, top_left: Int32, splits: Int32
+        cls,
+        config: MlaConfig,
+        x: Any,
+        heads: Int32,
+        left: Int32,
+        right: Int32,
+        top_left: Int32,
+        splits: Int32,
     ) -> "Problem":
         """`x` has a `View` of each tensor, and `heads` counts those in a matrix."""
         batch, all_heads, tokens, _ = x.q.shape
@@ -142,7 +158,12 @@ class Problem(NamedTuple):
     def item(self, config: MlaConfig, output: Output, share: Share) -> Item:
         """It has at least one tile, whose slots may all be unused."""
         token = self.row(share, Int32(0)).token
-        length, start, diagonal, extra_stop = self.pool.length(share.batch, token), Int32(0), Int32(0), Int32(0)
+        length, start, diagonal, extra_stop = (
+            self.pool.length(share.batch, token),
+            Int32(0),
+            Int32(0),
+            Int32(0),
+        )
         stop = cutlass.min(length, self.pool.slots)
         if config.sparse:
             extra_stop = cutlass.min(self.extra.length(share.batch, token), self.extra.slots)
@@ -155,7 +176,17 @@ class Problem(NamedTuple):
         if output.partials is not None:
             tiles, (first, past_last) = past_last, split_tiles(past_last, share.split, output.splits)
             first = Int32(cutlass.select_(first < past_last, first, tiles))
-        return Item(share, token, diagonal, start, stop, extra_stop, own_tiles, first, cutlass.max(past_last, first + 1))
+        return Item(
+            share,
+            token,
+            diagonal,
+            start,
+            stop,
+            extra_stop,
+            own_tiles,
+            first,
+            cutlass.max(past_last, first + 1),
+        )
 
     def entry(self, config: MlaConfig, item: Item, tile: Int32, offset: Int32) -> Int32:
         """Read a slot's top-k index or its page, which is -1 if it is unused. `key` takes it further."""
@@ -163,12 +194,16 @@ class Problem(NamedTuple):
         wanted = (tile < item.past_last_tile) & (slot < item.stop)
         if not config.sparse:
             default = Int32(cutlass.select_(wanted, batch, Int32(-1)))
-            place = (batch, 0, divide(slot, self.pool.page_size)[0])
-            return _read(self.pool.table, place, wanted & is_given(self.pool.table), default)
-        own = _read(self.pool.table, (batch, item.token, slot), wanted, Int32(-1))
-        slot -= item.own_tiles * TILE
-        wanted = (tile < item.past_last_tile) & (slot >= 0) & (slot < item.extra_stop)
-        return _read(self.extra.table, (batch, item.token, slot), wanted, own)
+            address = _address(self.pool.table, batch, 0, divide(slot, self.pool.page_size)[0])
+            return _read(address, wanted & is_given(self.pool.table), default)
+        # One load serves both pools, since a second would wait for the first.
+        extra_slot = slot - item.own_tiles * TILE
+        addresses = (
+            _address(self.pool.table, batch, item.token, slot),
+            _address(self.extra.table, batch, item.token, extra_slot),
+        )
+        wanted |= (tile < item.past_last_tile) & (extra_slot >= 0) & (extra_slot < item.extra_stop)
+        return _read(Int64(cutlass.select_(extra_slot < 0, *addresses)), wanted, Int32(-1))
 
     def key(self, config: MlaConfig, item: Item, tile: Int32, offset: Int32, entry: Int32) -> Key:
         """Whatever `entry` holds, the key lies inside its pool or is unused."""
@@ -180,7 +215,9 @@ class Problem(NamedTuple):
                 page, row = entry, divide(item.start + tile * TILE + offset, pool.page_size)[1]
             address = pool.rows.address(page, item.share.kv_head, row)
             if config.fp8:
-                other = address + Int64(pool.page_size.divisor - row) * V4_ROW_BYTES + Int64(row) * V4_SCALE_BYTES
+                other = (
+                    address + Int64(pool.page_size.divisor - row) * V4_ROW_BYTES + Int64(row) * V4_SCALE_BYTES
+                )
             else:
                 other = Int64(0) if config.v_in_k else self.v.address(page, item.share.kv_head, row)
             return _either((entry >= 0) & (page < pool.pages), Key(address, other), Key(Int64(0), Int64(0)))

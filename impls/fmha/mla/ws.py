@@ -1,4 +1,4 @@
-"""`tcgen05.mma.ws` with 64 rows, which the DSL does not wrap. The descriptors are those of PTX ISA 9.7.16.4."""
+"""`tcgen05.mma.ws` with 64 rows, which the DSL does not wrap. PTX ISA 9.7.16.4 has the descriptors."""
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
@@ -12,7 +12,9 @@ _EIGHT_ROWS = 8 * 2 * TILE  # bytes
 
 def _instruction(dtype: type[cutlass.Numeric], width: int, b_is_mn_major: bool) -> Int32:
     operands = int(dtype is cutlass.BFloat16)
-    return Int32(1 << 4 | operands << 7 | operands << 10 | b_is_mn_major << 16 | width >> 3 << 17 | TILE >> 4 << 24)
+    return Int32(
+        1 << 4 | operands << 7 | operands << 10 | b_is_mn_major << 16 | width >> 3 << 17 | TILE >> 4 << 24
+    )
 
 
 def _matrix(start: Int32, offset: int) -> Int64:
@@ -28,15 +30,21 @@ def _issue(d: cute.Pointer, a: Int32 | Int64, b: Int64, instruction: Int32, add:
     ptx.run(text, Int32(d.toint()), a, b, instruction, Boolean(add))
 
 
-def multiply_qk(dtype: type[cutlass.Numeric], s: cute.Pointer, q: Int32, k: Int32, slices: int, add: bool) -> None:
+def multiply_qk(
+    dtype: type[cutlass.Numeric], s: cute.Pointer, q: Int32, k: Int32, slices: int, add: bool
+) -> None:
     """S = Q K', or S += Q K', over some slices of each."""
     offsets = [i * SLICE_BYTES + 2 * column for i in range(slices) for column in range(0, TILE, _K)]
     with cute.arch.elect_one():
         for offset in offsets:
-            _issue(s, _matrix(q, offset), _matrix(k, offset), _instruction(dtype, TILE, False), add or offset > 0)
+            _issue(
+                s, _matrix(q, offset), _matrix(k, offset), _instruction(dtype, TILE, False), add or offset > 0
+            )
 
 
-def multiply_pv(dtype: type[cutlass.Numeric], o: cute.Pointer, p: cute.Pointer, v: Int32, add: Boolean) -> None:
+def multiply_pv(
+    dtype: type[cutlass.Numeric], o: cute.Pointer, p: cute.Pointer, v: Int32, add: Boolean
+) -> None:
     """O = P V, or O += P V, for a half of V. P is in shared memory or in TMEM."""
     start, in_tmem = Int32(p.toint()), p.memspace == cutlass.AddressSpace.tmem
     with cute.arch.elect_one():
