@@ -79,8 +79,14 @@ class FmhaKernel:
         return self.head_dim_v // self.pv_n_tile
 
     def _settings(self) -> Settings:
-        masks = (self.causal, self.top_left, _hashable(self.window))
-        paths = (self.use_smem_p, self.normalize, self.pack_heads, self.num_splits, self.arch)
+        masks = (bool(self.causal), bool(self.top_left), _hashable(self.window))
+        paths = (
+            bool(self.use_smem_p),
+            bool(self.normalize),
+            bool(self.pack_heads),
+            self.num_splits,
+            self.arch,
+        )
         return Settings._make((self.head_dim, self.head_dim_v, self.scale, *masks, *paths))
 
     def __call__(
@@ -107,12 +113,12 @@ class FmhaKernel:
         """
         lists = (indices, topk_length, extra_k, extra_indices, extra_topk_length)
         given = Tensors(q, k, v, o, lse, sinks, page_table, seqlens_k, *lists)
-        if stream is not None:
-            if not isinstance(stream := getattr(stream, "cuda_stream", stream), int | CUstream):
-                raise TypeError(f"stream is a {type(stream).__name__}. Use a CUstream, or a torch stream.")
-            stream = int(stream)
+        stream = getattr(stream, "cuda_stream", stream)
         if isinstance(q, Tensor) or not isinstance(q, cute.Tensor):
-            (torch_op if torch.compiler.is_compiling() else launch).run(self._settings(), given, stream)
+            if stream is not None and not isinstance(stream, int | CUstream):
+                raise TypeError(f"stream is a {type(stream).__name__}. Use a CUstream, or a torch stream.")
+            run = torch_op.run if torch.compiler.is_compiling() else launch.run
+            run(self._settings(), given, None if stream is None else int(stream))
             return
         for name in Tensors._fields[Tensors._fields.index("page_table") :]:
             if getattr(given, name) is not None:
@@ -120,7 +126,7 @@ class FmhaKernel:
                     f"{name} is not supported with CuTe tensors. Call the kernel on torch tensors."
                 )
         stream = torch.cuda.current_stream().cuda_stream if stream is None else stream
-        self._on_matrices(q, k, v, o, CUstream(stream), lse, sinks)
+        self._on_matrices(q, k, v, o, CUstream(stream) if isinstance(stream, int) else stream, lse, sinks)
 
     @cute.jit
     def _on_matrices(
@@ -186,8 +192,9 @@ def attention(
         extra_indices: `indices` for the second pool.
         extra_topk_length: `topk_length` for the second pool.
     """
-    window = _hashable(window)
-    settings = (0, 0, scale, causal, top_left, window, use_smem_p, normalize, pack_heads, num_splits, arch)
+    masks = (bool(causal), bool(top_left), _hashable(window))
+    paths = (bool(use_smem_p), bool(normalize), bool(pack_heads), num_splits, arch)
+    settings = (HEAD_DIM_V, HEAD_DIM_V, scale, *masks, *paths)  # The tensors' own head dims replace these.
     given = [q, k, v, None, None, sinks, page_table, seqlens_k]
     given += (indices, topk_length, extra_k, extra_indices, extra_topk_length)
     run = torch_op.run_into_new if torch.compiler.is_compiling() else launch.run_into_new

@@ -112,6 +112,8 @@ def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *describ
     v_in_k &= (
         x.v.used_strides == x.k.used_strides and settings.head_dim >= settings.head_dim_v == mla.HEAD_DIM_V
     )
+    if v_in_k and x.v.shape[3] == mla.MLA_HEAD_DIM:
+        x = x._replace(v=x.v._replace(shape=(*x.v.shape[:3], mla.HEAD_DIM_V)))
     tensors.check(x, settings, v_in_k)
     if 0 in x.q.shape:
         return Plan(None, b"", x.o[:2], 0, device)

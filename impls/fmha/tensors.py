@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import cutlass
 import torch
 
-from .mla.config import HEAD_DIM_V, MLA_HEAD_DIM, V4_TOKEN_BYTES
+from .mla.config import HEAD_DIM_V, MLA_HEAD_DIM, V4_TOKEN_BYTES, whole_tiles
 from .rows import MOST_ROWS
 from .settings import Settings
 
@@ -119,6 +119,8 @@ def check(layouts: Tensors[Any], settings: Settings, v_in_k: bool) -> None:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} of k.")
     if not 1 <= k.shape[2] <= MOST_ROWS:
         raise ValueError(f"k has {k.shape[2]} keys. Use 1 to 2^29.")
+    if "indices" in given and q.shape[2] * whole_tiles(q.shape[1]) > MOST_ROWS:
+        raise ValueError(f"q has shape {q.shape}. With top-k, T x H may reach 2^29 once H is padded to 64s.")
     if k.dtype == torch.uint8 and (q.dtype, settings.head_dim) != (torch.bfloat16, HEAD_DIM_V):
         raise ValueError("k is uint8, which means V4's FP8 cache. That needs q in bfloat16, at head dim 512.")
     for name, (shape, dtype) in _expected(q, k, given, settings).items():
@@ -131,6 +133,8 @@ def _check_together(given: dict[str, Layout], settings: Settings, v_in_k: bool) 
     for name, other in _NEEDS.items():
         if name in given and other not in given:
             raise ValueError(f"{name} needs {other} too.")
+    if "page_table" in given and given["page_table"].shape[1:] == (0,):
+        raise ValueError("page_table has no columns. Give each sequence at least one entry, which may be -1.")
     if "indices" in given:
         clashes = {"causal": settings.causal, "window": settings.window}
         if clash := next(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import launch
+from . import launch, tensors
 from .settings import Settings
-from .tensors import Layout, Tensors, outputs
+from .tensors import Layout, Tensors
 
 
 # The name follows the package, so that a copy of it can be imported beside this one.
@@ -21,7 +21,7 @@ def attention_op(
     lse: Tensor | None,
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     optional: Sequence[Tensor | None],
     head_dim: int,
     head_dim_v: int,
@@ -35,21 +35,20 @@ def attention_op(
     num_splits: int,
     arch: str,
 ) -> None:
-    """`optional` holds the fields of `Tensors` from `sinks` on."""
-    sides: Any = None if window is None else tuple(window)
-    masks, paths = (causal, top_left, sides), (use_smem_p, normalize, pack_heads, num_splits, arch)
-    launch.run(
-        Settings._make((head_dim, head_dim_v, scale, *masks, *paths)),
-        Tensors._make((q, k, v, o, lse, *optional)),
-        None,
-    )
+    """`optional` holds the fields of `Tensors` from `sinks` on. `v` is None if it is `k`."""
+    masks = (causal, top_left, None if window is None else tuple(window))
+    paths = (use_smem_p, normalize, pack_heads, num_splits, arch)
+    given: Tensors[Any] = Tensors._make((q, k, k if v is None else v, o, lse, *optional))
+    launch.run(Settings._make((head_dim, head_dim_v, scale, *masks, *paths)), given, None)
 
 
 def run(settings: Settings, given: Tensors[Any], stream: int | None) -> None:
     """`launch.run` through the op."""
     if stream is not None:
         raise ValueError("stream cannot be given under torch.compile, which chooses the stream.")
-    attention_op(given.o, given.lse, given.q, given.k, given.v, list(given[5:]), *settings)
+    q, k, v, o, lse, *optional = given
+    # Inductor may give one tensor two buffers if it is passed twice. Dynamo guards on `is`, but not on views.
+    attention_op(o, lse, q, k, None if v is k else v, optional, *settings)
 
 
 def run_into_new(
@@ -57,10 +56,11 @@ def run_into_new(
 ) -> tuple[Tensor, Tensor | None]:
     """`launch.run_into_new` through the op."""
     q, k, v = given[:3]
-    layouts = [Layout(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (q, v)]
+    of_q, of_v = (Layout(tuple(x.shape), x.stride(), x.dtype, x.device) for x in (q, v))
+    tensors.check_query(of_q)
     o, lse = (
-        q.new_empty_strided(x.shape, x.strides, dtype=x.dtype)
-        for x in outputs(layouts[0], layouts[1], v is k)
+        q.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in tensors.outputs(of_q, of_v, v is k)
     )
-    attention_op(o, lse if return_lse else None, q, k, v, given[5:], q.shape[3], o.shape[3], *settings[2:])
-    return o, lse if return_lse else None
+    results = (o, lse if return_lse else None)
+    run(Settings(q.shape[3], o.shape[3], *settings[2:]), Tensors(q, k, v, *results, *given[5:]), None)
+    return results

@@ -1,4 +1,4 @@
-"""What FmhaKernel reads, with real addresses. The MLA kernels' own indexing runs here, compiled for the CPU."""
+"""What FmhaKernel reads, with real addresses. The MLA kernels' indexing is compiled for the CPU."""
 
 import random
 
@@ -134,9 +134,11 @@ def test_torch_compile_launches_what_an_eager_call_does(calls):
     def step(q, indices):
         out, cache[:, :, 5] = q.new_empty(*q.shape[:3], 512), q[:, :1, 0]
         kernel(q, cache, cache[..., :512], out)
+        doubled = cache * 2  # Inductor would make this twice, if it were passed as both K and V.
+        attention(q, doubled, doubled)
         return attention(out, pool, pool, indices=indices, num_splits=0)
 
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(step, fullgraph=True)
     for tokens in (2, 3):
         given = (
             torch.zeros(2, 64, tokens, 576, dtype=torch.bfloat16),
@@ -145,7 +147,7 @@ def test_torch_compile_launches_what_an_eager_call_does(calls):
         calls.clear()
         assert [x.shape for x in compiled(*given)] == [x.shape for x in step(*given)]
         launched = [(variant, words) for variant, _, _, words in calls]
-        assert (len(launched), launched[:2]) == (4, launched[2:])
+        assert (len(launched), launched[:3]) == (6, launched[3:])
 
 
 def test_an_address_that_a_copy_would_fault_on_is_named(calls):

@@ -52,6 +52,17 @@ def test_each_head_dim_compiles_for_sm_90a_and_every_wait_is_bounded(session, he
     assert ptx.count("mbarrier.try_wait") == 2 * ptx.count("trap;") > 0
 
 
+@cute.jit
+def in_a_users_function(kernel: cutlass.Constexpr, x: cute.Tensor, o: cute.Tensor, stream: CUstream):
+    kernel.__call__(x, x, x, o, stream)
+
+
+def test_a_users_jit_function_can_launch_it(session):
+    matrices = [cute.runtime.from_dlpack(empty(128, 64, 1)) for _ in range(2)]
+    cute.compile(in_a_users_function, FmhaKernel(64, arch="sm_90a"), *matrices, CUstream(0))
+    assert "wgmma.mma_async" in session.programs[0]
+
+
 def test_the_scripts_matrices_compile_for_sm_90a_and_take_no_splits(session):
     matrices = [cute.runtime.from_dlpack(empty(128, 64, 1)) for _ in range(4)]
     cute.compile(FmhaKernel(64, arch="sm_90a"), *matrices, CUstream(0))

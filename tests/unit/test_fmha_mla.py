@@ -116,6 +116,9 @@ def test_splits_fill_an_idle_gpu_and_leave_a_full_one_alone():
         ("k", lambda: sparse_decode(**dict.fromkeys("kv", empty(4, 64, 1, 656, dtype=torch.uint8)))),
         ("k", lambda: sparse_decode(**dict.fromkeys("kv", v4()[:, ::2]))),
         ("k", lambda: sparse_decode(k=None)),
+        ("page_table", lambda: dense_decode(page_table=ints(2, 0))),
+        ("scale", lambda: dense_decode(scale=[0.5])),
+        ("q", lambda: sparse_decode(q=empty(2, 1, 2**25, 512))),
         ("v", lambda: sparse_decode(v=None)),
     ],
 )
