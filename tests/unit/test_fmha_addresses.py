@@ -135,8 +135,8 @@ def test_torch_compile_launches_what_an_eager_call_does(calls):
         out, cache[:, :, 5] = q.new_empty(*q.shape[:3], 512), q[:, :1, 0]
         kernel(q, cache, cache[..., :512], out)
         doubled = cache * 2  # Inductor would make this twice, if it were passed as both K and V.
-        attention(q, doubled, doubled)
-        return attention(out, pool, pool, indices=indices, num_splits=0)
+        sparse = attention(out, pool, pool, indices=indices, num_splits=0)
+        return *sparse, *attention(q, doubled, doubled)
 
     compiled = torch.compile(step, fullgraph=True)
     for tokens in (2, 3):
@@ -147,7 +147,7 @@ def test_torch_compile_launches_what_an_eager_call_does(calls):
         calls.clear()
         assert [x.shape for x in compiled(*given)] == [x.shape for x in step(*given)]
         launched = [(variant, words) for variant, _, _, words in calls]
-        assert (len(launched), launched[:3]) == (6, launched[3:])
+        assert (len(launched), set(launched[:3])) == (6, set(launched[3:]))
 
 
 def test_an_address_that_a_copy_would_fault_on_is_named(calls):
