@@ -1,8 +1,10 @@
 """Calls for compute-sanitizer to watch, on Hopper, with indices, pages and lengths outside the cache:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python benchmarks/fmha_memcheck.py
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+compute-sanitizer --report-api-errors no --error-exitcode 1 python benchmarks/fmha_memcheck.py
 
-Without torch's caching, each tensor is an allocation of its own, so a read past its end is seen.
+Without torch's caching, each tensor is an allocation of its own, so a read past its end is seen. The API
+errors are those of cuda-python, which asks the driver for functions that it may lack.
 """
 
 import itertools
@@ -40,7 +42,9 @@ def calls() -> Iterator[dict[str, Any]]:
         for head_dim, keys in itertools.product((64, 128, 256, 512), (1, 333)):
             k, v = noise(2, batch, 1, keys, head_dim)
             yield {"q": noise(batch, heads, tokens, head_dim), "k": k, "v": v, "causal": keys > 1}
-        for (head_dim, fp8), size in itertools.product([(512, True), (512, False), (576, False)], (1, 61)):
+        for (head_dim, fp8), size in itertools.product(
+            [(512, True), (512, False), (576, False)], (1, 61, 150)
+        ):
             k, extra = (
                 V4().pack(noise(5, size, 1, 512)) if fp8 else noise(5, 1, size, head_dim) for _ in "ab"
             )

@@ -5,8 +5,10 @@ array, and one compile serves every shape.
 """
 
 import array
+import ctypes
 import functools
 import itertools
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,12 +26,15 @@ from .mla.blackwell import BlackwellMla
 from .mla.config import MlaConfig
 from .mla.hopper import HopperMla
 from .mla.problem import Problem
+from .mla.tma import TmaCache
 from .rows import Rows
 from .tensors import RANKS, Tensors
 from .views import View, as_matrices, as_tensor, pointer
 from .work import Operands, Output, Partials
 
+_HEAD = struct.Struct(f"{3 + len(RANKS)}Q")  # the two arguments, and the first of the words
 _compiled: dict["Variant", Any] = {}
+_modules: list[Any] = []  # They must outlive the functions that were taken from them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +113,8 @@ def _trace(
         problem = Problem.of(
             config, x, scalars.packed, scalars.left, scalars.right, scalars.top_left, scalars.splits
         )
+        if config.uses_tma:
+            problem = problem._replace(tma=TmaCache.of(dtype, x.k))
         kernel_for(config, dtype).launch(problem, output, stream)
     else:
         tokens, keys, by_token = x.q.shape[2], x.k.shape[2], scalars.by_token != 0
@@ -133,32 +140,28 @@ def _attend(
     _trace(config, dtype, split, start, stream)
 
 
-def compile_variant(variant: Variant) -> Callable[[int, int], Any]:
-    """Return a function of the address of the words, and the stream."""
+def compile_variant(variant: Variant) -> Callable[[list[int]], Any]:
+    """Return a function of the addresses of two values: the address of the words, and the stream.
+
+    The DSL's host code takes its arguments so, and the DSL is slow to work them out.
+    """
 
     def arguments(address: int, stream: int) -> tuple[cute.Pointer, CUstream]:
         return cute.runtime.make_ptr(Int64, address, cutlass.AddressSpace.generic), CUstream(stream)
 
     # The DSL names a function after its sample arguments, and caches must not tell two calls apart.
     compiled = cute.compile(_attend, variant.config, variant.dtype, variant.split, *arguments(0, 0))
-    if CuTeDSL._get_dsl().envar.enable_tvm_ffi:
-        return lambda address, stream: compiled(*arguments(address, stream))
-
-    executors = (compiled.to(None), compiled)  # The first lives only as long as the second.
-
-    def call_directly(address: int, stream: int) -> None:
-        """The host code takes the address of each argument's value. The DSL is slow to work those out."""
-        values = array.array("Q", (address, stream))
-        first = values.buffer_info()[0]
-        executors[0].run_compiled_program([first, first + values.itemsize])
-
-    return call_directly
+    if CuTeDSL._get_dsl().envar.enable_tvm_ffi:  # There, the host code takes the values themselves.
+        return lambda places: compiled(*arguments(*(ctypes.c_uint64.from_address(x).value for x in places)))
+    _modules.append(compiled)
+    return compiled.to(None).run_compiled_program
 
 
 def call(variant: Variant, stream: int, addresses: list[int], rest: bytes) -> None:
     """Launch with the addresses of `Tensors` and the workspace, then `Scalars`, then shapes and strides."""
     if (function := _compiled.get(variant)) is None:
         function = _compiled[variant] = compile_variant(variant)
-    words = array.array("q", addresses)
-    words.frombytes(rest)
-    function(words.buffer_info()[0], stream)
+    memory = array.array("Q", _HEAD.pack(0, stream, *addresses) + rest)
+    first = memory.buffer_info()[0]
+    memory[0] = first + 16
+    function([first, first + 8])

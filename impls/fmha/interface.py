@@ -192,7 +192,7 @@ def attention(
         extra_indices: `indices` for the second pool.
         extra_topk_length: `topk_length` for the second pool.
     """
-    masks = (bool(causal), bool(top_left), _hashable(window))
+    masks = (bool(causal), bool(top_left), window if window is None else _hashable(window))
     paths = (bool(use_smem_p), bool(normalize), bool(pack_heads), num_splits, arch)
     settings = (HEAD_DIM_V, HEAD_DIM_V, scale, *masks, *paths)  # The tensors' own head dims replace these.
     given = [q, k, v, None, None, sinks, page_table, seqlens_k]

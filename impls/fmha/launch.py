@@ -26,7 +26,8 @@ _EXTRA_K = Tensors._fields.index("extra_k")
 class Plan(NamedTuple):
     variant: Variant | None  # None if there is nothing to compute
     words: bytes  # what follows the addresses
-    o: tuple[Any, ...]  # its shape and strides
+    o: tuple[Any, ...]  # shape and strides, since new_empty_strided is quicker than new_empty
+    lse: tuple[Any, ...] | None
     workspace: int  # float32 elements
     device: int
 
@@ -116,7 +117,7 @@ def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *describ
         x = x._replace(v=x.v._replace(shape=(*x.v.shape[:3], mla.HEAD_DIM_V)))
     tensors.check(x, settings, v_in_k)
     if 0 in x.q.shape:
-        return Plan(None, b"", x.o[:2], 0, device)
+        return Plan(None, b"", x.o[:2], x.lse and x.lse[:2], 0, device)
     config = _choose_config(settings, x, v_in_k)
     packed, by_token, count = _divide_work(settings, x, config)
     (scale,) = struct.unpack("i", array.array("f", [settings.scale_log2]))
@@ -126,7 +127,7 @@ def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *describ
         words.extend((*each.shape, *each.used_strides) if each else [0] * 2 * rank)
     workspace = math.prod(x.q.shape[:3]) * count * (settings.head_dim_v + 2) if count > 1 else 0
     variant = entries.variant(config, tensors.DTYPES[x.q.dtype], count > 1, device)
-    return Plan(variant, words.tobytes(), x.o[:2], workspace, device)
+    return Plan(variant, words.tobytes(), x.o[:2], x.lse and x.lse[:2], workspace, device)
 
 
 def _check_addresses(addresses: list[int]) -> None:
@@ -146,7 +147,7 @@ def _workspace(plan: Plan, q: Tensor, stream: int | None) -> Tensor:
 
 
 def _find_plan(settings: tuple[Any, ...], given: Sequence[Any], new_outputs: bool | None) -> Plan:
-    k, v = given[1:3]
+    k, v = given[1], given[2]
     try:
         v_in_k = v is k or (
             v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
@@ -197,6 +198,6 @@ def run_into_new(
     """
     plan, q = _find_plan(settings, given, bool(return_lse)), given[0]
     given[3] = out = q.new_empty_strided(*plan.o)
-    given[4] = lse = q.new_empty(plan.o[0][:3], dtype=torch.float32) if return_lse else None
+    given[4] = lse = q.new_empty_strided(*plan.lse, dtype=torch.float32) if plan.lse else None
     _launch(plan, given, None, True)
     return out, lse

@@ -49,8 +49,8 @@ def hide(logits: cute.Tensor, start: Int32, stop: Int32) -> None:
 
 def peak(logits: cute.Tensor) -> Float32:
     """In four chains, as each maximum must wait for the one before it."""
-    values, larger = logits.load(), functools.partial(cute.arch.fmax, nan=True)
-    chains = ([values[i] for i in range(first, cute.size(logits), 4)] for first in range(4))
+    values, size, larger = logits.load(), cute.size(logits), functools.partial(cute.arch.fmax, nan=True)
+    chains = ([values[i] for i in range(first, size, 4)] for first in range(min(4, size)))
     return functools.reduce(larger, [functools.reduce(larger, chain) for chain in chains])
 
 

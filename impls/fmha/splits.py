@@ -12,7 +12,7 @@ MOST = 256
 LEAST_KEYS = 1024  # in a split that `choose` makes. With fewer, the partials cost more than they save.
 _COMBINED_PER_CTA = 1 / 128  # of an MLA tile's time: writing one CTA's partials to L2, and reading them back
 _THREADS, _COLUMNS = 128, 4  # A thread takes 16 bytes of each split.
-_AT_ONCE = 8  # splits whose loads are in flight together
+_AT_ONCE = 8  # splits whose loads are in flight together. Two splits get shorter code of their own.
 
 
 def choose(ctas: int, keys: int, sms: int) -> int:
@@ -44,13 +44,15 @@ def launch(output: Output, stream: CUstream) -> None:
 
 
 @cute.jit
-def _load(output: Output, row: Row, first: Int32, column: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+def _load(
+    output: Output, row: Row, first: Int32, count: cutlass.Constexpr, column: Int32
+) -> tuple[cute.Tensor, cute.Tensor]:
     """The statistics and the values of some splits. Those past the last have no weight."""
-    statistics, values = (cute.make_rmem_tensor((size, _AT_ONCE), Float32) for size in (2, _COLUMNS))
+    statistics, values = (cute.make_rmem_tensor((size, count), Float32) for size in (2, _COLUMNS))
     statistics[0, None].fill(-Float32.inf)
     statistics[1, None].fill(0)
     values.fill(0)
-    for i in cutlass.range_constexpr(_AT_ONCE):
+    for i in cutlass.range_constexpr(count):
         if first + i < output.splits:
             _load_split(output, row._replace(split=first + i), column, statistics[None, i], values[None, i])
     return statistics, values
@@ -66,27 +68,36 @@ def _load_split(
     values.store(output.columns(row, column, _COLUMNS).load())
 
 
+@cute.jit
+def _add_splits(output: Output, row: Row, column: Int32, count: cutlass.Constexpr) -> None:
+    """They are added in order, so the bits do not depend on which of them finished first."""
+    final = output._replace(partials=None)
+    sink, row_max, row_sum = final.sink(row), Float32(-Float32.inf), Float32(0)
+    total = cute.make_rmem_tensor(_COLUMNS, Float32)
+    total.fill(0)
+    cute.arch.griddepcontrol_wait()
+    for first in cutlass.range(0, output.splits, count, unroll=1):
+        statistics, values = _load(output, row, first, count, column)
+        new_max = cute.arch.fmax(softmax.peak(statistics[0, None]), row_max, nan=True)
+        factor, row_max = softmax.weight(row_max, new_max), new_max
+        row_sum *= factor
+        total.store(total.load() * factor)
+        for i in cutlass.range_constexpr(count):
+            weight = softmax.weight(statistics[0, i], row_max)
+            row_sum += weight * statistics[1, i]
+            total.store(total.load() + values[None, i].load() * weight)
+    scaled = total.load() * final.finish(row, row_max, row_sum, sink, column == 0)
+    final.columns(row, column, _COLUMNS).store(scaled.to(output.o.element_type))
+
+
 @cute.kernel
 def _combine(output: Output, in_a_row: Divisor, in_a_block: Int32, tokens: Divisor) -> None:
-    """The splits are added in order, so the bits do not depend on which of them finished first."""
-    (block, batch, _), final = cute.arch.block_idx(), output._replace(partials=None)
+    block, batch, _ = cute.arch.block_idx()
     index, column = divide(cute.arch.thread_idx()[0], in_a_row)
     head, token = divide(block * in_a_block + index, tokens)
-    row, column = Row(token, head, batch, Int32(0), head < output.o.shape[2]), column * _COLUMNS
+    row = Row(token, head, batch, Int32(0), head < output.o.shape[2])
     if row.real:
-        sink, row_max, row_sum = final.sink(row), Float32(-Float32.inf), Float32(0)
-        total = cute.make_rmem_tensor(_COLUMNS, Float32)
-        total.fill(0)
-        cute.arch.griddepcontrol_wait()
-        for first in cutlass.range(0, output.splits, _AT_ONCE, unroll=1):
-            statistics, values = _load(output, row, first, column)
-            new_max = cute.arch.fmax(softmax.peak(statistics[0, None]), row_max, nan=True)
-            factor, row_max = softmax.weight(row_max, new_max), new_max
-            row_sum *= factor
-            total.store(total.load() * factor)
-            for i in cutlass.range_constexpr(_AT_ONCE):
-                weight = softmax.weight(statistics[0, i], row_max)
-                row_sum += weight * statistics[1, i]
-                total.store(total.load() + values[None, i].load() * weight)
-        scaled = total.load() * final.finish(row, row_max, row_sum, sink, column == 0)
-        final.columns(row, column, _COLUMNS).store(scaled.to(output.o.element_type))
+        if output.splits == 2:
+            _add_splits(output, row, column * _COLUMNS, 2)
+        else:
+            _add_splits(output, row, column * _COLUMNS, _AT_ONCE)

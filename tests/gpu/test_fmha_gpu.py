@@ -90,8 +90,10 @@ def test_without_the_rescale_one_tile_passes_and_two_fail(project):
     Path("s.toml").write_text('[[sweep]]\nkv_tiles = [1, 2, 4]\npattern = ["randn", "rising"]')
     assert run("s.toml", "--impl=dsv4", "--impl=dsv4+direct", "-n", 0, device="cuda").returncode == 1
     assert len(results()) == 12
-    for (case, _), result in results().items():
-        assert result["status"] == ("pass" if Case.parse(case).kv_tiles == 1 else "fail")
+    for (case, name), result in results().items():
+        # Normalised output has a lazy rescale, which noise never sets off.
+        rescales = Case.parse(case).kv_tiles > 1 and (name == "dsv4" or "rising" in case)
+        assert result["status"] == ("fail" if rescales else "pass")
         assert result.get("cause") == (None if result["status"] == "pass" else "o_not_rescaled")
         assert str(package) in result["backend"]
 

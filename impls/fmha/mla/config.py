@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
     slices: range  # in a stage
     is_k: bool
-    v_half: int | None  # which half of V it is
+    v_half: int | None  # which half of V its first four slices are
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,12 @@ class MlaConfig:
     fp8: bool  # the cache has V4's format
     use_smem_p: bool
     sms: int
-    early: bool = True
-    rope: bool = True
+    tma: bool = True
+
+    @property
+    def uses_tma(self) -> bool:
+        """Only where it could be timed: on Blackwell, every row is gathered."""
+        return self.tma and self.arch == "sm_90a" and not (self.sparse or self.fp8)
 
     @property
     def k_slices(self) -> int:
@@ -45,10 +49,7 @@ class MlaConfig:
         """In the order in which they are loaded."""
         k, half = self.k_slices, HALF // TILE
         if self.v_in_k:
-            if not self.rope:
-                return [Part(range(half, k), True, 1), Part(range(half), True, 0)]
-            rope = [Part(range(2 * half, k), True, None)] if k > 2 * half else []
-            return [*rope, Part(range(half, 2 * half), True, 1), Part(range(half), True, 0)]
+            return [Part(range(half, k), True, 1), Part(range(half), True, 0)]
         keys = [Part(range(first, min(first + half, k)), True, None) for first in range(0, k, half)]
         return keys + [Part(range(k + i * half, k + (i + 1) * half), False, i) for i in range(2)]
 

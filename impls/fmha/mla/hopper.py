@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, cute, memory
+from cutlass import Float32, Int32, cute, memory
 from cutlass.cute.nvgpu import warpgroup
 
 from .. import wgmma
@@ -79,7 +79,8 @@ class HopperMla:
             for tile in cutlass.range(item.first_tile, item.past_last_tile, stride, unroll=1):
                 s, bias = self._start_s(tiles, step), _bias(tiles, step)
                 warpgroup.wait_group(0)
-                self._release_after_s(tiles, step, turn, tile + stride >= item.past_last_tile)
+                if tile + stride >= item.past_last_tile:
+                    arrive_once(tiles.q_pipe.empty(turn))
                 weigh(config, s, bias, problem, output, item, tile, mine)
                 _send_p(s, mine, mailbox, SECOND)
                 self._add_pv(mine, tiles, _UPPER, step)
@@ -106,23 +107,14 @@ class HopperMla:
             if cutlass.const_expr(self.alternate):
                 for pair in cutlass.range(pairs, unroll=1):
                     s = self._start_s(tiles, step + 1)
-                    if cutlass.const_expr(not config.early):
-                        warpgroup.wait_group(0)
+                    warpgroup.wait_group(0)
+                    if pair == pairs - 1:
+                        arrive_once(tiles.q_pipe.empty(turn))
                     mailbox.wait(SECOND)
                     mailbox.read(mine)
                     self._start_pv(mine, tiles, _LOWER, step)
-                    warpgroup.wait_group(1)
-                    self._release_after_s(tiles, step + 1, turn, pair == pairs - 1)
-                    weigh(
-                        config,
-                        s,
-                        _bias(tiles, step + 1),
-                        problem,
-                        output,
-                        item,
-                        item.first_tile + 2 * pair + 1,
-                        mine,
-                    )
+                    tile = item.first_tile + 2 * pair + 1
+                    weigh(config, s, _bias(tiles, step + 1), problem, output, item, tile, mine)
                     # It is full, but without a branch here ptxas waits for the PV before the exponentials.
                     tiles.parts[-1].wait_full(step + 1)
                     self._finish_pv(tiles, _LOWER, step)
@@ -163,14 +155,6 @@ class HopperMla:
             tQ, tK = qk.make_fragment_A(mine.partition_A(q)), qk.make_fragment_B(mine.partition_B(k))
             wgmma.issue(qk, s, tQ, 0, tK, index > 0)
         return s
-
-    @cute.jit
-    def _release_after_s(self, tiles: Tiles, step: Int32, turn: Int32, last: Boolean) -> None:
-        """RoPE, which is no part of V, and Q after this warpgroup's last S."""
-        if cutlass.const_expr(self.config.parts[0].v_half is None):
-            arrive_once(tiles.parts[0].empty(step))
-        if last:
-            arrive_once(tiles.q_pipe.empty(turn))
 
     def _start_pv(self, mine: Registers, tiles: Tiles, v_half: int, step: Int32) -> None:
         """Whichever warpgroup made P has waited for every part."""

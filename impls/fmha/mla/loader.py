@@ -1,7 +1,7 @@
 """The warpgroup that gathers Q and the KV tiles into shared memory, on Hopper and on Blackwell.
 
 It copies row by row, so pages may have any size, and a slot that is unused is never read. Such a slot gets
-zeros, and a bias of -inf for its logits.
+zeros, and a bias of -inf for its logits. On Hopper, TMA takes the tiles that need none of that.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from ..work import Output
 from . import copies
 from .config import SLICE_BYTES, TILE, V4_ROW_BYTES, V4_SCALE_BYTES, MlaConfig
 from .copies import PlainRows, V4Rows
-from .problem import Key, Problem
+from .problem import Item, Key, Problem
+from .tma import TmaCache
 
 THREADS = 128
 
@@ -77,24 +78,61 @@ def _fill(config: MlaConfig, tiles: Tiles, step: Int32, key: Key, rows: PlainRow
 
 
 @cute.jit
+def _fill_by_tma(config: cutlass.Constexpr, tiles: Tiles, step: Int32, tma: TmaCache, place: tuple) -> None:
+    leads = cute.arch.make_warp_uniform(cute.arch.warp_idx()) & 3 == 0
+    size = config.stage_slices * TILE * TILE
+    stage = tiles.kv + cute.assume(tiles.parts[0].stage(step) * size, divby=size)
+    for index in cutlass.range_constexpr(len(tiles.parts)):
+        pipe = tiles.parts[index]
+        pipe.wait_empty(step)
+        if leads:
+            tma.copy(place, stage, config.parts[index].slices, pipe.full(step))
+        if cutlass.const_expr(index == config.part_with(1)):
+            tiles.bias[copies.own_row(), pipe.stage(step)] = Float32(0)
+        cute.arch.mbarrier_arrive(pipe.full(step))
+
+
+@cute.jit
+def _fill_16_bits(
+    config: cutlass.Constexpr,
+    problem: Problem,
+    tiles: Tiles,
+    step: Int32,
+    item: Item,
+    tile: Int32,
+    entry: Int32,
+    key: Key,
+) -> None:
+    if cutlass.const_expr(problem.tma is None):
+        _fill(config, tiles, step, key, PlainRows.at(key.address))
+    else:
+        whole, row = problem.whole_tile(item, tile, key)
+        if cute.arch.vote_all_sync(whole):
+            place = (cute.arch.make_warp_uniform(entry), item.share.kv_head, row)
+            _fill_by_tma(config, tiles, step, problem.tma, place)
+        else:
+            _fill(config, tiles, step, key, PlainRows.at(key.address))
+
+
+@cute.jit
 def load(config: cutlass.Constexpr, problem: Problem, output: Output, tiles: Tiles) -> None:
     """It reads indices two tiles ahead, and prefetches the next share's Q into L2."""
     step, offset, turns = Int32(0), copies.own_row(), problem.shares.turns()
     for turn in cutlass.range(turns, unroll=1):
         item = problem.item(config, output, problem.shares.mine(turn))
-        first = problem.entry(config, item, item.first_tile, offset)
-        entry = problem.entry(config, item, item.first_tile + 1, offset)
+        entry = problem.entry(config, item, item.first_tile, offset)
+        next_entry = problem.entry(config, item, item.first_tile + 1, offset)
         tiles.q_pipe.wait_empty(turn)
         PlainRows.at(problem.query(item.share, offset)).write(Int32(tiles.q.toint()), range(config.k_slices))
         PlainRows.arrive(tiles.q_pipe.full(turn))
-        key = problem.key(config, item, item.first_tile, offset, first)
+        key = problem.key(config, item, item.first_tile, offset, entry)
         for tile in cutlass.range(item.first_tile, item.past_last_tile, unroll=1):
             if cutlass.const_expr(config.fp8):
                 rows = V4Rows.load(key.address, key.other)
             else:
-                _fill(config, tiles, step, key, PlainRows.at(key.address))
-            following = problem.key(config, item, tile + 1, offset, entry)
-            entry = problem.entry(config, item, tile + 2, offset)
+                _fill_16_bits(config, problem, tiles, step, item, tile, entry, key)
+            following = problem.key(config, item, tile + 1, offset, next_entry)
+            entry, next_entry = next_entry, problem.entry(config, item, tile + 2, offset)
             if (tile == cutlass.max(item.past_last_tile - 2, item.first_tile)) & (turn + 1 < turns):
                 copies.prefetch(problem.query(problem.shares.mine(turn + 1), offset), 2 * config.head_dim)
             if cutlass.const_expr(config.fp8):

@@ -10,6 +10,7 @@ from ..shares import Share, Shares, split_tiles
 from ..views import View, as_tensor, is_given, pointer
 from ..work import Output, Row
 from .config import TILE, V4_ROW_BYTES, V4_SCALE_BYTES, MlaConfig
+from .tma import TmaCache
 
 
 class Matrices(NamedTuple):
@@ -112,6 +113,7 @@ class Problem(NamedTuple):
     left: Int32  # keys that a token sees on each side of its diagonal
     right: Int32
     top_left: Int32
+    tma: TmaCache | None
 
     @classmethod
     def of(
@@ -134,7 +136,7 @@ class Problem(NamedTuple):
         kv_bytes = Int64(pool.slots) * (2 * TILE * config.stage_slices)
         shares = Shares.of(counts, (right == MOST_ROWS) | (tokens <= TILE), kv_bytes)
         matrices = (Matrices.of(x.q), Matrices.of(x.v))
-        return cls(shares, *matrices, pool, extra, tokens, heads, divisor(run), left, right, top_left)
+        return cls(shares, *matrices, pool, extra, tokens, heads, divisor(run), left, right, top_left, None)
 
     def ctas(self, config: MlaConfig) -> Int32:
         """Under top-k, shares are short and alike, so CTAs stay and load ahead. The GPU deals out others."""
@@ -204,6 +206,12 @@ class Problem(NamedTuple):
         )
         wanted |= (tile < item.past_last_tile) & (extra_slot >= 0) & (extra_slot < item.extra_stop)
         return _read(Int64(cutlass.select_(extra_slot < 0, *addresses)), wanted, Int32(-1))
+
+    def whole_tile(self, item: Item, tile: Int32, key: Key) -> tuple[Boolean, Int32]:
+        """Whether the dense tile of this key is 64 used rows of one page, and its first row there."""
+        first = item.start + tile * TILE
+        row, size = divide(first, self.pool.page_size)[1], self.pool.page_size.divisor
+        return (key.address != 0) & (row + TILE <= size) & (first + TILE <= item.stop), row
 
     def key(self, config: MlaConfig, item: Item, tile: Int32, offset: Int32, entry: Int32) -> Key:
         """Whatever `entry` holds, the key lies inside its pool or is unused."""
