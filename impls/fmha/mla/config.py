@@ -33,12 +33,11 @@ class MlaConfig:
     fp8: bool  # the cache has V4's format
     use_smem_p: bool
     sms: int
-    tma: bool = True
 
     @property
     def uses_tma(self) -> bool:
         """Only where it could be timed: on Blackwell, every row is gathered."""
-        return self.tma and self.arch == "sm_90a" and not (self.sparse or self.fp8)
+        return self.arch == "sm_90a" and not (self.sparse or self.fp8)
 
     @property
     def k_slices(self) -> int:
