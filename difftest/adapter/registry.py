@@ -34,7 +34,7 @@ BUILT_IN = {
     "fmha-sm90": "difftest.impls.fmha_sm90_adapter:fmha_sm90",
     "dsv4": "difftest.impls.dsv4_adapter:dsv4",
 }
-# These have not run on a GPU, so a run with no `--impl` leaves them out, and does not import their libraries.
+# A run with no `--impl` leaves these out, as the first release did, and does not import their libraries.
 ONLY_IF_NAMED = {
     "sdpa": "difftest.impls.sdpa:public",
     "vllm": "difftest.impls.vllm_triton:unified",
