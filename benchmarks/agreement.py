@@ -1,7 +1,8 @@
 """Whether the fused oracle and the torch oracle agree, on a GPU: python benchmarks/agreement.py hunt
 
 Each case gets a right kernel and the next few of the audit's planted faults. Every fused path that covers
-the case judges those outputs, whatever its size. It exits 1 if one passes an output that torch's does not.
+the case judges those outputs, whatever its size. It exits 1 if one passes an output that torch's does not,
+if a case times out or runs out of memory, or if none was judged.
 """
 
 import argparse
@@ -128,7 +129,8 @@ def main() -> None:
             if done % 500 == 0:
                 print(dict(counts), flush=True)
     print(*(f"{name}: {count}" for name, count in sorted(counts.items())), sep="\n")
-    raise SystemExit(any("DISAGREEMENT" in name for name in counts))
+    unjudged = not counts["cases"] or any(name.startswith("cases that") for name in counts)
+    raise SystemExit(unjudged or any("DISAGREEMENT" in name for name in counts))
 
 
 if __name__ == "__main__":
