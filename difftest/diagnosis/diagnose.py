@@ -56,6 +56,7 @@ _HYPOTHESES = (
     *(topk.topk, fp8.scales, softmax.lse, softmax.rescale, keys.masks, sources.heads_and_batch),
     *(softmax.sinks_and_softcap, keys.ranges, keys.edges, softmax.scale, softmax.division),
     *(sources.contents, sources.strides, precision.inputs, topk.lengths, *_OF_FORMATS),
+    softmax.fp16_underflow,
 )
 _IN_SLOTS = (
     *(
@@ -68,7 +69,7 @@ _IN_SLOTS = (
         softmax.rescale,
     ),
     *(sources.heads_and_batch, softmax.sinks_and_softcap, softmax.scale, softmax.division, sources.contents),
-    *(sources.strides, precision.inputs, *_OF_FORMATS),
+    *(sources.strides, precision.inputs, *_OF_FORMATS, softmax.fp16_underflow),
 )
 _BY_TILE = (splits.splits, softmax.rescale, keys.ranges, keys.edges)
 _FITTED = (

@@ -74,6 +74,21 @@ def rescale(evidence: Evidence) -> Iterator[Hypothesis]:
             yield Hypothesis("o_not_rescaled", f"O is not rescaled at the {which} tile ({words})", skip)
 
 
+def _p_against_zero(rows: Rows, in_the_sum: bool) -> Rows:
+    def reweigh(s: Tensor) -> tuple[Tensor, Tensor]:
+        rounded = s.exp().half().double().log().where(s.amax(-1, keepdim=True) < 0, s)
+        return rounded, rounded if in_the_sum else s
+
+    return rows.but(reweigh=reweigh)
+
+
+def fp16_underflow(evidence: Evidence) -> Iterator[Hypothesis]:
+    """In fp16, P is 0 below a logit of about -17, long before exp is."""
+    if evidence.problem.dtype_of("v") == torch.float16:
+        text = "P underflows in fp16 in rows with low logits: the row maximum starts at 0"
+        yield from (Hypothesis("underflow", text, _p_against_zero, in_the_sum=x) for x in (False, True))
+
+
 def _stale(softmax: Softmax, tile: int, backward: bool) -> Tensor:
     return running_maxima(softmax.logits, tile, backward, LAZY)[:, -1:]
 

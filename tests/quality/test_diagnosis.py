@@ -126,6 +126,24 @@ def test_the_diagnosis_gives_the_particulars(name, words):
     assert all(text in diagnosis for text in words), diagnosis
 
 
+@pytest.mark.parametrize("rounded_sum", [False, True])
+@pytest.mark.parametrize("first_row", [0, 7])  # CUTLASS's Blackwell example fails so from row 7.
+def test_p_that_underflows_in_fp16_is_named(first_row, rounded_sum):
+    def attend(q, k, v, *, scale, window):
+        s = q.float() @ k.float().mT * scale
+        behind = torch.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - torch.arange(k.shape[2])
+        s = s.masked_fill((behind < 0) | (behind > window[0]), -torch.inf)
+        peak = s.amax(-1, keepdim=True)
+        peak[:, :, first_row:].clamp_(min=0)
+        p = (s - peak).exp()
+        total = (p.half().float() if rounded_sum else p).sum(-1, keepdim=True)
+        return (p.half().float() @ v.float() / total.clamp(min=1e-30)).half()
+
+    result = check(attend, "fp16-b2-h2-sq9-sk1025-d32-scale1-win255_0-falling-seed80")
+    assert result.cause == "underflow", result.diagnosis
+    assert "the row maximum starts at 0" in result.diagnosis
+
+
 def test_a_case_that_fits_two_faults_names_neither():
     result = check(faults.max_starts_at_zero, "bf16-sq33-sk7-d64-low")
     assert result.cause == "unexplained"
