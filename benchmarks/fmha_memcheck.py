@@ -38,7 +38,7 @@ def on_gpu(x: Any) -> Any:
 
 
 def calls() -> Iterator[dict[str, Any]]:
-    for batch, heads, tokens in [(1, 1, 1), (3, 70, 2), (2, 16, 75)]:
+    for batch, heads, tokens in [(1, 1, 1), (3, 70, 2), (2, 16, 75), (2, 128, 3)]:
         for head_dim, keys in itertools.product((64, 128, 256, 512), (1, 333)):
             k, v = noise(2, batch, 1, keys, head_dim)
             yield {"q": noise(batch, heads, tokens, head_dim), "k": k, "v": v, "causal": keys > 1}

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def configs(arch: str) -> Iterator[Any]:
         for (head_dim, fp8), sparse in itertools.product(
             [(512, False), (576, False), (512, True)], [False, True]
         ):
-            yield MlaConfig(arch, head_dim, True, sparse, fp8, smem_p, 132)
+            yield (config := MlaConfig(arch, head_dim, True, sparse, fp8, smem_p, 132))
+            yield replace(config, paired=config.uses_tma)
 
 
 def variants(arch: str) -> Iterator[Any]:

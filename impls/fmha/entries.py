@@ -114,7 +114,7 @@ def _trace(
             config, x, scalars.packed, scalars.left, scalars.right, scalars.top_left, scalars.splits
         )
         if config.uses_tma:
-            problem = problem._replace(tma=TmaCache.of(dtype, x.k))
+            problem = problem._replace(tma=TmaCache.of(config, dtype, x.k))
         kernel_for(config, dtype).launch(problem, output, stream)
     else:
         tokens, keys, by_token = x.q.shape[2], x.k.shape[2], scalars.by_token != 0

@@ -5,6 +5,7 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ def _choose_config(settings: Settings, x: Tensors[Any], v_in_k: bool) -> Config 
     )
     if not (only_mla or suits_mla):
         return dense_config(settings, settings.head_dim_v, device)
-    return MlaConfig(
+    config = MlaConfig(
         settings.arch,
         settings.head_dim,
         v_in_k,
@@ -62,6 +63,10 @@ def _choose_config(settings: Settings, x: Tensors[Any], v_in_k: bool) -> Config 
         bool(settings.use_smem_p),
         _sms(device),
     )
+    # Then neighbouring CTAs have the heads of one token, and so its keys.
+    group, tokens = x.q.shape[1] // x.k.shape[1], x.q.shape[2]
+    same_keys = settings.pack_heads and group % (2 * mla.TILE) == 0 and tokens <= mla.TILE
+    return replace(config, paired=bool(config.uses_tma and same_keys))
 
 
 def _most_keys(settings: Settings, x: Tensors[Any]) -> int:

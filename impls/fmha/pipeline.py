@@ -29,6 +29,12 @@ trap;
 READY:
 }"""
 
+_ARRIVE_IN_CTA = """{
+.reg .b32 there;
+mapa.shared::cluster.u32 there, $0, $1;
+@$2 mbarrier.arrive.shared::cluster.b64 _, [there];
+}"""
+
 
 def wait_for(barrier: cute.Pointer, phase: Int32) -> None:
     ptx.run(_WAIT, Int32(barrier.toint()), Int32(phase))
@@ -38,6 +44,12 @@ def arrive_once(barrier: cute.Pointer) -> None:
     """Arrive once for the whole warp."""
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(barrier)
+
+
+def arrive_in_pair(barrier: cute.Pointer) -> None:
+    """Arrive once for the whole warp, at this barrier of each CTA in a cluster of two."""
+    lane = cute.arch.lane_idx()
+    ptx.run(_ARRIVE_IN_CTA, Int32(barrier.toint()), lane & 1, lane < 2)
 
 
 class Pipeline(NamedTuple):

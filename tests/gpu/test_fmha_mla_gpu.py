@@ -56,6 +56,22 @@ def test_a_page_outside_the_cache_holds_unused_slots(arch):
     assert_attention_close(out, q, keys, keys[..., :512], lse=lse)
 
 
+@pytest.mark.parametrize("arch", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("page_size", [16, 64, 150])  # At 150, multicast and gathered tiles alternate.
+def test_paired_ctas_give_the_bits_of_single_ones(arch, page_size, count):
+    q, k = noise(40, 512, 3, 576), noise(50, 2, page_size, 576)
+    table = torch.randint(-1, 51, (40, 9), device="cuda").int()
+    lengths = torch.randint(9 * page_size, (40,), device="cuda").int()
+    for masks in ({}, {"causal": True}, {"window": (200, 1)}):
+        options = {"page_table": table, "seqlens_k": lengths, "num_splits": count, "arch": arch, **masks}
+        paired = attention(q, k, k[..., :512], **options)
+        for first in range(0, 256, 64):
+            heads = [*range(first, first + 64), *range(256 + first, 320 + first)]
+            single = attention(q[:, heads], k, k[..., :512], **options)
+            assert all(torch.equal(x[:, heads], y) for x, y in zip(paired, single, strict=True))
+
+
 @pytest.mark.parametrize(("head_dim", "count"), [(64, 1), (512, 1), (512, 3)])
 def test_a_sink_may_have_any_value(arch, head_dim, count):
     large = [1e4, 1.234567e12, 1e30, 3.3e38, torch.inf]

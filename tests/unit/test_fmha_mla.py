@@ -77,6 +77,24 @@ def test_decode_loads_k_once_only_if_it_is_v(launches, arch):
     ]
 
 
+def test_ctas_are_paired_only_where_neighbours_have_the_same_keys(launches):
+    def paired(call, heads, tokens, arch="sm_90a", **options):
+        given = call(q=empty(2, heads, tokens, call()["q"].shape[3]))
+        attention(**given, **options, arch=arch)
+        return launches[-1][0].config.paired
+
+    assert all(paired(dense_decode, *shape, causal=True) for shape in [(128, 1), (128, 64), (256, 3)])
+    assert not any(paired(dense_decode, *shape, causal=True) for shape in [(64, 2), (192, 2), (128, 65)])
+    assert not paired(dense_decode, 128, 1, pack_heads=False)
+    assert not paired(dense_decode, 128, 1, arch="sm_100a")
+    assert not paired(sparse_decode, 128, 3)
+
+
+def test_paired_ctas_compile_to_multicast(session):  # noqa: F811
+    attention(**dense_decode(q=empty(2, 128, 3, 576)), arch="sm_90a")
+    assert "multicast::cluster" in session.programs[0]
+
+
 def test_every_configuration_fits_and_loads_each_slice_once():
     for head_dim, v_in_k in [(512, True), (576, True), *((size, False) for size in (64, 128, 256, 512))]:
         config = MlaConfig("sm_100a", head_dim, v_in_k, False, False, False, 132)

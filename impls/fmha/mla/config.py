@@ -33,11 +33,16 @@ class MlaConfig:
     fp8: bool  # the cache has V4's format
     use_smem_p: bool
     sms: int
+    paired: bool = False  # Two CTAs that have the same keys each load half of a tile, for both.
 
     @property
     def uses_tma(self) -> bool:
         """Only where it could be timed: on Blackwell, every row is gathered."""
         return self.arch == "sm_90a" and not (self.sparse or self.fp8)
+
+    @property
+    def cluster(self) -> int:
+        return 1 + self.paired
 
     @property
     def k_slices(self) -> int:

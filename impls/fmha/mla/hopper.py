@@ -7,6 +7,8 @@
 They send each other their P. For two tiles A and B, the tensor cores run S(A), S(B), PV(A) and PV(B), so each
 softmax has the other tile's MMAs beside it, and each stage has time to be filled again. With V4's cache the
 loader needs the registers of the second S, so there the first warpgroup makes every P.
+
+If two CTAs are paired, TMA multicasts each tile to both, so a stage is empty only once both have released it.
 """
 
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from cutlass import Float32, Int32, cute, memory
 from cutlass.cute.nvgpu import warpgroup
 
 from .. import wgmma
-from ..pipeline import arrive_once
+from ..pipeline import arrive_in_pair, arrive_once
 from ..wgmma import HALVES
 from ..work import Output
 from . import loader
@@ -45,6 +47,7 @@ class HopperMla:
         self.kernel(problem, output).launch(
             grid=(problem.ctas(self.config), 1, 1),
             block=(3 * wgmma.THREADS, 1, 1),
+            cluster=(self.config.cluster, 1, 1) if self.config.paired else None,
             min_blocks_per_mp=1,
             stream=stream,
         )
@@ -52,12 +55,15 @@ class HopperMla:
     @cute.kernel
     def kernel(self, problem: Problem, output: Output) -> None:
         smem, group = memory.SmemAllocator(), cute.arch.make_warp_uniform(cute.arch.warp_idx()) // 4
-        tiles = Tiles.of(self.config, self.dtype, smem, q_consumers=8, consumers=4)
+        tiles = Tiles.of(self.config, self.dtype, smem, q_consumers=8, consumers=4 * self.config.cluster)
         shared = Shared(tiles, Mailbox.of(self.dtype, smem))
         if cutlass.const_expr(output.partials is not None):
             cute.arch.griddepcontrol_launch_dependents()
         cute.arch.mbarrier_init_fence()
         cute.arch.sync_threads()
+        if cutlass.const_expr(self.config.paired):
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
         if group == 0:
             cute.arch.setmaxregister_decrease(self.registers[0])
             loader.load(self.config, problem, output, tiles)
@@ -167,7 +173,8 @@ class HopperMla:
 
     def _finish_pv(self, tiles: Tiles, v_half: int, step: Int32) -> None:
         warpgroup.wait_group(0)
-        arrive_once(tiles.parts[self.config.part_with(v_half)].empty(step))
+        arrive = arrive_in_pair if self.config.paired else arrive_once
+        arrive(tiles.parts[self.config.part_with(v_half)].empty(step))
 
     def _add_pv(self, mine: Registers, tiles: Tiles, v_half: int, step: Int32) -> None:
         self._start_pv(mine, tiles, v_half, step)

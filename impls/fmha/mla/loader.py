@@ -86,7 +86,7 @@ def _fill_by_tma(config: cutlass.Constexpr, tiles: Tiles, step: Int32, tma: TmaC
         pipe = tiles.parts[index]
         pipe.wait_empty(step)
         if leads:
-            tma.copy(place, stage, config.parts[index].slices, pipe.full(step))
+            tma.copy(config, place, stage, config.parts[index].slices, pipe.full(step))
         if cutlass.const_expr(index == config.part_with(1)):
             tiles.bias[copies.own_row(), pipe.stage(step)] = Float32(0)
         cute.arch.mbarrier_arrive(pipe.full(step))
@@ -128,11 +128,13 @@ def load(config: cutlass.Constexpr, problem: Problem, output: Output, tiles: Til
         key = problem.key(config, item, item.first_tile, offset, entry)
         for tile in cutlass.range(item.first_tile, item.past_last_tile, unroll=1):
             if cutlass.const_expr(config.fp8):
+                later = problem.entry(config, item, tile + 2, offset)  # First, which gains 2% only here.
                 rows = V4Rows.load(key.address, key.other)
             else:
                 _fill_16_bits(config, problem, tiles, step, item, tile, entry, key)
+                later = problem.entry(config, item, tile + 2, offset)
             following = problem.key(config, item, tile + 1, offset, next_entry)
-            entry, next_entry = next_entry, problem.entry(config, item, tile + 2, offset)
+            entry, next_entry = next_entry, later
             if (tile == cutlass.max(item.past_last_tile - 2, item.first_tile)) & (turn + 1 < turns):
                 copies.prefetch(problem.query(problem.shares.mine(turn + 1), offset), 2 * config.head_dim)
             if cutlass.const_expr(config.fp8):
