@@ -11,6 +11,8 @@ import difftest
 
 from . import masks, needs
 
+_MOST_DECODE_ROWS = 512  # With torch 2.11 these compile in 30 s, and 2,048 had not after 600 s.
+
 
 def _probe(device: str) -> str:
     needs.module("triton", "pip install triton")
@@ -19,7 +21,14 @@ def _probe(device: str) -> str:
 
 def _supports(case: difftest.Case) -> str | None:
     dims = (case.head_dim, case.head_dim_v)
-    return None if min(dims) >= 16 and max(dims) <= 256 else "takes head dims from 16 to 256"
+    if min(dims) < 16 or max(dims) > 256:
+        return "takes head dims from 16 to 256"
+    # With a block mask, such a tile is refused at once.
+    has_block_mask = case.causal or case.window or case.topk or (case.mask and case.mask_dtype == "bool")
+    decodes = case.seqlen_q < 128 and case.group.bit_count() == 1
+    if decodes and not has_block_mask and case.seqlen_q * case.group > _MOST_DECODE_ROWS:
+        return f"decodes a GQA group in one tile, which above {_MOST_DECODE_ROWS} rows may never compile"
+    return None
 
 
 @functools.cache

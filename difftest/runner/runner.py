@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from .. import cache
+from ..results.failures import Code
 from ..results.known_failures import consult
 from ..results.records import FAILING, Result
 from ..spec.case import Case
@@ -161,7 +162,8 @@ class Runner:
                 case.id, info.name, lost.status, failure, output=lost.output, process=worker.name
             )
             self._waited_for.add(info.name)
-            return result, lost.status == "timeout"
+            # A compile does not wait for the GPU, and its rerun would stop every other worker for as long.
+            return result, failure.code == Code.HUNG
         result = Result.from_json(reply["result"])
         result.process = worker.name
         if result.status in FAILING:

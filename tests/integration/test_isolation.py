@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import psutil
@@ -26,8 +27,9 @@ from support import (
 
 from difftest import Case
 from difftest.adapter.registry import resolve
+from difftest.results.failures import Code, Failure
 from difftest.runner.plan import Plan
-from difftest.runner.process import Limits
+from difftest.runner.process import Limits, WorkerLost
 from difftest.runner.runner import Runner
 from difftest.runner.sharing import GIB, DeviceLock, gpu_slots, visible_device, worker_count
 
@@ -110,6 +112,18 @@ def test_a_timeout_on_a_shared_device_is_confirmed_alone(project):
     runner.close()
     assert emitted[0].status == "pass"
     assert "no answer after 2 s" in emitted[0].notes[0]
+
+
+def test_a_compile_that_never_ends_does_not_take_the_gpu_from_other_workers(project):
+    def ask(*_, **__):
+        raise WorkerLost("timeout", "kernel", Failure(Code.COMPILE_TIMEOUT, data=limit), "")
+
+    limit, held, emitted = {"seconds": 600, "flag": "--compile-timeout", "place": ""}, [], []
+    with closing(load("fp32")) as runner:
+        runner._lock, runner._ask = DeviceLock("test"), ask
+        runner._hold = lambda alone: nullcontext(held.append(alone))
+        runner.run(Case.parse(LUCKY), runner.plan.subjects, emitted.append)
+    assert ([result.status for result in emitted], held) == (["timeout"], [False])
 
 
 def test_a_worker_that_dies_between_cases_blames_no_kernel(project):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from difftest.impls import flash_attention_4, needs
+from difftest.impls import flash_attention_4, flex, needs
 from support import LUCKY, check, difftest, results, run, statuses
 from tiled import kernel
 
@@ -32,6 +32,16 @@ def test_keyword_parameters_declare_features_and_kwargs_declares_none():
     for options, feature in (("-scale2", "scale"), ("-win1_1", "window"), ("-causal-topleft", "top_left")):
         assert declines(attention, options) == f"has no `{feature}` parameter"
     assert Implementation(attention).declines(Case.parse("fp32-sq8-sk8-d16")) == "does not take fp32"
+
+
+def test_flex_declines_only_the_decode_tiles_that_may_never_compile():
+    def declined(sizes):
+        return bool(Implementation(flex.flex).declines(Case.parse(f"bf16-{sizes}")))
+
+    assert declined("h32-hkv1-sq17-sk48-d64")
+    assert declined("h32-hkv1-sq48-sk48-d64-cap30")
+    others = ["h32-hkv1-sq16-sk48-d64", "h32-hkv1-sq128-sk48-d64", "h24-hkv1-sq48-sk48-d64"]
+    assert not any(map(declined, [*others, "h32-hkv1-sq48-sk48-d64-causal"]))
 
 
 def test_the_decorator_narrows():
