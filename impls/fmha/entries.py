@@ -32,7 +32,7 @@ from .tensors import RANKS, Tensors
 from .views import View, as_matrices, as_tensor, pointer
 from .work import Operands, Output, Partials
 
-_HEAD = struct.Struct(f"{3 + len(RANKS)}Q")  # the two arguments, and the first of the words
+HEAD = struct.Struct(f"{3 + len(RANKS)}Q")  # the two arguments, and the first of the words
 _compiled: dict["Variant", Any] = {}
 _modules: list[Any] = []  # They must outlive the functions that were taken from them.
 
@@ -157,11 +157,14 @@ def compile_variant(variant: Variant) -> Callable[[list[int]], Any]:
     return compiled.to(None).run_compiled_program
 
 
-def call(variant: Variant, stream: int, addresses: list[int], rest: bytes) -> None:
-    """Launch with the addresses of `Tensors` and the workspace, then `Scalars`, then shapes and strides."""
+def call(variant: Variant, stream: int, addresses: list[int], words: "array.array[int]") -> None:
+    """Launch with the addresses of `Tensors` and the workspace.
+
+    `words` has room for `HEAD`, then `Scalars`, then shapes and strides. Each call fills in its own copy.
+    """
     if (function := _compiled.get(variant)) is None:
         function = _compiled[variant] = compile_variant(variant)
-    memory = array.array("Q", _HEAD.pack(0, stream, *addresses) + rest)
+    memory = words[:]
     first = memory.buffer_info()[0]
-    memory[0] = first + 16
+    HEAD.pack_into(memory, 0, first + 16, stream, *addresses)
     function([first, first + 8])

@@ -26,7 +26,7 @@ _EXTRA_K = Tensors._fields.index("extra_k")
 
 class Plan(NamedTuple):
     variant: Variant | None  # None if there is nothing to compute
-    words: bytes  # what follows the addresses
+    words: "array.array[int]"  # for `entries.call`
     o: tuple[Any, ...]  # shape and strides, since new_empty_strided is quicker than new_empty
     lse: tuple[Any, ...] | None
     workspace: int  # float32 elements
@@ -105,7 +105,8 @@ def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int,
 def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *described: Any) -> Plan:
     """Check a call, and describe it to the kernel. Unless `new_lse` is None, it lays out o and lse."""
     settings = Settings._make(options)
-    x: Tensors[Any] = Tensors._make(each and Layout(tuple(each[0]), *each[1:]) for each in described)
+    layouts = (described[1] if each is True else each for each in described)  # True stands for k.
+    x: Tensors[Any] = Tensors._make(each and Layout(tuple(each[0]), *each[1:]) for each in layouts)
     tensors.check_query(x.q)
     if new_lse is not None:
         o, lse = tensors.outputs(x.q, x.v, v_in_k)
@@ -122,17 +123,18 @@ def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *describ
         x = x._replace(v=x.v._replace(shape=(*x.v.shape[:3], mla.HEAD_DIM_V)))
     tensors.check(x, settings, v_in_k)
     if 0 in x.q.shape:
-        return Plan(None, b"", x.o[:2], x.lse and x.lse[:2], 0, device)
+        return Plan(None, array.array("q"), x.o[:2], x.lse and x.lse[:2], 0, device)
     config = _choose_config(settings, x, v_in_k)
     packed, by_token, count = _divide_work(settings, x, config)
     (scale,) = struct.unpack("i", array.array("f", [settings.scale_log2]))
     flags = (bool(settings.top_left), bool(settings.normalize))
-    words = array.array("q", Scalars(packed, by_token, *settings.sides, *flags, count, scale))
+    words = array.array("q", bytes(entries.HEAD.size))
+    words.extend(Scalars(packed, by_token, *settings.sides, *flags, count, scale))
     for each, rank in zip(x, tensors.RANKS, strict=True):
         words.extend((*each.shape, *each.used_strides) if each else [0] * 2 * rank)
     workspace = math.prod(x.q.shape[:3]) * count * (settings.head_dim_v + 2) if count > 1 else 0
     variant = entries.variant(config, tensors.DTYPES[x.q.dtype], count > 1, device)
-    return Plan(variant, words.tobytes(), x.o[:2], x.lse and x.lse[:2], workspace, device)
+    return Plan(variant, words, x.o[:2], x.lse and x.lse[:2], workspace, device)
 
 
 def _check_addresses(addresses: list[int]) -> None:
@@ -157,10 +159,8 @@ def _find_plan(settings: tuple[Any, ...], given: Sequence[Any], new_outputs: boo
         v_in_k = v is k or (
             v.untyped_storage() is k.untyped_storage() and v.storage_offset() == k.storage_offset()
         )
-        of_k = (k.shape, k.stride(), k.dtype, k.device)
-        described = [
-            None if x is None else of_k if x is k else (x.shape, x.stride(), x.dtype, x.device) for x in given
-        ]
+        described = [x if x is None else x is k or (x.shape, x.stride(), x.dtype, x.device) for x in given]
+        described[1] = (k.shape, k.stride(), k.dtype, k.device)
         return _plan(settings, v_in_k, new_outputs, *described)
     except (AttributeError, TypeError):
         for name, x in zip(Tensors._fields, given, strict=True):

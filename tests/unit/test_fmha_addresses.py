@@ -60,8 +60,8 @@ def keys_read(calls):
 
     def read(*arguments, **keywords):
         attention(*arguments, **keywords)
-        variant, _, addresses, rest = calls.pop()
-        words = torch.cat([torch.tensor(addresses), torch.frombuffer(bytearray(rest), dtype=torch.int64)])
+        variant, _, addresses, planned = calls.pop()
+        words = torch.tensor([*addresses, *planned[entries.HEAD.size // 8 :]])
         start = cute.runtime.make_ptr(Int64, words.data_ptr(), cutlass.AddressSpace.generic)
         view = cute.runtime.from_dlpack(found.zero_())
         if variant.config not in compiled:
@@ -146,7 +146,7 @@ def test_torch_compile_launches_what_an_eager_call_does(calls):
         )
         calls.clear()
         assert [x.shape for x in compiled(*given)] == [x.shape for x in step(*given)]
-        launched = [(variant, words) for variant, _, _, words in calls]
+        launched = [(variant, bytes(words)) for variant, _, _, words in calls]
         assert (len(launched), set(launched[:3])) == (6, set(launched[3:]))
 
 

@@ -1,5 +1,7 @@
 """FmhaKernel's MLA kernels and its caches, with no GPU."""
 
+import array
+import ctypes
 import itertools
 
 import pytest
@@ -152,6 +154,19 @@ def test_cute_tensors_refuse_a_cache_by_name():
         FmhaKernel(512)(*matrices, indices=ints(1, 1, 4))
 
 
+def test_a_call_puts_its_stream_and_addresses_before_a_copy_of_the_plans_words(monkeypatch):
+    def host_code(places):
+        start, stream = (ctypes.c_int64.from_address(place).value for place in places)
+        seen.append((stream, list((ctypes.c_int64 * 16).from_address(start))))
+
+    seen, addresses = [], [2**46 + i for i in range(14)]
+    words = array.array("q", [0] * (entries.HEAD.size // 8) + [-7, 9])
+    monkeypatch.setitem(entries._compiled, "variant", host_code)
+    entries.call("variant", 5, addresses, words)
+    assert seen == [(5, [*addresses, -7, 9])]
+    assert not any(words[:-2])
+
+
 def test_a_changed_option_or_stride_is_not_served_the_last_plan(launches):
     kernel, (q, k, v, o) = FmhaKernel(64), empty(4, 1, 2, 8, 64)
     kernel(q, k, v, o)
@@ -159,6 +174,6 @@ def test_a_changed_option_or_stride_is_not_served_the_last_plan(launches):
     kernel.scale = 0.5
     kernel(q, k, v, o)
     kernel(q, k, empty(1, 8, 2, 64).transpose(1, 2), o)
-    first, again, *others = (words for *_, words in launches)
+    first, again, *others = (bytes(words) for *_, words in launches)
     assert first == again
     assert len({first, *others}) == 3
