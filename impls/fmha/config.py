@@ -11,6 +11,7 @@ WIDEST_PV_TILE = 256
 STAGE = TILE_N * 64
 _TMEM_COLUMNS = 512
 _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
+_HOPPER_SM_FLOPS = 5.9e12  # what the dense kernel gets from one SM in a second
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,11 @@ class HopperConfig:
     @property
     def tile_m(self) -> int:
         return 64 * self.groups
+
+    @property
+    def kv_bytes_per_second(self) -> float:
+        """What a cluster reads while its MMAs set the pace: each byte takes one FLOP for each row."""
+        return self.cluster * _HOPPER_SM_FLOPS / self.tile_m
 
     @property
     def k_slices(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings import driver
 from cutlass.utils import HardwareInfo
 from torch import Tensor
 
@@ -36,6 +37,15 @@ class Plan(NamedTuple):
 @functools.cache
 def _sms(device: int) -> int:
     return int(HardwareInfo(device).get_device_multiprocessor_count())
+
+
+@functools.cache
+def _bandwidth(device: int) -> float:
+    """Bytes that a kernel can read in a second: 94% of the peak, which is two transfers in each clock."""
+    names = driver.CUdevice_attribute
+    _, kilohertz = driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, device)
+    _, bits = driver.cuDeviceGetAttribute(names.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, device)
+    return float(0.94 * 2e3 * kilohertz * bits / 8)
 
 
 def dense_config(settings: Settings, head_dim_v: int, device: int) -> Config | HopperConfig:
@@ -78,6 +88,13 @@ def _most_keys(settings: Settings, x: Tensors[Any]) -> int:
     return int(min(keys, tokens + last) - max(first, 0))
 
 
+def _bandwidth_used(x: Tensors[Any], config: Config | HopperConfig) -> float:
+    """With no split. CTAs with the same KV head share its keys through L2."""
+    if not isinstance(config, HopperConfig):
+        return 0  # Blackwell's speed has not been measured.
+    return float(x.q.shape[0] * x.k.shape[1] * config.kv_bytes_per_second / _bandwidth(x.q.device.index))
+
+
 def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int, bool, int]:
     """The heads that share a matrix, whether a token's heads are neighbours in it, and the splits."""
     (batch, heads, tokens, _), keys = x.q.shape, _most_keys(settings, x)
@@ -98,7 +115,8 @@ def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int,
         * settings.head_dim_v
         // config.pv_n_tile
     )
-    return packed, bool(by_token), settings.num_splits or splits.choose(ctas, keys, sms)
+    count = settings.num_splits or splits.choose(ctas, keys, sms, _bandwidth_used(x, config))
+    return packed, bool(by_token), count
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,8 +15,13 @@ _THREADS, _COLUMNS = 128, 4  # A thread takes 16 bytes of each split.
 _AT_ONCE = 8  # splits whose loads are in flight together. Two splits get shorter code of their own.
 
 
-def choose(ctas: int, keys: int, sms: int) -> int:
-    """As many splits as run at once. `ctas` is their number with no split, and `keys` what each walks."""
+def choose(ctas: int, keys: int, sms: int, bandwidth_used: float = 0) -> int:
+    """As many splits as run at once. `ctas` is their number with no split, and `keys` what each walks.
+
+    With no split, they use this fraction of the memory's bandwidth. Splits can gain only the rest.
+    """
+    if keys * (1 - bandwidth_used) < LEAST_KEYS:
+        return 1
     return max(1, min(sms // ctas, keys // LEAST_KEYS, MOST))
 
 

@@ -158,3 +158,20 @@ def test_an_address_that_a_copy_would_fault_on_is_named(calls):
     with pytest.raises(ValueError, match=r"^o overlaps"):
         FmhaKernel(512)(q, q, q, q)
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("bandwidth", "batch", "keys", "split"),
+    [
+        (3.15e12, 64, 8192, False),
+        (3.15e12, 32, 8192, True),
+        (3.15e12, 64, 32768, True),
+        (4.5e12, 64, 8192, True),
+    ],
+)
+def test_a_decode_that_fills_the_memory_bus_is_not_split(calls, monkeypatch, bandwidth, batch, keys, split):
+    """Two splits lose to one at the first shape on an H100, and win at the last on an H200."""
+    monkeypatch.setattr(launch, "_bandwidth", lambda device: bandwidth)
+    q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16) for shape in [(128, 1), (1, keys)])
+    attention(q, k, k, arch="sm_90a", num_splits=0)
+    assert calls.pop()[0].split == split

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from cuda.bindings import driver
 from cutlass.base_dsl.compiler import Compiler
 from cutlass.base_dsl.dsl import BaseDSL
 from cutlass.cutlass_dsl import CuTeDSL
@@ -22,6 +23,10 @@ from . import build, export
 _NO_PASSES = "builtin.module()"
 # The DSL's copies give each warp its own lanes, so here this means a wrong partition.
 ERRORS = ("FIRST_WARPS_LANES",)
+_H100_MEMORY = {
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: 2_619_000,  # kHz
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: 5120,
+}
 
 
 class Cute:
@@ -38,13 +43,22 @@ class Cute:
             yield
 
     @staticmethod
-    def without_gpu(sms: int) -> AbstractContextManager[object]:
-        return patch.multiple(
+    @contextmanager
+    def without_gpu(sms: int) -> Iterator[None]:
+        real = driver.cuDeviceGetAttribute
+
+        def attribute(name: Any, device: Any) -> Any:
+            known = _H100_MEMORY.get(name)
+            return real(name, device) if known is None else (driver.CUresult.CUDA_SUCCESS, known)
+
+        hardware = patch.multiple(
             HardwareInfo,
             __init__=lambda self, device_id=0: None,
             get_device_multiprocessor_count=lambda self: sms,
             get_max_active_clusters=lambda self, cluster_size, stream=None: sms // cluster_size,
         )
+        with hardware, patch.object(driver, "cuDeviceGetAttribute", attribute):
+            yield
 
     def _cached(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def compile(compiler: Any, module: Any, pipeline: str, *args: Any, **kwargs: Any) -> Any:
