@@ -2,6 +2,8 @@
 
 import importlib.util
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,23 @@ def test_a_stored_function_loads_with_its_signature(library, monkeypatch, option
     execution_args, ffi = pickle.loads(entries[0]["signature"])
     assert list(execution_args.signature.parameters) == ["out", "value"]
     assert all(map(callable, export.load(entries[0]["object"], execution_args, ffi)))
+
+
+def test_a_process_that_only_loads_a_kernel_gets_the_dsls_launch_errors(library, monkeypatch):
+    from difftest.toolchain.cute import whole
+
+    entries = []
+    monkeypatch.setattr(whole, "load", lambda session, entry: entries.append(entry) or print)
+    traces(library, options="--enable-tvm-ffi")
+    script = """
+import pickle, sys, tvm_ffi.testing
+from difftest.toolchain.cute import export
+entry = pickle.load(sys.stdin.buffer)
+export.load(entry["object"], *pickle.loads(entry["signature"]))
+tvm_ffi.get_global_func("testing.test_raise_error")("CUDADialectError", "CUDA Error Code: 1")
+"""
+    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(entries[0]), capture_output=True)
+    assert b"cudaErrorInvalidValue" in done.stderr
 
 
 def test_a_builder_passes_over_what_another_process_builds(library, monkeypatch):

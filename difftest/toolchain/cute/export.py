@@ -70,6 +70,8 @@ def load(code: bytes, execution_args: Any, ffi: FfiSignature | None) -> Calls:
     if not ffi:
         function.execution_args = execution_args
         return function, function.run_compiled_program
+    # It registers the DSL's launch errors. A process that compiles nothing would get only their codes.
+    import cutlass.cutlass_dsl.tvm_ffi_provider  # noqa: F401
     from tvm_ffi.utils.kwargs_wrapper import make_kwargs_wrapper
 
     # An exported TVM-FFI function takes only positional arguments, so this restores the rest.
