@@ -11,7 +11,7 @@ WIDEST_PV_TILE = 256
 STAGE = TILE_N * 64
 _TMEM_COLUMNS = 512
 _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
-_HOPPER_SM_FLOPS = 5.9e12  # what the dense kernel gets from one SM in a second
+_HOPPER_SM_FLOPS = 6.6e12  # what the dense kernel gets from one SM in a second, while others idle
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from .rows import Divisor, divide, divisor
 from .work import Output, Row
 
 MOST = 256
-LEAST_KEYS = 1024  # in a split that `choose` makes. With fewer, the partials cost more than they save.
+LEAST_KEYS = 1024  # in a split that `choose` makes
+_COST_IN_KEYS = 512  # Writing and combining the partials takes a dense CTA as long as this many.
 _COMBINED_PER_CTA = 1 / 128  # of an MLA tile's time: writing one CTA's partials to L2, and reading them back
 _THREADS, _COLUMNS = 128, 4  # A thread takes 16 bytes of each split.
 _AT_ONCE = 8  # splits whose loads are in flight together. Two splits get shorter code of their own.
@@ -20,7 +21,7 @@ def choose(ctas: int, keys: int, sms: int, bandwidth_used: float = 0) -> int:
 
     With no split, they use this fraction of the memory's bandwidth. Splits can gain only the rest.
     """
-    if keys * (1 - bandwidth_used) < LEAST_KEYS:
+    if keys * (1 - bandwidth_used) < _COST_IN_KEYS:
         return 1
     return max(1, min(sms // ctas, keys // LEAST_KEYS, MOST))
 

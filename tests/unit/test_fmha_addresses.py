@@ -165,7 +165,7 @@ def test_an_address_that_a_copy_would_fault_on_is_named(calls):
     [
         (3.15e12, 64, 8192, False),
         (3.15e12, 32, 8192, True),
-        (3.15e12, 64, 32768, True),
+        (4.5e12, 64, 2048, True),
         (4.5e12, 64, 8192, True),
     ],
 )
