@@ -12,6 +12,7 @@ STAGE = TILE_N * 64
 _TMEM_COLUMNS = 512
 _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
 _HOPPER_SM_FLOPS = 6.6e12  # what the dense kernel gets from one SM in a second, while others idle
+_PAIR_SPEED = 1.6  # in such SMs
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,8 @@ class HopperConfig:
 
     @property
     def kv_bytes_per_second(self) -> float:
-        """What a cluster reads while its MMAs set the pace: each byte takes one FLOP for each row."""
-        return self.cluster * _HOPPER_SM_FLOPS / self.tile_m
+        """What a CTA or a pair reads while its MMAs set the pace: each byte takes a FLOP for each row."""
+        return (_PAIR_SPEED if self.paired else 1) * _HOPPER_SM_FLOPS / self.tile_m
 
     @property
     def k_slices(self) -> int:

@@ -160,18 +160,25 @@ def test_an_address_that_a_copy_would_fault_on_is_named(calls):
     assert not calls
 
 
+H100, H200 = 3.15e12, 4.5e12  # bytes in a second
+
+
 @pytest.mark.parametrize(
-    ("bandwidth", "batch", "keys", "split"),
+    ("bandwidth", "batch", "keys", "head_dim", "split"),
     [
-        (3.15e12, 64, 8192, False),
-        (3.15e12, 32, 8192, True),
-        (4.5e12, 64, 2048, True),
-        (4.5e12, 64, 8192, True),
+        (H100, 64, 8192, 128, False),
+        (H100, 64, 8192, 64, True),
+        (H100, 32, 4096, 512, True),
+        (H200, 64, 2048, 128, True),
+        (H200, 64, 8192, 128, True),
     ],
 )
-def test_a_decode_that_fills_the_memory_bus_is_not_split(calls, monkeypatch, bandwidth, batch, keys, split):
-    """Two splits lose to one at the first shape on an H100, and win at the last on an H200."""
+def test_a_decode_that_fills_the_memory_bus_is_not_split(
+    calls, monkeypatch, bandwidth, batch, keys, head_dim, split
+):
+    """Each choice was the faster of the two on that GPU."""
     monkeypatch.setattr(launch, "_bandwidth", lambda device: bandwidth)
-    q, k = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16) for shape in [(128, 1), (1, keys)])
-    attention(q, k, k, arch="sm_90a", num_splits=0)
+    shapes = [(128, 1), (1, keys), (1, keys)]
+    q, k, v = (torch.empty(batch, *shape, head_dim, dtype=torch.bfloat16) for shape in shapes)
+    attention(q, k, v, arch="sm_90a", num_splits=0)
     assert calls.pop()[0].split == split
