@@ -25,6 +25,8 @@ def _declines_features(case: difftest.Case) -> str | None:
         return "takes a cache, top-k or head dim 576 only with K's first 512 columns as V"
     if case.packed and not case.topk:
         return "takes varlen queries only with top-k"
+    if cache and case.heads_kv >= 16 and (case.page_size or case.seqlen_k) == 1:
+        return "takes pages of one key with up to 15 KV heads"
     if case.topk and case.window:
         return "takes no window beside top-k: list the window's keys in a second pool"
     return "takes V4's cache only in bf16" if case.kv_format and case.dtype != "bf16" else None

@@ -69,6 +69,10 @@ class FmhaKernel:
             if not counts(value := getattr(self, name), 1) and (name, value) != ("s_k", None):
                 raise ValueError(f"{name} = {value!r} is not supported. Use a whole number of 1 or more.")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _allow_cute_compile(cls)
+
     @property
     def pv_n_tile(self) -> int:
         """Columns of V for one CTA, in the CuTe form."""
@@ -142,10 +146,13 @@ class FmhaKernel:
         matrices.trace(self._settings(), self.num_query_heads, [q, k, v, o], stream, lse, sinks)
 
 
-# cute.compile follows `__wrapped__` to a jit function, and torch.compile traces `__call__` as it is.
-vars(FmhaKernel.__call__).update(
-    __signature__=inspect.signature(FmhaKernel.__call__), __wrapped__=FmhaKernel._on_matrices
-)
+def _allow_cute_compile(kind: type[FmhaKernel]) -> None:
+    """cute.compile follows `__wrapped__` to a jit function, and torch.compile traces `__call__` as it is."""
+    if not hasattr(call := kind.__call__, "__wrapped__"):
+        vars(call).update(__signature__=inspect.signature(call), __wrapped__=kind._on_matrices)
+
+
+_allow_cute_compile(FmhaKernel)
 
 
 def _hashable(window: Any) -> Any:

@@ -92,7 +92,8 @@ def _bandwidth_used(x: Tensors[Any], config: Config | HopperConfig) -> float:
     """With no split. CTAs with the same KV head share its keys through L2."""
     if not isinstance(config, HopperConfig):
         return 0  # Blackwell's speed has not been measured.
-    return float(x.q.shape[0] * x.k.shape[1] * config.kv_bytes_per_second / _bandwidth(x.q.device.index))
+    distinct = math.prod(size for size, step in zip(x.k.shape[:2], x.k.strides[:2], strict=True) if step)
+    return float(distinct * config.kv_bytes_per_second / _bandwidth(x.q.device.index))
 
 
 def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int, bool, int]:
@@ -126,6 +127,7 @@ def _plan(options: tuple[Any, ...], v_in_k: bool, new_lse: bool | None, *describ
     layouts = (described[1] if each is True else each for each in described)  # True stands for k.
     x: Tensors[Any] = Tensors._make(each and Layout(tuple(each[0]), *each[1:]) for each in layouts)
     tensors.check_query(x.q)
+    tensors.check_cache(x.k, x.q)
     if new_lse is not None:
         o, lse = tensors.outputs(x.q, x.v, v_in_k)
         settings = settings._replace(head_dim=x.q.shape[3], head_dim_v=o.shape[3])

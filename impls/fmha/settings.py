@@ -1,6 +1,5 @@
 """The options of one call, and the values that each may have."""
 
-import math
 from typing import Any, NamedTuple
 
 from . import splits
@@ -49,8 +48,8 @@ class Settings(NamedTuple):
             raise self._refusal("head_dim_v", "Use 64, 128, 256 or 512.")
         if self.head_dim == MLA_HEAD_DIM and self.head_dim_v != HEAD_DIM_V:
             raise self._refusal("head_dim_v", "Use 512 with a head dim of 576.")
-        if self.scale is not None and not (isinstance(self.scale, int | float) and math.isfinite(self.scale)):
-            raise self._refusal("scale", "Use a finite number.")
+        if self.scale is not None and not (isinstance(self.scale, int | float) and abs(self.scale) <= 1e38):
+            raise self._refusal("scale", "Use a finite number, of up to 1e38.")
         sides = (0, 0) if self.window is None else self.window
         if not (isinstance(sides, tuple) and len(sides) == 2 and all(counts(x, 0) for x in sides)):
             raise self._refusal("window", "Use (left, right), each 0 or more.")

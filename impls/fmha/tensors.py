@@ -12,6 +12,7 @@ from .settings import Settings
 DTYPES = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
 ALIGN = 16  # bytes: TMA and cp.async need it of every address and stride
 _MOST_BLOCKS = 65535  # in a grid's second dimension
+_TOO_MANY_KV_HEADS = 16  # for pages of one key: such a shape is likelier a cache with its axes swapped
 T = TypeVar("T")
 
 
@@ -79,7 +80,7 @@ def standardised(given: Tensors[Any]) -> Tensors[Any]:
         elif x.dtype == torch.uint8:
             found[name] = x.select(0, 2, 1, 3)
     for name in ("topk_length", "extra_topk_length"):
-        if (x := found[name]) is not None and len(x.shape) == 1:
+        if (x := found[name]) is not None and x.shape == found["q"].shape[:1]:
             found[name] = x._replace(shape=(x.shape[0], found["q"].shape[2]), strides=(x.strides[0], 0))
     return Tensors(**found)
 
@@ -96,6 +97,12 @@ def outputs(q: Layout, v: Layout, v_in_k: bool) -> tuple[Layout, Layout]:
         Layout((batch, heads, tokens, width), (heads * tokens * width, *steps, 1), q.dtype, q.device),
         Layout((batch, heads, tokens), (heads * tokens, tokens, 1), torch.float32, q.device),
     )
+
+
+def check_cache(k: Layout, q: Layout) -> None:
+    """It comes before the head dims, since k's dtype decides how its shape is read."""
+    if k.dtype not in (q.dtype, torch.uint8):
+        raise ValueError(f"k has dtype {k.dtype}, and must have {q.dtype}, or uint8 for V4's FP8 cache.")
 
 
 def check_query(q: Layout) -> None:
@@ -115,6 +122,11 @@ def check(layouts: Tensors[Any], settings: Settings, v_in_k: bool) -> None:
     given = {name: x for name, x in layouts._asdict().items() if x is not None}
     _check_together(given, settings, v_in_k)
     q, k = layouts.q, layouts.k
+    if given.keys() & {"indices", "page_table"} and k.shape[1] >= _TOO_MANY_KV_HEADS and k.shape[2] == 1:
+        raise ValueError(
+            f"k has shape {k.shape}, which is {k.shape[1]} KV heads in pages of one key. For a 16-bit cache "
+            "of (pages, page size, 1, D), pass its transpose(1, 2)."
+        )
     if not k.shape[1] or q.shape[1] % k.shape[1]:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} of k.")
     if not 1 <= k.shape[2] <= MOST_ROWS:

@@ -87,6 +87,16 @@ def test_both_call_forms_survive_the_export_that_emulation_needs(session, monkey
         assert function.execution_args is kernel.execution_args
 
 
+def test_a_subclass_with_a_plain_call_compiles(session):
+    class Logged(FmhaKernel):
+        def __call__(self, *given, **keywords):
+            super().__call__(*given, **keywords)
+
+    matrices = [cute.runtime.from_dlpack(empty(128, 64, 1)) for _ in range(4)]
+    cute.compile(Logged(64), *matrices, CUstream(0))(*matrices, CUstream(0))
+    assert session.launches == 1
+
+
 def test_every_configuration_fits():
     for config in itertools.starmap(Config, itertools.product(HEAD_DIMS, HEAD_DIMS[:3], (False, True))):
         assert config.shared_bytes < 227 * 1024

@@ -182,3 +182,10 @@ def test_a_decode_that_fills_the_memory_bus_is_not_split(
     q, k, v = (torch.empty(batch, *shape, head_dim, dtype=torch.bfloat16) for shape in shapes)
     attention(q, k, v, arch="sm_90a", num_splits=0)
     assert calls.pop()[0].split == split
+
+
+def test_keys_that_a_batch_shares_count_once_against_the_bandwidth(calls, monkeypatch):
+    monkeypatch.setattr(launch, "_bandwidth", lambda device: H100)
+    q, k = (torch.empty(*shape, 128, dtype=torch.bfloat16) for shape in [(64, 128, 1), (1, 8192)])
+    attention(q, k.expand(64, -1, -1), k.expand(64, -1, -1), arch="sm_90a", num_splits=0)
+    assert calls.pop()[0].split
