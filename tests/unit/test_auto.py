@@ -44,6 +44,11 @@ def test_a_narrow_kernel_gets_hundreds_of_cases_that_it_takes_small_ones_first()
     assert {"scale": 0} in [{"scale": case.scale} for case in cases]
 
 
+def test_long_plain_cases_give_weight_to_a_last_key_that_no_split_or_tile_divides():
+    tails = [case for case in decode_cases() if case.pattern == "needles" and not case.lengths]
+    assert {8209, 65_543} <= {case.seqlen_k for case in tails}
+
+
 def test_it_has_each_combination_of_a_grid_that_the_kernel_takes():
     grid = itertools.product(
         ("bf16", "fp16"),

@@ -348,6 +348,10 @@ def axes(sizes: Sizes) -> list[Axis]:
     ]
 
 
+# A split or tile of any size leaves a remainder of a prime length, and `needles` gives the last key weight.
+LONG_TAILS: list[Change] = _each("seqlen_k", 8209, 65_543, pattern="needles")
+
+
 def extremes(on_gpu: bool) -> list[tuple[Change, int]]:
     """Changes that would hide other faults, or cost too much, in every case. Each has its most cases."""
     usual = [

@@ -13,7 +13,7 @@ from typing import TypeVar
 from ...errors import UsageError
 from ..case import FIELDS, Case
 from ..suite import load_suite
-from .classes import Change, Fields, Sizes, axes, extremes
+from .classes import LONG_TAILS, Change, Fields, Sizes, axes, extremes
 from .combinations import Combinations, members
 
 _T = TypeVar("_T")
@@ -72,6 +72,9 @@ class Search:
         cases += shared
         cases += self._cover(every, starts, cases)
         cases += [x for change, most in extremes(on_gpu) for x in self._with_extreme(change, most, cases)]
+        # A library may split only a plain call, and top-left alignment or lengths may hide the last keys.
+        pools = ([case for case in plain if not (case.top_left or case.lengths)] or plain, cases)
+        cases += [x for pool in pools for change in LONG_TAILS for x in self._with_extreme(change, 2, pool)]
         return sorted(dict.fromkeys(cases), key=size_rank)
 
     def _pick(self, items: Sequence[_T]) -> _T:
