@@ -11,7 +11,7 @@ from difftest.runner.process import Limits
 from difftest.tools.init import probes, summary
 from difftest.tools.init.decorator import write_decorator
 from difftest.tools.init.examine import examine, imprecision, search
-from difftest.tools.init.findings import Findings
+from difftest.tools.init.findings import Bug, Findings
 from difftest.tools.init.trials import Trials
 
 
@@ -84,3 +84,11 @@ def test_an_lse_with_other_axes_is_reported_in_the_kernels_own_layout():
     assert found.options["layout"] == "bshd"
     assert text.startswith("NEEDS A WRAPPER")
     assert "the LSE has shape (1, 128, 2), and should have (1, 2, 128)" in text
+
+
+def test_no_choice_is_offered_beside_a_bug(trials):
+    found = after(trials, "fp16-h2-sq128-sk256-d40")
+    found.bugs.append(Bug("a partial tile", found.base, found.options, "fail"))
+    text = " ".join(summary.imprecision(found, imprecision(found)))
+    assert "Fix that one first" in text
+    assert "add numerics" not in text

@@ -18,6 +18,7 @@ from .trials import is_refusal
 _MOST_DIAGNOSED, _MOST_REASONS = 4, 5
 _WIDTH, _LABEL = 110, 12
 _CHOICE_LINES = ("design choice", "wider choices")  # of a diagnosis, which has seen only one case
+_NO_LAYOUT = " came closest, but no case passes. If yours is neither bhsd nor bshd, permute it in a wrapper"
 _WRONG_LSE = (
     "No option covers that, so convert it in a wrapper: the LSE is float32 and (B, Hq, Sq) in both layouts."
 )
@@ -25,7 +26,7 @@ _WRONG_LSE = (
 
 def observations(found: Findings) -> Iterator[str]:
     options = without_assumption(found.trials, found.options)
-    seen = {"layout": options["layout"] + " came closest, but no case passes" * (not found.passed)}
+    seen = {"layout": options["layout"] + _NO_LAYOUT * (not found.passed)}
     seen["keywords"] = _keywords(found)
     if found.passed:
         seen["numerics"] = _numerics(found)
@@ -89,6 +90,9 @@ def imprecision(found: Findings, bug: Bug) -> Iterator[str]:
     yield from (f"  {x}" for x in result.diagnosis.splitlines() if not any(y in x for y in _CHOICE_LINES))
     if only_lse:
         yield "Only the LSE is off. A coarser q.k would show in the output too."
+        return
+    if any(other.status == "fail" for other in found.bugs):
+        yield "That may be the same bug as below. Fix that one first, and run this again."
         return
     yield textwrap.fill(
         f"That is a bug, unless you chose it. The narrowest choice that passes this and "
