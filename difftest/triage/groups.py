@@ -103,7 +103,11 @@ def _kind(result: Result) -> FailureKind:
     if result.failures:
         return FailureKind(result.status, "", result.failures[0].gist)
     # The first release stored no codes, so its messages are compared, without their numbers.
-    return FailureKind(result.status, "", _NUMBER.sub("#", result.headline[:300])[:100])
+    return FailureKind(result.status, "", _gist(result))
+
+
+def _gist(result: Result) -> str:
+    return _NUMBER.sub("#", result.headline[:300])[:100]
 
 
 def _family(argument: str) -> str:
@@ -221,8 +225,10 @@ class _Outcomes:
 
 
 def _typical(results: Sequence[Result]) -> Result:
-    """The first that fails the checks that most of them fail, with rows enough for a map if any has."""
+    """The first with the commonest headline and failed checks, and rows enough for a map if any has."""
     results = [result for result in results if not result.diagnosis.startswith(NOT_SEARCHED)] or results
+    gist = Counter(map(_gist, results)).most_common(1)[0][0]
+    results = [result for result in results if _gist(result) == gist]
     checks = Counter(tuple(result.failed_checks) for result in results).most_common(1)[0][0]
     usual = [result for result in results if tuple(result.failed_checks) == checks]
     return next((r for r in usual if r.error_map and r.error_map["shape"][2] > TILE), usual[0])

@@ -161,3 +161,11 @@ def test_the_terminal_shows_groups_and_stays_short(project, capsys):
     assert "when head_dim == 64 and kv_tiles >= 2: 36 of 36 fail, 0 of 144 others\n" in text
     assert "$ difftest shrink --case bf16-sq1-sk129-d64 --impl a --device cpu\n" in text
     assert (text.count("$ difftest run"), "and 11 more distinct failures" in text) == (3, True)
+
+
+def test_a_group_is_headed_by_its_commonest_diagnosis():
+    results = failing("causal", cause="precision", diagnosis="q is scaled and rounded")
+    (before,) = group_failures(results)
+    before.example.diagnosis = "a wider bound would pass"
+    (group,) = group_failures(results)
+    assert group.headline == "q is scaled and rounded"
