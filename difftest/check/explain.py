@@ -97,7 +97,8 @@ class Explainer:
             "lse",
             str(self.problem.q.dtype),
         ):
-            found.append(("form", hint(sorted(self.impl.declared.numerics | {"round_lse"}))))
+            advice = hint(sorted(self.impl.declared.numerics | {"round_lse"}))
+            found.append(("form", f"the LSE is in the input dtype; {advice}"))
         found = hazards + found
         result.status, result.cause = "fail", found[0][0] if found else "form"
         result.diagnosis = "\n".join(

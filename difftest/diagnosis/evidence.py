@@ -20,6 +20,7 @@ _FEW_ROWS = 4
 # A guess that lands within rounding of a value n roundings away has a chance of 1/n. In nats, the wrong
 # values must together be this unlikely to fit by luck, and one of them can give this much.
 NEEDED, _MOST_FROM_ONE = {"output": 16.0, "lse": 8.0, "max_logits": 8.0}, 9.0
+_CLOSEST = 1 / 32  # of the bound
 M = TypeVar("M", bound=Model)
 
 
@@ -160,14 +161,19 @@ class Evidence:
         for rows in (self.probe, *(self.small_sample if self.context.effort.only else self.sample)):
             faulty, got, wrong = hypothesis.apply(rows), self.at(rows, self.got), self.at(rows, self.wrong)
             predicted, bound = faulty.predict(self.of), faulty.bound(self.of)
-            fits = (excess_error(got, predicted) <= bound) | (got == predicted.to(got.dtype))
+            left = excess_error(got, predicted)
+            fits = (left <= bound) | (got == predicted.to(got.dtype))
             # Where the fault leaves a row with no key, a kernel may give anything.
             fits |= faulty.hidden.all(-1, keepdim=True) & ~rows.hidden.all(-1, keepdim=True) & ~got.isfinite()
             if not (fits | ~(wrong | wrong.any(-1, keepdim=True) & self.columns)).all():
                 return None
             everywhere &= bool(fits.all())
-            if rows is not self.probe:
-                support += significance(got, self.at(rows, self.right), bound, wrong)
+            if rows is not self.probe and wrong.any():
+                # A guess that leaves only a part of the bound is that much less likely to be luck.
+                # But FP8's bounds are so wide that a merely similar fault leaves as little.
+                closest = 1 if self.problem.quantized else _CLOSEST
+                part = (left / bound)[wrong.any(-1)].nan_to_num(1.0).max().clamp(closest, 1)
+                support += significance(got, self.at(rows, self.right), bound * part, wrong)
         if support < NEEDED[self.of]:
             return None
         return Finding(hypothesis.cause, hypothesis.text, partial=not everywhere)

@@ -101,6 +101,11 @@ def _edges_unmasked(rows: Rows, tile: int, sides: tuple[bool, ...]) -> Rows:
     return _unmasked(rows, torch.stack([_edge_tile(rows, tile, last) for last in sides]).any(0))
 
 
+def _start_rounded_down(rows: Rows, page: int) -> Rows:
+    before = rows.keys < rows.modifiers.diagonal - rows.band.left
+    return _unmasked(rows, before & _edge_tile(rows, page, last=False))
+
+
 def _visited_unmasked(rows: Rows, tile_m: int, tile: int) -> Rows:
     top = rows.positions // tile_m * tile_m
     bottom = (top + tile_m).clamp(max=max(1, rows.band.seqlen_q)) - 1
@@ -142,6 +147,10 @@ def edges(evidence: Evidence) -> Iterator[Hypothesis]:
             yield Hypothesis("tile_dropped", text, _last_dropped, tile=tile)
     if not (problem.causal or problem.window):
         return
+    case = evidence.context.case
+    if problem.window and case and (page := case.page_size or 1) > 1:
+        text = f"the window's left edge is rounded down to the start of a page (of {page} keys)"
+        yield Hypothesis("tile_unmasked", text, _start_rounded_down, page=page)
     for tile in (tile for tile in evidence.tiles if tile <= evidence.tile_n):
         for tile_m in dict.fromkeys((evidence.tile_m, 64, tile)):
             text = f"every tile that an M tile visits is unmasked (assuming tiles of {tile_m} x {tile})"

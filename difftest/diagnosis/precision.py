@@ -120,6 +120,8 @@ def _extra_roundings(
 def roundings(evidence: Evidence) -> Iterator[Finding]:
     got, right, dtype = evidence.got, evidence.right, evidence.problem.q.dtype
     if not got[evidence.wrong].isfinite().all():
+        if evidence.of == "lse" and torch.equal(got[evidence.wrong], right[evidence.wrong].half().to(got)):
+            yield Finding("overflow", "the LSE overflows fp16, which ends at 65,504")
         return
     if evidence.of == "lse":
         for words, narrow in _NARROW.items():

@@ -99,7 +99,8 @@ def test_an_option_that_the_fault_needs_stays_and_narrows(runner):
 
 
 def test_a_window_that_must_be_symmetric_narrows(runner):
-    assert max(smallest(search(runner, "symmetric", "bf16-sq11-sk11-d8-win9_9")).window) <= 1
+    """It stops at 2, since with a narrower one the diagnosis cannot tell the cause from others."""
+    assert max(smallest(search(runner, "symmetric", "bf16-sq11-sk11-d8-win9_9")).window) <= 2
 
 
 def test_one_row_finds_values_that_show_the_fault_in_two_tiles(runner):

@@ -125,3 +125,26 @@ def test_a_newly_registered_mask_is_named_when_it_is_ignored(monkeypatch):
     oracle = ExactOracle(problem, frozenset(), True, 128)
     found = diagnose(problem, oracle, oracle(outputs), outputs, Declaration())
     assert (found.cause, found.lines[0]) == ("mask_ignored", "extra_keys is ignored")
+
+
+def paged_decode(keys_seen):
+    def attention(q, k, v, *, scale, page_table, seqlens_k, window):
+        length, page = int(seqlens_k[0]), k.shape[2]
+        seen = keys_seen(length - 1 - window[0] if window else 0, length, page)
+        k, v = (x[page_table[0].long(), 0].flatten(0, 1)[seen].float() for x in (k, v))
+        return ((q.float() @ k.T * scale).softmax(-1) @ v).to(q.dtype)
+
+    return attention
+
+
+def test_a_window_that_starts_at_a_page_is_named():
+    kernel = paged_decode(lambda first, length, page: slice(first // page * page, length))
+    assert (
+        "rounded down to the start of a page" in check(kernel, "bf16-sq1-sk300-d64-win90_0-page48").headline
+    )
+
+
+def test_a_few_dropped_keys_that_barely_fail_do_not_pass_for_lost_precision():
+    kernel = paged_decode(lambda first, length, page: slice(first, length // 8 * 8))
+    result = check(kernel, "fp16-sq1-sk4100-d256-page256-seed41")
+    assert "(keys 4096-4099) is dropped" in result.headline

@@ -42,3 +42,11 @@ def test_an_extreme_is_named(fault, case, cause, words):
 @pytest.mark.parametrize("case", [case for _, case, _, _ in FAULTS])
 def test_a_kernel_that_always_gives_nan_does_not_blame_the_input(case):
     assert check(eager("always"), case).cause == "unexplained"
+
+
+def test_an_lse_that_overflows_fp16_is_named():
+    def attention(q, k, v, *, scale):
+        s = q.float() @ k.float().mT * scale
+        return (s.softmax(-1) @ v.float()).half(), s.logsumexp(-1).half().float()
+
+    assert check(attention, "fp16-sq8-sk40-d64-scale1-abyss").headline.startswith("the LSE overflows fp16")
