@@ -68,7 +68,8 @@ def _queue_metrics(
     for name in filter(outputs.__contains__, ("dq", "dk", "dv")):
         pairs[f"{name}_"] = outputs[name], checker.right(name)
     exact = _exact_pairs(outputs, declared, checker_for)
-    counts = _set_aside_nonfinite(exact) if failed else {}
+    may_overflow = not declared.normalized and outputs["out"].dtype == torch.float16
+    counts = _set_aside_nonfinite(exact) if failed or may_overflow else {}
     pairs |= exact
     # For most kernels the two references are one tensor, which is then read once.
     unique = {tuple(map(id, pair)): pair for pair in pairs.values()}

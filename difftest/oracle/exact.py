@@ -38,7 +38,7 @@ class ExactOracle:
     """Checks one call's outputs, given by name and in the one convention. A NaN fails every comparison."""
 
     def __init__(self, problem: Problem, numerics: frozenset[str], normalized: bool, tile_n: int) -> None:
-        self._problem, self.numerics = problem, numerics
+        self._problem, self.numerics, self._normalized = problem, numerics, normalized
         self.reference = compute_reference(problem, numerics, normalized, tile_n)
         self._nan = problem.nan and nan_spread(problem, *problem.nan)
 
@@ -73,11 +73,20 @@ class ExactOracle:
         exact, bound = self.expected(name)
         if name in OF_EACH_ROW:
             return torch.where(x == exact, 0.0, (x - exact).abs() / bound)
-        excess = excess_error(x, exact) if excess is None else excess
+        if excess is None:
+            excess = self._excess(x) if name == "out" else excess_error(x, exact)
         free = excess == 0
         if name != "out":  # A gradient that the dtype cannot hold has no right value.
             free |= exact.abs() + bound >= torch.finfo(x.dtype).max
         return torch.where(free, 0.0, excess / bound)
+
+    def _excess(self, out: Tensor) -> Tensor:
+        """Unnormalised output may be too large for its dtype. There, an infinity of its sign has no error."""
+        ref, most = self.reference, torch.finfo(out.dtype).max
+        excess = excess_error(out, ref.out)
+        if self._normalized:
+            return excess
+        return excess.masked_fill_(out.isinf() & (ref.out * out.sign() + ref.bound >= most), 0)
 
     def __call__(self, outputs: dict[str, Tensor]) -> Verdict:
         verdict, ref, clean = Verdict(), self.reference, self.without_nan_spread(outputs)
@@ -87,13 +96,13 @@ class ExactOracle:
             fault = fault or form_fault(name, clean[name], ref.out.shape[:3], torch.float32, ref.out)
         if fault:
             return Verdict({"form": fault}, malformed=True)
-        if not (finite := out.isfinite()).all():
+        excess = self._excess(out)
+        if not (finite := out.isfinite() | (excess == 0)).all():
             part = "rows that see no key" if (finite | ref.empty).all() else "the output"
             fault = Failure(Code.NOT_FINITE, "out", {"part": part, "count": count(~finite)})
         elif (stray := ref.empty & (out != 0)).any():
             fault = Failure(Code.EMPTY_ROW_NOT_ZERO, "out", {"count": count(stray)})
         else:
-            excess = excess_error(out, ref.out)
             record(verdict, "out", self.ratios("out", out, excess), out, ref.out)
             self._check_bias(verdict, out, excess)
         if fault:

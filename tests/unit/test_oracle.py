@@ -123,6 +123,28 @@ def test_unnormalised_output_must_be_relative_to_the_true_maximum():
     assert check(declare(kernel()), case).status == "fail"
 
 
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        (lambda out: out, "pass"),
+        (lambda out: out.where(out.isfinite(), -out), "fail"),
+        (lambda out: out.where(out.isfinite(), math.nan), "fail"),
+        (lambda out: out.where(out.abs() < 5, out * math.inf), "fail"),
+    ],
+)
+def test_unnormalised_output_is_infinite_only_where_fp16_cannot_hold_it(change, status):
+    @difftest.implementation(normalized=False)
+    def attention(q, k, v, *, scale):
+        s = q.double() @ k.double().mT * scale
+        out = ((s - s.amax(-1, keepdim=True)).exp() @ v.double()).half()
+        assert out.isinf().any()
+        return change(out)
+
+    result = check(attention, "fp16-h4-sq33-sk8-d256-scale0.03-kisv-very_low")
+    assert result.status == status, result.diagnosis
+    assert math.isfinite(result.metrics["exact_rms_error"])
+
+
 class TestAssertion:
     p = generate(Case.parse("fp16-h4-hkv2-sq40-sk150-d32"), CPU)
 
