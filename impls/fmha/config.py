@@ -12,7 +12,7 @@ STAGE = TILE_N * 64
 _TMEM_COLUMNS = 512
 _SHARED_BYTES = 226 * 1024  # of 227 KiB, which leaves room for the barriers
 _HOPPER_SM_FLOPS = 6.6e12  # what the dense kernel gets from one SM in a second, while others idle
-_PAIR_SPEED = 1.6  # in such SMs
+_PAIR_SPEED, _EAGER_SPEED = 1.6, 0.85  # in such SMs: of a pair of CTAs, and of one with no lazy rescale
 
 
 @dataclass(frozen=True)
@@ -132,10 +132,13 @@ class HopperConfig:
     def tile_m(self) -> int:
         return 64 * self.groups
 
-    @property
-    def kv_bytes_per_second(self) -> float:
+    def kv_bytes_per_second(self, normalize: bool) -> float:
         """What a CTA or a pair reads while its MMAs set the pace: each byte takes a FLOP for each row."""
-        return (_PAIR_SPEED if self.paired else 1) * _HOPPER_SM_FLOPS / self.tile_m
+        return (
+            (_PAIR_SPEED if self.paired else 1 if normalize else _EAGER_SPEED)
+            * _HOPPER_SM_FLOPS
+            / self.tile_m
+        )
 
     @property
     def k_slices(self) -> int:

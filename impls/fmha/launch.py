@@ -88,12 +88,12 @@ def _most_keys(settings: Settings, x: Tensors[Any]) -> int:
     return int(min(keys, tokens + last) - max(first, 0))
 
 
-def _bandwidth_used(x: Tensors[Any], config: Config | HopperConfig) -> float:
+def _bandwidth_used(settings: Settings, x: Tensors[Any], config: Config | HopperConfig) -> float:
     """With no split. CTAs with the same KV head share its keys through L2."""
     if not isinstance(config, HopperConfig):
         return 0  # Blackwell's speed has not been measured.
     distinct = math.prod(size for size, step in zip(x.k.shape[:2], x.k.strides[:2], strict=True) if step)
-    return float(distinct * config.kv_bytes_per_second / _bandwidth(x.q.device.index))
+    return float(distinct * config.kv_bytes_per_second(settings.normalize) / _bandwidth(x.q.device.index))
 
 
 def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int, bool, int]:
@@ -116,7 +116,7 @@ def _divide_work(settings: Settings, x: Tensors[Any], config: Any) -> tuple[int,
         * settings.head_dim_v
         // config.pv_n_tile
     )
-    count = settings.num_splits or splits.choose(ctas, keys, sms, _bandwidth_used(x, config))
+    count = settings.num_splits or splits.choose(ctas, keys, sms, _bandwidth_used(settings, x, config))
     return packed, bool(by_token), count
 
 

@@ -189,3 +189,10 @@ def test_keys_that_a_batch_shares_count_once_against_the_bandwidth(calls, monkey
     q, k = (torch.empty(*shape, 128, dtype=torch.bfloat16) for shape in [(64, 128, 1), (1, 8192)])
     attention(q, k.expand(64, -1, -1), k.expand(64, -1, -1), arch="sm_90a", num_splits=0)
     assert calls.pop()[0].split
+
+
+def test_an_unnormalised_decode_is_too_slow_to_fill_the_memory_bus(calls, monkeypatch):
+    monkeypatch.setattr(launch, "_bandwidth", lambda device: H100)
+    q, k = (torch.empty(64, *shape, 128, dtype=torch.bfloat16) for shape in [(128, 1), (1, 8192)])
+    attention(q, k, k, arch="sm_90a", num_splits=0, normalize=False)
+    assert calls.pop()[0].split
